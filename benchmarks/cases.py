@@ -1,0 +1,69 @@
+"""What is measured, and the target for each. To add a case, add a line to CASES."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+KiB, MiB = 2**10, 2**20
+
+
+@dataclass(frozen=True)
+class Layout:
+    hosts: int  # More than one: a test cluster on this machine.
+    per_host: int
+    link: str | None = None  # A rate as `tc` writes it; None leaves the links unlimited.
+
+    @property
+    def ranks(self) -> int:
+        return self.hosts * self.per_host
+
+    def __str__(self) -> str:
+        if self.hosts == 1:
+            return f"{self.per_host} ranks"
+        return f"{self.hosts} hosts × {self.per_host}" + (f", {self.link}" if self.link else "")
+
+
+@dataclass(frozen=True)
+class Case:
+    """`target` is read by `kind`.
+
+    speed:  at least this many times as fast as the fastest of `peers`
+    idle:   at most this share of a core, while waiting
+    memory: at most this share of the allowance for a host
+    """
+
+    name: str
+    kind: Literal["speed", "idle", "memory"]
+    layout: Layout
+    variable_bytes: int
+    target: float
+    variables: int = 1
+    mode: str = "sync"
+    rounds: int = 5  # In one turn of one contender.
+    peers: tuple[str, ...] = ("by hand",)  # Keys of contenders.CONTENDERS.
+
+    @property
+    def model(self) -> str:
+        size = self.variable_bytes
+        text = f"{size // MiB} MiB" if size >= MiB else f"{size // KiB} KiB"
+        return text if self.variables == 1 else f"{self.variables} × {text}"
+
+
+PAIR = Layout(hosts=1, per_host=2)
+CLUSTER = Layout(hosts=3, per_host=2)
+GIGABIT_CLUSTER = Layout(hosts=3, per_host=2, link="1gbit")
+# MPICH spins in a blocking call however crowded the host, so there the second may win.
+CROWDED_PEERS = ("by hand", "by hand, yielding")
+
+CASES = {
+    case.name: case
+    for case in [
+        Case("large", "speed", PAIR, 64 * MiB, target=1.5),
+        Case("many-small", "speed", PAIR, 4 * KiB, target=1, variables=200, rounds=100),
+        Case(
+            "gigabit", "speed", GIGABIT_CLUSTER, 16 * MiB, target=1.4, rounds=3, peers=CROWDED_PEERS
+        ),
+        Case("idle", "idle", PAIR, 1 * KiB, target=0.05),
+        Case("memory", "memory", PAIR, 256 * MiB, target=1),
+        Case("memory-hosts", "memory", CLUSTER, 128 * MiB, target=1),
+    ]
+}

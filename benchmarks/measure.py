@@ -1,0 +1,146 @@
+"""The ranks' side of one case: `measure.py CASE TURNS RESULT.json`, started by run.py."""
+
+import json
+import socket
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from cases import CASES, Case, KiB, MiB
+from contenders import CONTENDERS, wait_yielding, with_psvar
+from mpi4py import MPI
+
+import psvar
+
+WORLD = MPI.COMM_WORLD
+WARM_UP_ROUNDS = 2
+IDLE_SECONDS = 5
+
+Result = dict[str, Any]  # "figure" is held against the target; "summary" is for the table.
+
+
+class Model:
+    """Arrays whose elements all change in every round, with totals that float32 holds exactly."""
+
+    def __init__(self, case: Case) -> None:
+        self._pattern = (np.arange(case.variable_bytes // 4) % 7 + 1).astype(np.float32)
+        self._my_change = self._pattern * (WORLD.rank + 1)
+        self._rounds = 0
+        self.arrays = [self._pattern + index for index in range(case.variables)]
+
+    def change(self) -> None:
+        self._rounds += 1
+        for array in self.arrays:
+            array += self._my_change
+
+    def check(self, contender: str) -> None:
+        total = self._pattern * (1 + self._rounds * sum(range(1, WORLD.size + 1)))
+        for index, array in enumerate(self.arrays):
+            if not np.array_equal(array, total + index):
+                raise AssertionError(f"{contender}: wrong sum in array {index}, rank {WORLD.rank}")
+
+
+def time_one_turn(case: Case, contender: str) -> float:
+    """The mean seconds that the slowest rank spends in one exchange."""
+    model = Model(case)
+    times = []
+    with CONTENDERS[contender](case, model.arrays) as exchange:
+        for _ in range(WARM_UP_ROUNDS + case.rounds):
+            model.change()
+            start = time.perf_counter()
+            exchange()
+            times.append(time.perf_counter() - start)
+    model.check(contender)
+    wait_yielding(WORLD.Ibarrier())
+    return float(WORLD.allreduce(statistics.mean(times[WARM_UP_ROUNDS:]), MPI.MAX))
+
+
+def speed(case: Case, turns: int) -> Result:
+    # Taking turns spreads any drift in the machine's speed over all contenders.
+    seconds: dict[str, list[float]] = {name: [] for name in ("psvar", *case.peers)}
+    for _ in range(turns):
+        for name, samples in seconds.items():
+            samples.append(time_one_turn(case, name))
+    median = {name: statistics.median(samples) for name, samples in seconds.items()}
+    peer = min(case.peers, key=median.__getitem__)
+    return {
+        "figure": median[peer] / median["psvar"],
+        "summary": "; ".join(f"{name} {median[name] * 1e3:.4g} ms" for name in ("psvar", peer)),
+        "seconds_by_turn": seconds,
+    }
+
+
+def idle(case: Case, turns: int) -> Result:
+    model = Model(case)
+    with with_psvar(case, model.arrays) as exchange:
+        model.change()
+        psvar.barrier()
+        wall, cpu = time.perf_counter(), time.process_time()
+        if WORLD.rank == 0:
+            time.sleep(IDLE_SECONDS)
+        exchange()
+        wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
+    model.check("psvar")
+    cpu, wall = max(WORLD.allgather((cpu, wall))[1:])
+    return {"figure": cpu / wall, "summary": f"{cpu * 1e3:.0f} ms of CPU in a wait of {wall:.1f} s"}
+
+
+def proc_bytes(file: str, field: str) -> int:
+    lines = Path("/proc/self", file).read_text().splitlines()
+    return next(int(line.split()[1]) * KiB for line in lines if line.startswith(f"{field}:"))
+
+
+def peak_bytes() -> int:
+    """This rank's share of its host's memory (PSS), plus all it has freed since its peak."""
+    wait_yielding(WORLD.Ibarrier())  # A page's share depends on how many ranks have it mapped.
+    freed = proc_bytes("status", "VmHWM") - proc_bytes("status", "VmRSS")
+    share = proc_bytes("smaps_rollup", "Pss")
+    wait_yielding(WORLD.Ibarrier())
+    return share + freed
+
+
+def memory(case: Case, turns: int) -> Result:
+    model = Model(case)
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+    before = peak_bytes()
+    with with_psvar(case, model.arrays) as exchange:
+        for _ in range(case.rounds):
+            model.change()
+            exchange()
+            psvar.barrier()  # A worker may need its own copy of the last pull only after one.
+        added = peak_bytes() - before
+    model.check("psvar")
+
+    by_host: dict[str, int] = {}
+    for host, size in WORLD.allgather((socket.gethostname(), added)):
+        by_host[host] = by_host.get(host, 0) + size
+    most, ranks = max(by_host.values()), case.layout.per_host
+    allowance = (2 * ranks + 2) * case.variables * case.variable_bytes + ranks * 64 * MiB
+    return {
+        "figure": most / allowance,
+        "summary": f"adds {most / MiB:.0f} MiB to a host; {allowance / MiB:.0f} MiB allowed",
+        "added_bytes_by_host": by_host,
+    }
+
+
+MEASURES: dict[str, Callable[[Case, int], Result]] = {
+    "speed": speed,
+    "idle": idle,
+    "memory": memory,
+}
+
+
+def main(name: str, turns: str, path: str) -> None:
+    case = CASES[name]
+    result = MEASURES[case.kind](case, int(turns))
+    if WORLD.rank == 0:
+        library = " ".join(MPI.Get_library_version().splitlines()[0].split(",")[0].split())
+        Path(path).write_text(json.dumps({**result, "mpi": library}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
