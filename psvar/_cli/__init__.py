@@ -1,0 +1,1 @@
+"""The `psvar` command: run, scale and doctor."""

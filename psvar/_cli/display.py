@@ -1,0 +1,34 @@
+"""Tables, and the line that shows what a long command is doing."""
+
+import contextlib
+import shutil
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+_BAR_WIDTH = 12
+
+
+def table(rows: Sequence[Sequence[str]], *, justify: Callable[[str, int], str] = str.ljust) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(justify, row, widths)).rstrip() for row in rows)
+
+
+@contextlib.contextmanager
+def progress(task: str, done: int, total: int, limit: float) -> Iterator[Callable[[float], None]]:
+    """Gives a function to call with the seconds so far. A log gets one line, and no redrawing."""
+    if not sys.stderr.isatty():
+        print(f"[{done + 1}/{total}] {task}", file=sys.stderr, flush=True)
+        yield lambda seconds: None
+        return
+
+    def draw(seconds: float) -> None:
+        bar = ("#" * (_BAR_WIDTH * done // total)).ljust(_BAR_WIDTH, ".")
+        line = f"[{bar}] {done + 1}/{total} {task}: {seconds:.0f} s of at most {limit:g}"
+        line = line[: shutil.get_terminal_size().columns - 1]
+        print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
+
+    draw(0)
+    try:
+        yield draw
+    finally:
+        print("\r\x1b[K", end="", file=sys.stderr, flush=True)

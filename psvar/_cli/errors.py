@@ -1,0 +1,5 @@
+"""The one error that the command shows as a message, with no traceback."""
+
+
+class CommandError(Exception):
+    """Something that the user must put right before the command can go on."""

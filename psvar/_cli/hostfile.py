@@ -1,0 +1,132 @@
+"""Reads a hostfile in either MPI's dialect, however it was saved."""
+
+import codecs
+import ipaddress
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from psvar._cli.errors import CommandError
+from psvar._cli.hosts import Host
+
+# Launchers hand these names to ssh and to a shell: no leading "-", and nothing a shell reads.
+_HOST_NAME = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,252}")
+_USER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+_SETTINGS = {
+    "slots": "slots",
+    "cpu": "slots",
+    "count": "slots",
+    "max_slots": "max_slots",
+    "max-slots": "max_slots",
+    "user": "user",
+    "username": "user",
+}
+
+
+def read_hostfile(path: Path) -> list[Host]:
+    """Returns each host once, in the order of first mention, with the slots of all its lines."""
+    try:
+        text = _decode(path.read_bytes())
+    except OSError as error:
+        raise CommandError(f"cannot read the hostfile {path}: {error.strerror}") from None
+    hosts: dict[str, Host] = {}
+    for number, line in enumerate(re.split(r"\r*\n|\r", text), start=1):
+        # Files that were joined with `cat` have byte order marks in the middle too.
+        entry = line.replace("\ufeff", "").partition("#")[0].strip()
+        if not entry:
+            continue
+        try:
+            host = _parse_entry(entry)
+            hosts[host.name] = _merge(hosts[host.name], host) if host.name in hosts else host
+        except ValueError as error:
+            raise CommandError(f"{path}, line {number}: {entry[:80]!r}: {error}") from None
+    if not hosts:
+        raise CommandError(f"the hostfile {path} names no host. Write one on each line.")
+    return list(hosts.values())
+
+
+def _decode(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif 0 in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8"
+    # Only a comment can hold more than ASCII, so a wrong guess of code page changes nothing.
+    return data.decode(encoding, errors="replace")
+
+
+def _parse_entry(entry: str) -> Host:
+    target, *words = re.sub(r"\s*([=:])\s*", r"\1", entry).split()
+    user, at, address = target.rpartition("@")
+    name, count = _split_count(address.lower())
+    pairs = [_parse_setting(word) for word in words]
+    if at:
+        pairs.append(("user", user))
+    if count is not None:
+        pairs.append(("slots", count))
+    settings: dict[str, str] = {}
+    for key, value in pairs:
+        if key in settings:
+            raise ValueError(f"it gives {key} twice")
+        settings[key] = value
+    return _make_host(name, settings)
+
+
+def _split_count(address: str) -> tuple[str, str | None]:
+    if bracketed := re.fullmatch(r"\[(.*)\](?::(.*))?", address):
+        return bracketed[1], bracketed[2]
+    if address.count(":") == 1:
+        name, count = address.split(":")
+        return name, count
+    return address, None
+
+
+def _parse_setting(word: str) -> tuple[str, str]:
+    key, equals, value = word.partition("=")
+    if not equals:
+        raise ValueError("write one host on each line, as `node1`, `node1 slots=2` or `node1:2`")
+    if key.lower() not in _SETTINGS:
+        raise ValueError(f"psvar reads the settings slots, max_slots and user, but not {key!r}")
+    return _SETTINGS[key.lower()], value
+
+
+def _make_host(name: str, settings: dict[str, str]) -> Host:
+    if not _is_host_name(name):
+        raise ValueError(f"{name[:80]!r} is not a host name or an IP address")
+    user = settings.get("user")
+    if user is not None and not _USER_NAME.fullmatch(user):
+        raise ValueError(f"{user!r} is not a user name")
+    most = _parse_count(settings["max_slots"]) if "max_slots" in settings else None
+    slots = _parse_count(settings["slots"]) if "slots" in settings else most or 1
+    if most is not None and slots > most:
+        raise ValueError("slots is more than max_slots")
+    return Host(name, slots, most, user)
+
+
+def _is_host_name(name: str) -> bool:
+    if not re.fullmatch(r"[0-9.]+|[0-9a-f.]*:[0-9a-f.:]*", name):
+        return _HOST_NAME.fullmatch(name) is not None
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _parse_count(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,5}", text):
+        raise ValueError(f"a number of slots is a whole number from 1 to 999999, not {text!r}")
+    return int(text)
+
+
+def _merge(earlier: Host, later: Host) -> Host:
+    if earlier.user and later.user and earlier.user != later.user:
+        raise ValueError(f"an earlier line gives {later.name} the user {earlier.user}")
+    most = earlier.max_slots or later.max_slots
+    if earlier.max_slots and later.max_slots:
+        most = earlier.max_slots + later.max_slots
+    slots = earlier.slots + later.slots
+    return replace(earlier, slots=slots, max_slots=most, user=earlier.user or later.user)

@@ -1,0 +1,98 @@
+"""One launch of a job: its hostfile, its environment and its command line."""
+
+import os
+import re
+import shlex
+import signal
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from psvar._cli import slurm
+from psvar._cli.hosts import Layout, local_cores
+from psvar._cli.launcher import Launcher, OpenMpi
+from psvar._cli.limited import Ending, run_limited
+
+_PASSED_ON = re.compile(r"PSVAR_\w+|PYTHON\w+|\w+_NUM_THREADS|PATH|LD_LIBRARY_PATH")
+# Launchers look for these beyond the program's name: ":" starts a second program.
+_LAUNCHER_SYNTAX = re.compile(r":|--?\w*mca")
+
+
+@dataclass(frozen=True)
+class Launch:
+    launcher: Launcher
+    layout: Layout
+    script: Sequence[str]  # its path, then its arguments
+    settings: Mapping[str, str] = field(default_factory=dict)  # environment variables
+    interface: str | None = None
+
+    @property
+    def ranks(self) -> int:
+        return sum(self.layout.values())
+
+    def as_shell_text(self) -> str:
+        """Commands that do the same when pasted into a shell."""
+        hosts = self._hostfile_text()
+        variables = [f"{name}={shlex.quote(value)}" for name, value in self._variables().items()]
+        command = " ".join([*variables, shlex.join(self._command("psvar.hosts"))])
+        return f"cat > psvar.hosts <<'END'\n{hosts}END\n{command}" if hosts else command
+
+    def replace_this_process(self) -> NoReturn:
+        """Becomes the launcher, so that signals, the terminal and the status need no relay."""
+        with tempfile.NamedTemporaryFile("w", prefix="psvar-hosts-", delete=False) as hostfile:
+            hostfile.write(self._hostfile_text())
+            hostfile.flush()
+            path = hostfile.name
+            # Nobody is left to remove the file afterwards, so the launcher inherits it open.
+            if os.path.isdir("/proc/self/fd"):
+                os.unlink(path)
+                os.set_inheritable(hostfile.fileno(), True)
+                path = f"/proc/{os.getpid()}/fd/{hostfile.fileno()}"
+            elif not self._hostfile_text():
+                os.unlink(path)
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec keeps that
+            os.execve(self.launcher.path, self._command(path), self._environment())
+
+    def run(self, limit: float, on_tick: Callable[[float], None]) -> Ending:
+        with tempfile.TemporaryDirectory(prefix="psvar-") as folder:
+            hostfile = Path(folder, "hosts")
+            hostfile.write_text(self._hostfile_text())
+            command = self._command(str(hostfile))
+            return run_limited(command, limit, env=self._environment(), on_tick=on_tick)
+
+    def _hostfile_text(self) -> str:
+        """Empty where the launcher would choose this machine anyway."""
+        if [host.name for host in self.layout] == ["localhost"] and not slurm.in_allocation():
+            return ""
+        return "".join(self.launcher.hostfile_line(*item) + "\n" for item in self.layout.items())
+
+    def _variables(self) -> dict[str, str]:
+        cores = min((host.cores or local_cores()) // ranks for host, ranks in self.layout.items())
+        # OpenBLAS, MKL and BLIS all follow this one, unless their own variable is set.
+        defaults = {"OMP_NUM_THREADS": str(max(1, cores))}
+        if cores == 0 and isinstance(self.launcher, OpenMpi):
+            # Open MPI would turn this on itself, but the slots that it is given hide the crowding.
+            defaults["OMPI_MCA_mpi_yield_when_idle"] = "1"
+        unset = {name: value for name, value in defaults.items() if not os.environ.get(name)}
+        return {**unset, **self.settings}
+
+    def _environment(self) -> dict[str, str]:
+        environment = {**os.environ, **self._variables()}
+        environment.pop("_PSVAR_RANK_PID", None)  # with it, a rank takes itself for a rank's child
+        if self.interface:
+            # Open MPI refuses a list to exclude beside a list to include.
+            return {name: value for name, value in environment.items() if "_if_exclude" not in name}
+        return environment
+
+    def _command(self, hostfile: str) -> list[str]:
+        passed_on = sorted(filter(_PASSED_ON.fullmatch, self._environment()))
+        options = self.launcher.options(hostfile if self._hostfile_text() else None, passed_on)
+        if self.interface:
+            options += self.launcher.interface_options(self.interface)
+        program = [sys.executable, "-m", "psvar._runtime.script", *self.script]
+        if any(map(_LAUNCHER_SYNTAX.fullmatch, self.script)):
+            program = ["/bin/sh", "-c", f"exec {shlex.join(program)}"]
+        return [self.launcher.path, *options, "-n", str(self.ranks), *program]

@@ -1,0 +1,54 @@
+"""The entry point: picks the subcommand, and turns errors and signals into a status."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from psvar._cli import doctor, run, scale
+from psvar._cli.errors import CommandError
+from psvar._version import __version__
+
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    # Leaving by an exception gives `finally` its chance to end the jobs that were started.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
+            signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        _refuse_to_run_once_per_rank()
+        return int(args.execute(args))
+    except CommandError as error:
+        print(f"psvar {args.subcommand}: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="psvar", description="Start, measure and check psvar jobs.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=f"psvar {__version__}")
+    subparsers = parser.add_subparsers(dest="subcommand", required=True)
+    for name, module in {"run": run, "scale": scale, "doctor": doctor}.items():
+        subparser = subparsers.add_parser(
+            name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False
+        )
+        module.add_arguments(subparser)
+        subparser.set_defaults(execute=module.execute)
+    return parser
+
+
+def _refuse_to_run_once_per_rank() -> None:
+    """Rank 0 is let through, because the shell of `srun --pty bash` looks just like it."""
+    started_by_a_rank = "_PSVAR_RANK_PID" in os.environ
+    if not started_by_a_rank and any(os.environ.get(name, "0") != "0" for name in _RANK_VARIABLES):
+        raise CommandError(
+            "this command starts the ranks itself, so under mpirun or srun it would start the job "
+            "several times. Run it on its own, or give the launcher `python script.py`."
+        )

@@ -1,0 +1,118 @@
+"""The options that the subcommands share, and what they mean."""
+
+import argparse
+import ipaddress
+import math
+import os
+import re
+from pathlib import Path
+
+from psvar._cli import slurm
+from psvar._cli.errors import CommandError
+from psvar._cli.hostfile import read_hostfile
+from psvar._cli.hosts import Host, this_machine
+
+
+def add_host_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--hostfile",
+        type=Path,
+        metavar="FILE",
+        help="hosts, in either MPI's dialect (default: the Slurm allocation, else this machine)",
+    )
+    parser.add_argument(
+        "--interface",
+        type=_interface,
+        metavar="NAME",
+        help="the network interface that MPI uses between hosts, such as eth0",
+    )
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--servers",
+        type=_servers,
+        metavar="S",
+        help="ranks that only serve: a number or per-node (default: every rank works and serves)",
+    )
+    parser.add_argument("--mode", choices=["sync", "stale", "async"], help="default: sync")
+    parser.add_argument(
+        "--staleness",
+        type=_whole_number,
+        metavar="STEPS",
+        help="how far a worker may run ahead in stale mode",
+    )
+    # One remainder: with the script as a positional of its own, argparse would drop a "--".
+    parser.add_argument(
+        "script", nargs=argparse.REMAINDER, help="a Python file, then the arguments for it"
+    )
+
+
+def add_time_limit(parser: argparse.ArgumentParser, default: float, each: str) -> None:
+    parser.add_argument(
+        "--time-limit",
+        type=_seconds,
+        default=default,
+        metavar="SECONDS",
+        help=f"for each {each} (default: {default:g})",
+    )
+
+
+def chosen_hosts(args: argparse.Namespace) -> list[Host]:
+    if args.hostfile:
+        return read_hostfile(args.hostfile)
+    return slurm.allocated_hosts() if slurm.in_allocation() else [this_machine()]
+
+
+def job_settings(args: argparse.Namespace) -> dict[str, str]:
+    given = {name: getattr(args, name) for name in ("mode", "staleness", "servers")}
+    return {f"PSVAR_{name.upper()}": str(v) for name, v in given.items() if v is not None}
+
+
+def chosen_script(args: argparse.Namespace) -> list[str]:
+    """The script's path and arguments, or nothing if none was given."""
+    words: list[str] = args.script[1:] if args.script[:1] == ["--"] else args.script
+    if words and re.fullmatch(r"python[0-9.]*", Path(words[0]).name):
+        raise CommandError(f"leave out {words[0]!r}: psvar runs the script with its own Python.")
+    if words and not os.path.exists(words[0]):
+        raise CommandError(f"there is no script {words[0]!r} in {os.getcwd()}.")
+    return words
+
+
+def count(text: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,5}", text.strip()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 999999")
+    return int(text)
+
+
+def _whole_number(text: str) -> int:
+    if not re.fullmatch(r"[0-9]+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
+    return int(text)
+
+
+def _servers(text: str) -> str:
+    if not re.fullmatch(r"per-node|[1-9][0-9]*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither per-node nor a number from 1 up")
+    return text
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")
+    return seconds
+
+
+def _interface(text: str) -> str:
+    if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_.-]*", text):
+        return text
+    try:
+        return str(ipaddress.IPv4Network(text, strict=False))
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither a name, such as eth0, nor a subnet, such as 10.0.0.0/24"
+        ) from None

@@ -1,0 +1,89 @@
+"""`psvar scale`."""
+
+import argparse
+import json
+import os
+import sys
+import textwrap
+from dataclasses import asdict
+from pathlib import Path
+
+from psvar._cli import options, scale_plot, workload
+from psvar._cli.display import progress
+from psvar._cli.errors import CommandError
+from psvar._cli.hosts import place
+from psvar._cli.launch import Launch
+from psvar._cli.launcher import find_launcher
+from psvar._cli.preflight import check_hosts
+from psvar._cli.scale_results import Row, as_table, compared, measure
+
+SUMMARY = "run a job at several numbers of ranks per host, and compare the speeds"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "psvar scale --npernode 1,2,4 [options] [script.py [argument ...]]"
+    parser.add_argument(
+        "--npernode",
+        type=_counts,
+        required=True,
+        metavar="K,K,...",
+        help="the numbers of ranks per host to try",
+    )
+    options.add_host_options(parser)
+    options.add_job_options(parser)
+    options.add_time_limit(parser, 600, "setting")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results as JSON")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw them: .png, .svg or .pdf")
+
+
+def _counts(text: str) -> list[int]:
+    return [options.count(word) for word in text.split(",")]
+
+
+def execute(args: argparse.Namespace) -> int:
+    script = options.chosen_script(args)
+    hosts = options.chosen_hosts(args)
+    layouts = [place(hosts, npernode=npernode) for npernode in args.npernode]
+    _check_outputs(args)
+    launcher = find_launcher()
+    check_hosts(hosts, launcher, args.interface)
+    settings = {**options.job_settings(args), "PSVAR_PRINT_STATS": "1"}
+    rows: list[Row] = []
+    try:
+        for npernode, layout in zip(args.npernode, layouts, strict=True):
+            launch = Launch(
+                launcher, layout, script or [workload.__file__], settings, args.interface
+            )
+            task = f"npernode {npernode}, {launch.ranks} in all"
+            with progress(task, len(rows), len(layouts), args.time_limit) as on_tick:
+                rows.append(measure(npernode, launch.ranks, launch.run(args.time_limit, on_tick)))
+            _explain(rows[-1])
+    finally:
+        if rows:  # also after Ctrl-C: the settings that finished may have taken hours
+            _report(compared(rows), [host.name for host in hosts], script, args)
+    return 0 if all(row.result == "passed" for row in rows) else 1
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Before the runs, so that none is lost to a typing mistake."""
+    for path in filter(None, (args.json, args.plot)):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise CommandError(f"cannot write {path}: name a file in a folder you may write to.")
+    if args.plot:
+        scale_plot.check(args.plot)
+
+
+def _explain(row: Row) -> None:
+    if row.result != "passed":
+        print(f"npernode {row.npernode} {row.result}: {row.reason}", file=sys.stderr)
+        if row.output:
+            print(textwrap.indent(row.output, "    "), file=sys.stderr)
+
+
+def _report(rows: list[Row], hosts: list[str], script: list[str], args: argparse.Namespace) -> None:
+    print(as_table(rows))
+    if args.json:
+        results = {"hosts": hosts, "script": script or None, "runs": list(map(asdict, rows))}
+        args.json.write_text(json.dumps(results, indent=2) + "\n")
+    if args.plot:
+        scale_plot.draw(rows, Path(script[0]).name if script else "built-in workload", args.plot)

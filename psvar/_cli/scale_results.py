@@ -1,0 +1,92 @@
+"""Turns what the workers of each run printed into the figures of `psvar scale`."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from psvar._cli.display import table
+from psvar._cli.limited import Ending
+
+_STATS = re.compile(r"\[psvar stats\] (\{.*?\})\r?$", re.MULTILINE)
+_OUTPUT_LINES = 30
+
+
+@dataclass(frozen=True)
+class Row:
+    npernode: int
+    ranks: int
+    result: str  # passed, failed or timed out
+    workers: int | None = None
+    seconds: float | None = None
+    steps_per_second: float | None = None  # of all workers together
+    speed_up: float | None = None
+    efficiency: float | None = None
+    waiting: float | None = None  # as a share of the workers' time
+    reason: str | None = None
+    output: str | None = None  # the last lines of a run that did not pass
+
+
+def measure(npernode: int, ranks: int, ending: Ending) -> Row:
+    def not_passed(result: str, reason: str) -> Row:
+        output = "\n".join(ending.last_lines(_OUTPUT_LINES))
+        return Row(npernode, ranks, result, reason=reason, output=output)
+
+    if ending.status is None:
+        return not_passed("timed out", f"it was ended after {ending.seconds:.0f} s (--time-limit)")
+    if ending.status != 0:
+        return not_passed("failed", f"it ended with status {ending.status}")
+    reports = [json.loads(text) for text in _STATS.findall(ending.stdout)]
+    if not reports:
+        return not_passed("failed", "no worker reported. Does the script call psvar.init()?")
+    # A script that joins several jobs in turn reports once for each.
+    seconds: Counter[int] = Counter()
+    for report in reports:
+        seconds[report["worker"]] += report["seconds"]
+    workers = max(report["workers"] for report in reports)
+    if len(seconds) != workers:
+        return not_passed("failed", f"only {len(seconds)} of {workers} workers reported")
+    return Row(
+        npernode,
+        ranks,
+        "passed",
+        workers,
+        seconds=max(seconds.values()),
+        steps_per_second=sum(report["steps"] for report in reports) / max(seconds.values()),
+        waiting=sum(report["wait_seconds"] for report in reports) / sum(seconds.values()),
+    )
+
+
+def compared(rows: Sequence[Row]) -> list[Row]:
+    """Adds speed-up and efficiency, against the first run that made steps."""
+    base = next((row for row in rows if row.steps_per_second), None)
+
+    def against_base(row: Row) -> Row:
+        if not (base and base.steps_per_second and base.workers):
+            return row
+        if not (row.steps_per_second and row.workers):
+            return row
+        speed_up = row.steps_per_second / base.steps_per_second
+        return replace(row, speed_up=speed_up, efficiency=speed_up * base.workers / row.workers)
+
+    return [against_base(row) for row in rows]
+
+
+def as_table(rows: Sequence[Row]) -> str:
+    columns = {
+        "npernode": ("npernode", "d"),
+        "ranks": ("ranks", "d"),
+        "workers": ("workers", "d"),
+        "result": ("result", "s"),
+        "seconds": ("seconds", ".2f"),
+        "steps/s": ("steps_per_second", ",.1f"),
+        "speed-up": ("speed_up", ".2f"),
+        "efficiency": ("efficiency", ".0%"),
+        "waiting": ("waiting", ".0%"),
+    }
+    lines = [list(columns)]
+    for row in rows:
+        cells = [(getattr(row, name), form) for name, form in columns.values()]
+        lines.append(["-" if value is None else format(value, form) for value, form in cells])
+    return table(lines, justify=str.rjust)
