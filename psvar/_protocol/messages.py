@@ -1,0 +1,196 @@
+"""Everything that ranks say to each other. Arrays travel beside a message, not in it.
+
+Messages from one rank to another arrive in the order sent. "Up" and "down" follow the tree.
+"""
+
+from typing import Any, Literal, NamedTuple, get_args
+
+from psvar._protocol.placement import Span, Spec
+
+# Variables that the same workers pushed in a step, and those workers' total weight.
+Group = tuple[int, float]
+# One worker's part in a step: its rank, the variables that it pushed, and its weight.
+Push = tuple[int, int, float]
+
+# What a request asks for. ADD | GET adds and then reads, in one round trip.
+ADD, SET, GET = 1, 2, 4
+
+
+class Call(NamedTuple):
+    """A collective call. Workers meet only in equal ones."""
+
+    kind: str  # barrier, allreduce, broadcast or assign
+    name: str = ""
+    op: str = ""
+    root: int | None = None
+    shape: tuple[int, ...] | None = None  # of the array in an allreduce
+    dtype: str = ""
+
+    def __str__(self) -> str:
+        details = [f"name={self.name!r}"] if self.name else []
+        details += [f"op={self.op!r}"] if self.op else []
+        details += [f"root={self.root}"] if self.root is not None else []
+        details += [f"shape={self.shape}, dtype={self.dtype}"] if self.dtype else []
+        return f"{self.kind}({', '.join(details)})"
+
+
+WaitKind = Literal["step", "barrier", "declaration", "leave", "servers"]
+
+
+class Wait(NamedTuple):
+    """What a worker is blocked on."""
+
+    kind: WaitKind
+    # step: the clock that all must reach. barrier: how many came before. declaration: the root.
+    target: int
+    subject: Call | str | None  # the barrier's call, or the variable's name
+    clock: int
+    site: str
+
+
+class Declare(NamedTuple):
+    """Root to coordinator."""
+
+    spec: Spec
+
+
+class Declared(NamedTuple):
+    """Down: the next variable of the directory."""
+
+    spec: Spec
+
+
+class Filled(NamedTuple):
+    """Root to coordinator: the servers hold the starting value."""
+
+    number: int
+
+
+class Ready(NamedTuple):
+    """Down: the variable may be read."""
+
+    number: int
+
+
+class Report(NamedTuple):
+    """Up, in sync mode: all workers below have stopped. Arrays: their sums of tree variables."""
+
+    ended: bool  # whether any of them ended the step; the rest wait in a barrier or have left
+    groups: tuple[Group, ...]
+
+
+class Close(NamedTuple):
+    """Down: fold the step. Arrays, between islands: the new values of tree variables."""
+
+    groups: tuple[Group, ...]
+    pushes: tuple[Push, ...]  # of the receiver's island, if its leader sends this
+
+
+class Partial(NamedTuple):
+    """Relay to server. Arrays: an island's sum for its next parcel, none if it pushed none."""
+
+
+class Values(NamedTuple):
+    """Server to relay. Arrays: the new values of the oldest parcel not yet answered."""
+
+
+class Folded(NamedTuple):
+    """To the island's leader: this rank has done its share of the step."""
+
+
+class Closed(NamedTuple):
+    """From the island's leader: the island holds the step's result."""
+
+
+class Clock(NamedTuple):
+    """Up, in stale mode: the lowest clock below."""
+
+    clock: int
+
+
+class Floor(NamedTuple):
+    """Down: the lowest clock of the job."""
+
+    clock: int
+
+
+class Request(NamedTuple):
+    """Worker to server. Arrays: what to add or set."""
+
+    action: int
+    spans: tuple[Span, ...]
+    declared: int  # how many variables the server must know before it can act
+
+
+class Reply(NamedTuple):
+    """Server to worker, for its oldest request. Arrays: what was read."""
+
+
+class Arrive(NamedTuple):
+    """Up: all workers below are in this call. It carries their data as `value` or as arrays."""
+
+    call: Call
+    clock: int  # the highest
+    value: Any
+
+
+class Release(NamedTuple):
+    """Down: the call is over, with this result, and all clocks are level."""
+
+    clock: int
+    value: Any
+
+
+class Depart(NamedTuple):
+    """Up: all workers below have left."""
+
+
+class Finish(NamedTuple):
+    """Down: the job is over."""
+
+
+class Waiting(NamedTuple):
+    """Worker to coordinator, once a wait is no longer short."""
+
+    wait: Wait
+
+
+class Failure(NamedTuple):
+    """To all: the job cannot go on."""
+
+    error: str  # the name of the class to raise
+    text: str
+    speaker: int  # the rank that shows the error if nobody catches it
+
+
+class Probe(NamedTuple):
+    """From a worker that has waited long, to all: what are you doing?"""
+
+
+class Status(NamedTuple):
+    """The answer to a probe."""
+
+    clock: int
+    site: str
+    idle: float  # seconds since this rank last made progress
+    wait: Wait | None
+    waited: float
+    reports: int  # how often this wait has been reported as stuck
+    left_behind: bool  # whether it has been reported that the others go on without this worker
+
+
+class Reported(NamedTuple):
+    """To a worker: its wait was in a report, so that nobody repeats it too soon."""
+
+    left_behind: bool
+
+
+WatchMessage = Waiting | Failure | Probe | Status | Reported
+Message = (
+    Declare | Declared | Filled | Ready
+    | Report | Close | Partial | Values | Folded | Closed
+    | Clock | Floor | Request | Reply
+    | Arrive | Release | Depart | Finish
+    | WatchMessage
+)  # fmt: skip
+MESSAGE_TYPES: tuple[Any, ...] = get_args(Message)

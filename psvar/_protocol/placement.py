@@ -1,0 +1,190 @@
+"""Where each variable lies, and which server holds which part of it.
+
+Variables of one kind lie side by side in a segment, so that neighbours are summed and sent as
+one span. A set of variables is a mask: an int with bit i set for the i-th one declared.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from psvar._protocol.layout import Layout
+
+PAGE = 4096
+# How many chunks a rank may have sent to one server without an answer.
+WINDOW = 4
+_BYTES_IN_FLIGHT = 24 << 20
+
+Span = tuple[int, int, int]  # segment, first element, end
+
+
+class Sizes(NamedTuple):
+    """Thresholds in bytes. They shape the traffic, and never change a result."""
+
+    chunk: int = 256 << 10  # the most that one message carries
+    small: int = 64 << 10  # a variable up to this size stays whole
+    tree: int = 64 << 10  # small variables up to this total travel with the steps' reports
+
+
+class Spec(NamedTuple):
+    """What all workers must agree on about a variable."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    itemsize: int
+    reduce: str
+    root: int
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def __str__(self) -> str:
+        return f"shape={self.shape}, dtype={self.dtype}, reduce={self.reduce!r}, root={self.root}"
+
+
+@dataclass
+class Segment:
+    number: int
+    dtype: str
+    mean: bool
+    on_tree: bool
+    capacity: int  # elements
+    used: int = 0
+
+
+class Placed(NamedTuple):
+    number: int
+    spec: Spec
+    span: Span
+    shards: tuple[tuple[int, Span], ...]  # with the rank that holds each
+
+
+class Parcel(NamedTuple):
+    """What one message carries: at most a chunk, all held by one server."""
+
+    owner: int
+    spans: tuple[Span, ...]
+
+
+def numbers_in(mask: int) -> Iterator[int]:
+    digits = bin(mask)[:1:-1]
+    number = digits.find("1")
+    while number >= 0:
+        yield number
+        number = digits.find("1", number + 1)
+
+
+class Directory:
+    """The declared variables. All ranks add them in one order, and so place them alike."""
+
+    def __init__(self, layout: Layout, sizes: Sizes, use_tree: bool) -> None:
+        self.variables: list[Placed] = []
+        self.by_name: dict[str, Placed] = {}
+        self.segments: list[Segment] = []
+        self.tree_mask = 0
+        self.mean_mask = 0
+        self.load = dict.fromkeys(layout.servers, 0)  # bytes
+        self._coordinator = layout.coordinator
+        self._sizes = sizes
+        self._tree_room = sizes.tree if use_tree else 0
+        self._chunk = min(sizes.chunk, max(_BYTES_IN_FLIGHT // (WINDOW * layout.size), 16 << 10))
+        self._open: dict[tuple[str, bool, bool], Segment] = {}
+        self._filling = layout.coordinator
+        # A training loop names the same few sets in every step.
+        self.spans = functools.lru_cache(maxsize=64)(self._spans)
+        self.parcels = functools.lru_cache(maxsize=64)(self._parcels)
+
+    def add(self, spec: Spec) -> Placed:
+        number = len(self.variables)
+        small = spec.nbytes <= self._sizes.small
+        on_tree = small and 0 < spec.nbytes <= self._tree_room
+        if on_tree:
+            self._tree_room -= spec.nbytes
+            self.tree_mask |= 1 << number
+            owners = [self._coordinator]
+        else:
+            owners = [self._server_for_small()] if small else self._servers_for_large(spec.nbytes)
+        if spec.reduce == "mean":
+            self.mean_mask |= 1 << number
+
+        segment, start, stop = span = self._reserve(spec, on_tree, aligned=not small)
+        cuts = [start + (stop - start) * part // len(owners) for part in range(len(owners) + 1)]
+        shards = []
+        for owner, first, end in zip(owners, cuts, cuts[1:], strict=False):
+            if first < end:
+                shards.append((owner, (segment, first, end)))
+                self.load[owner] += (end - first) * spec.itemsize
+        placed = Placed(number, spec, span, tuple(shards))
+        self.variables.append(placed)
+        self.by_name[spec.name] = placed
+        return placed
+
+    def _server_for_small(self) -> int:
+        """Stays with one server for a while, so that neighbours travel together."""
+        lightest = min(self.load, key=self.load.__getitem__)
+        if self.load[self._filling] >= self.load[lightest] + self._sizes.small:
+            self._filling = lightest
+        return self._filling
+
+    def _servers_for_large(self, nbytes: int) -> list[int]:
+        count = 4 * nbytes // self._sizes.small
+        return sorted(sorted(self.load, key=self.load.__getitem__)[:count])
+
+    def _reserve(self, spec: Spec, on_tree: bool, aligned: bool) -> Span:
+        size, mean = math.prod(spec.shape), spec.reduce == "mean"
+        segment = self._open.get((spec.dtype, mean, on_tree))
+        start = segment.used if segment else 0
+        if aligned:
+            start += -start % (PAGE // spec.itemsize)
+        if segment is None or start + size > segment.capacity:
+            # Doubling keeps the segments few. Room that stays unused costs no memory.
+            room = 2 * segment.capacity if segment else 4 * self._sizes.chunk // spec.itemsize
+            room = self._sizes.tree // spec.itemsize if on_tree else min(room, 1 << 27)
+            segment = Segment(len(self.segments), spec.dtype, mean, on_tree, max(size, room))
+            self.segments.append(segment)
+            self._open[spec.dtype, mean, on_tree] = segment
+            start = 0
+        segment.used = start + size
+        return segment.number, start, start + size
+
+    def _runs(self, mask: int) -> list[tuple[int, int, Span]]:
+        """The shards of these variables as (owner, itemsize, span), with neighbours joined."""
+        runs: list[tuple[int, int, Span]] = []
+        latest: dict[int, int] = {}
+        for number in numbers_in(mask):
+            placed = self.variables[number]
+            for owner, (segment, start, stop) in placed.shards:
+                if segment in latest:
+                    last_owner, itemsize, (_, last_start, last_stop) = runs[latest[segment]]
+                    if (last_owner, last_stop) == (owner, start):
+                        runs[latest[segment]] = owner, itemsize, (segment, last_start, stop)
+                        continue
+                latest[segment] = len(runs)
+                runs.append((owner, placed.spec.itemsize, (segment, start, stop)))
+        return runs
+
+    def _spans(self, mask: int) -> list[Span]:
+        return [span for _, _, span in self._runs(mask)]
+
+    def _parcels(self, mask: int) -> dict[int, list[Parcel]]:
+        """Cuts and packs these variables into messages, for each server."""
+        packed: dict[int, list[list[Span]]] = {}
+        room: dict[int, int] = {}
+        for owner, itemsize, (segment, start, stop) in self._runs(mask):
+            step = max(self._chunk // itemsize, 1)
+            for first in range(start, stop, step):
+                end = min(first + step, stop)
+                nbytes = (end - first) * itemsize
+                if nbytes > room.get(owner, 0):
+                    packed.setdefault(owner, []).append([])
+                    room[owner] = self._chunk
+                packed[owner][-1].append((segment, first, end))
+                room[owner] -= nbytes
+        return {
+            owner: [Parcel(owner, tuple(spans)) for spans in parcels]
+            for owner, parcels in packed.items()
+        }

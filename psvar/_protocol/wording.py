@@ -1,0 +1,80 @@
+"""The parts of reports and errors that must fit on a screen, however large the job."""
+
+import difflib
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from psvar._protocol.layout import Layout
+from psvar._protocol.messages import Wait
+
+_MOST_LINES = 8
+
+
+def some(items: Sequence[str], most: int) -> str:
+    rest = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + rest
+
+
+def numbers(values: Iterable[int]) -> str:
+    """0-3, 7, 9"""
+    ordered = sorted(values)
+    runs: list[list[int]] = []
+    for value in ordered:
+        if runs and runs[-1][-1] == value - 1:
+            runs[-1].append(value)
+        else:
+            runs.append([value])
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:5]]
+    hidden = sum(map(len, runs[5:]))
+    return ", ".join(shown) + (f" and {hidden} more" if hidden else "")
+
+
+def ranks(layout: Layout, which: Collection[int]) -> str:
+    """workers 0-3 on node1, node2"""
+    if len(which) == 1:
+        return layout.describe(next(iter(which)))
+    workers = [layout.worker_id[rank] for rank in which if rank in layout.worker_id]
+    servers = [rank for rank in which if rank in layout.dedicated]
+    roles = [f"worker{_plural(workers)} {numbers(workers)}"] if workers else []
+    roles += [f"server rank{_plural(servers)} {numbers(servers)}"] if servers else []
+    hosts = list(dict.fromkeys(layout.host_of[rank] for rank in sorted(which)))
+    return f"{' and '.join(roles)} on {some(hosts, 3)}"
+
+
+def _plural(items: Collection[int]) -> str:
+    return "s" if len(items) > 1 else ""
+
+
+def names(known: Sequence[str], like: str) -> str:
+    """Lists names, the likeliest meaning of a misspelling first."""
+    ordered = dict.fromkeys([*difflib.get_close_matches(like, known), *known])
+    return some([repr(name) for name in ordered], 10) or "nothing"
+
+
+def goal(wait: Wait) -> str:
+    if wait.kind == "step":
+        return f"waiting for all workers to reach step {wait.target}"
+    if wait.kind == "barrier":
+        return f"waiting in {wait.subject}"
+    if wait.kind == "declaration":
+        return f"waiting for worker {wait.target} to declare {wait.subject!r}"
+    if wait.kind == "leave":
+        return "left, and waiting in shutdown for the others"
+    return "waiting for the servers"
+
+
+def table(layout: Layout, lines: Mapping[int, str]) -> str:
+    """One row for each set of ranks of which the same is said."""
+    alike: dict[str, list[int]] = {}
+    for rank, line in lines.items():
+        alike.setdefault(line, []).append(rank)
+    rows = [f"  {ranks(layout, which)}: {line}" for line, which in alike.items()]
+    if hidden := [rank for which in list(alike.values())[_MOST_LINES:] for rank in which]:
+        rows[_MOST_LINES:] = [f"  and {ranks(layout, hidden)}"]
+    return "\n".join(rows)
+
+
+def wait_table(layout: Layout, waits: Mapping[int, Wait]) -> str:
+    lines = {
+        rank: f"at step {wait.clock}, {goal(wait)}, at {wait.site}" for rank, wait in waits.items()
+    }
+    return table(layout, lines | {rank: "running" for rank in layout.workers if rank not in waits})

@@ -1,0 +1,1 @@
+"""The arrays behind the variables, and the arithmetic on them."""
