@@ -1,0 +1,57 @@
+"""A parameter server for Python on MPI.
+
+>>> import numpy as np, psvar
+>>> with psvar.init():
+...     W = psvar.shared(np.zeros(3), name="W")
+...     W += 1
+...     psvar.sync()
+"""
+
+from psvar._api import (
+    allreduce,
+    barrier,
+    broadcast,
+    init,
+    local_id,
+    num_servers,
+    num_workers,
+    run,
+    shared,
+    shutdown,
+    stats,
+    step,
+    sync,
+    worker_comm,
+    worker_id,
+)
+from psvar._errors import DeadlockError, Error, LaunchError, MismatchError, StallError, UsageError
+from psvar._job import Job
+from psvar._variable import SharedVariable
+from psvar._version import __version__
+
+__all__ = [
+    "DeadlockError",
+    "Error",
+    "Job",
+    "LaunchError",
+    "MismatchError",
+    "SharedVariable",
+    "StallError",
+    "UsageError",
+    "__version__",
+    "allreduce",
+    "barrier",
+    "broadcast",
+    "init",
+    "local_id",
+    "num_servers",
+    "num_workers",
+    "run",
+    "shared",
+    "shutdown",
+    "stats",
+    "step",
+    "sync",
+    "worker_comm",
+    "worker_id",
+]

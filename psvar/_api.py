@@ -1,0 +1,152 @@
+"""The functions of `psvar`: a thin front on the current job."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from numpy.typing import ArrayLike
+
+from psvar._errors import UsageError
+from psvar._job import Job
+from psvar._lifecycle import Lifecycle
+from psvar._runtime.options import UNSET, Unset
+from psvar._variable import SharedVariable
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+Result = TypeVar("Result")
+
+_current = Lifecycle()
+
+
+def init(
+    mode: str | Unset = UNSET,
+    *,
+    staleness: int | Unset | None = UNSET,
+    servers: int | Literal["per-node"] | Unset | None = UNSET,
+    warn_after: float | Unset | None = UNSET,
+    timeout: float | Unset | None = UNSET,
+    check_finite: bool = False,
+    comm: "MPI.Intracomm | None" = None,
+) -> Job:
+    """Joins the job, and returns it as a context manager that shuts down.
+
+    An option that is left out comes from its variable (PSVAR_MODE and so on), or else is:
+
+    mode="sync": or "stale", with `staleness` steps that a worker may run ahead, or "async".
+    servers=None: every rank works and holds shards. With a count or "per-node", that many ranks
+        only serve: on them this call serves until the job ends, and exits with status 0.
+    warn_after=30: seconds until a wait is reported.
+    timeout=1800: seconds without progress until StallError. None waits without end.
+
+    With `check_finite`, pushing a NaN or an infinity raises UsageError. `comm` limits the job to
+    the ranks of an mpi4py communicator.
+    """
+    arguments = {
+        "mode": mode,
+        "staleness": staleness,
+        "servers": servers,
+        "warn_after": warn_after,
+        "timeout": timeout,
+        "check_finite": check_finite,
+    }
+    job = _current.join(arguments, comm, servers_exit=True)
+    if job is None:
+        raise SystemExit(0)
+    return job
+
+
+def run(main: Callable[[], Result], **options: Any) -> Result | None:
+    """`init(**options)`, `main()`, `shutdown()`. Returns None on a dedicated server."""
+    defaults = {"mode": UNSET, **(init.__kwdefaults__ or {})}
+    if not callable(main):
+        raise UsageError(f"main={main!r} cannot be called. Pass the function, not its result.")
+    if unknown := options.keys() - defaults.keys():
+        raise UsageError(f"{min(unknown)} is not an option. Use one of {', '.join(defaults)}.")
+    job = _current.join(defaults | options, options.get("comm"), servers_exit=False)
+    if job is None:
+        return None
+    with job:
+        return main()
+
+
+def shutdown() -> None:
+    """Ends a step that holds pushes, and leaves. Serves shards until all workers have left.
+
+    Runs by itself at a normal exit. A second call does nothing.
+    """
+    _current.shutdown()
+
+
+def shared(value: ArrayLike, name: str, *, reduce: str = "sum", root: int = 0) -> SharedVariable:
+    """Declares a variable. Workers match it by `name`, and start from the value of worker `root`.
+
+    A writable ndarray is used in place; anything else is copied. `reduce` is "sum" to add the
+    workers' changes, or "mean" to average them.
+    """
+    return _current.job.shared(value, name, reduce=reduce, root=root)
+
+
+def sync(*variables: SharedVariable, weight: float = 1, barrier: bool = False) -> None:
+    """Pushes each variable's change since its last pull, ends the step, and pulls.
+
+    With no variables, it syncs all. In sync mode, `weight` is this worker's share in the step's
+    means, and 0 abstains. `barrier=True` puts a barrier before the pull.
+    """
+    _current.job.sync(*variables, weight=weight, barrier=barrier)
+
+
+def step() -> None:
+    """Ends the step and waits as a pull would, but moves nothing."""
+    _current.job.step()
+
+
+def barrier() -> None:
+    """Returns when all workers have called it. Later pulls see every push made before it."""
+    _current.job.barrier()
+
+
+def allreduce(x: Any, op: str = "sum", *, name: str | None = None) -> Any:
+    """A barrier that returns the "sum", "mean", "min" or "max" of the workers' numbers or arrays.
+
+    Calls match by `name`, which defaults to the calling file and line.
+    """
+    return _current.job.allreduce(x, op, name=name)
+
+
+def broadcast(x: Any, root: int = 0, *, name: str | None = None) -> Any:
+    """A barrier that returns a copy of worker `root`'s number, array or JSON-like data.
+
+    Calls match by `name`, which defaults to the calling file and line.
+    """
+    return _current.job.broadcast(x, root, name=name)
+
+
+def worker_id() -> int:
+    """This worker's number, from 0. Dedicated servers are not counted."""
+    return _current.job.worker_id()
+
+
+def num_workers() -> int:
+    """How many workers the job began with."""
+    return _current.job.num_workers()
+
+
+def num_servers() -> int:
+    """How many ranks hold shards."""
+    return _current.job.num_servers()
+
+
+def local_id() -> int:
+    """This worker's number among the workers of its host, from 0."""
+    return _current.job.local_id()
+
+
+def worker_comm() -> "MPI.Intracomm":
+    """An mpi4py communicator of the workers, ranked by `worker_id`, for your own messages."""
+    return _current.job.worker_comm()
+
+
+def stats() -> dict[str, Any]:
+    """This worker's counters: `steps`, `bytes_sent`, `bytes_received`, `wait_seconds` and more."""
+    return _current.job.stats()

@@ -1,0 +1,39 @@
+"""The errors that psvar raises."""
+
+
+class Error(Exception):
+    """The base of all psvar errors. Raised as it is when another worker has failed."""
+
+    __module__ = "psvar"
+    # True where another rank raises the same error and is the one to show it.
+    _echo = False
+
+
+class UsageError(Error):
+    """This caller's mistake. Nothing was sent, no value changed, and the job goes on."""
+
+    __module__ = "psvar"
+
+
+class MismatchError(Error):
+    """Workers disagree: on a variable, on the options of `init`, or on a collective call."""
+
+    __module__ = "psvar"
+
+
+class DeadlockError(Error):
+    """Workers wait for each other, or for one that has left."""
+
+    __module__ = "psvar"
+
+
+class StallError(Error):
+    """The ranks that are waited for have made no progress for `timeout` seconds."""
+
+    __module__ = "psvar"
+
+
+class LaunchError(Error):
+    """The launcher, the MPI library and psvar do not fit together."""
+
+    __module__ = "psvar"

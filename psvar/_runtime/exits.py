@@ -1,0 +1,160 @@
+"""Ends the whole job when one rank fails. Left alone, MPI would wait for that rank for ever."""
+
+import atexit
+import builtins
+import contextlib
+import fcntl
+import io
+import os
+import socket
+import stat
+import sys
+import termios
+import time
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn
+
+from psvar._errors import Error
+from psvar._runtime import sites
+from psvar._transport import library
+
+# Long enough for the rank that shows a shared error to end the job first.
+ECHO_SECONDS = 2.5
+# A bug in the script usually strikes all ranks together. Rank 0 gets the time to speak alone.
+_HEAD_START_SECONDS = 0.5
+_SYSTEM_EXIT_CODE: Any = SystemExit.__dict__["code"]
+
+
+class _Guard:
+    """The hooks are the process's own, so there is one guard."""
+
+    pid: int | None = None
+    rank = 0
+    who = ""
+    previous_hook: Any = None
+
+
+def guard(rank: int, who: str | None = None) -> None:
+    """From now on, an uncaught exception or a non-zero exit here aborts all ranks."""
+    _Guard.rank, _Guard.who = rank, who or f"rank {rank} on {socket.gethostname()}"
+    if _Guard.pid is not None:
+        return
+    _Guard.pid = os.getpid()
+    _Guard.previous_hook, sys.excepthook = sys.excepthook, _on_uncaught
+    for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
+        if hasattr(module, name):
+            setattr(module, name, _exit)
+
+
+def is_guarded() -> bool:
+    return _Guard.pid == os.getpid()
+
+
+def at_exit(callback: Callable[[], None]) -> None:
+    """Runs `callback` as this process ends, and then ends MPI if psvar has started it."""
+    pid = os.getpid()
+
+    def finish() -> None:
+        if os.getpid() != pid:
+            return
+        if is_guarded() and sys.excepthook is not _on_uncaught and hasattr(sys, "last_value"):
+            abort(1, f"psvar: {_Guard.who} failed. Ending the job.")  # another hook has shown it
+        try:
+            callback()
+        except BaseException as error:
+            if not is_guarded():
+                raise
+            _on_uncaught(type(error), error, error.__traceback__)
+        library.finalize()
+
+    atexit.register(finish)
+
+
+class WatchedExit(SystemExit):
+    """Aborts the job if it is not caught.
+
+    Python shows a SystemExit to no hook. But to exit it reads `code`, and it is the only reader
+    with no Python frame below it.
+    """
+
+    site = ""
+
+    @property
+    def code(self) -> Any:
+        code = _SYSTEM_EXIT_CODE.__get__(self)
+        if sys._getframe().f_back is None and is_failure(code) and is_guarded():
+            status, said = (code, "") if isinstance(code, int) else (1, f"{code}\n")
+            cause = f"psvar: {_Guard.who} exited with status {status} at {self.site}."
+            abort(status, f"{said}{cause} Ending the job.")
+        return code
+
+    @code.setter
+    def code(self, code: Any) -> None:
+        _SYSTEM_EXIT_CODE.__set__(self, code)
+
+
+def is_failure(code: object) -> bool:
+    return code is not None and not (isinstance(code, int) and code == 0)
+
+
+def watched(error: SystemExit) -> SystemExit:
+    """The same exit, but one that ends the job if it fails and nobody catches it."""
+    if isinstance(error, WatchedExit) or not is_guarded():
+        return error
+    replacement = WatchedExit(error.code)
+    replacement.site = sites.of_error(error)
+    return replacement
+
+
+def _exit(code: object = None) -> NoReturn:
+    if not is_failure(code) or not is_guarded():
+        raise SystemExit(code)
+    error = WatchedExit(code)
+    error.site = sites.caller()
+    raise error
+
+
+def _on_uncaught(kind: type, error: BaseException, trace: TracebackType | None) -> None:
+    if not is_guarded():
+        _Guard.previous_hook(kind, error, trace)
+        return
+    interrupted = isinstance(error, KeyboardInterrupt)
+    shown = io.StringIO()  # one write, which the launcher does not mix with another rank's
+    try:
+        _flush()
+        if isinstance(error, Error) and error._echo:
+            time.sleep(ECHO_SECONDS)
+        elif _Guard.rank:
+            time.sleep(_HEAD_START_SECONDS)
+        with contextlib.redirect_stderr(shown):
+            _Guard.previous_hook(kind, error, trace)
+    finally:
+        what = "was interrupted" if interrupted else "failed with the error above"
+        cause = f"{shown.getvalue()}psvar: {_Guard.who} {what}. Ending the job."
+        abort(130 if interrupted else 1, cause)
+
+
+def abort(status: int, cause: str) -> NoReturn:
+    try:
+        _flush()
+        os.write(2, f"{cause}\n".encode(errors="replace"))
+        _let_launcher_read()
+    finally:
+        library.abort(status % 256 or 1)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+
+
+def _let_launcher_read() -> None:
+    """A launcher that is told to abort drops what it has not yet read from the pipes."""
+    deadline = time.monotonic() + 0.5
+    for pipe in (1, 2):
+        while stat.S_ISFIFO(os.fstat(pipe).st_mode) and time.monotonic() < deadline:
+            if not any(fcntl.ioctl(pipe, termios.FIONREAD, bytes(4))):
+                break
+            time.sleep(0.005)

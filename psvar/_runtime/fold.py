@@ -1,0 +1,130 @@
+"""Moves one step's pushes into the shards, and the new values to every island.
+
+For each parcel, each island's relay sums the island's pushes and sends them to the parcel's
+server. The server adds the islands' sums in the order of the tree, and answers with the new
+values. An answer is the credit for the next parcel. Both sides derive the list of parcels from
+the step's groups, and go through it in order, so the messages need no addresses.
+"""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from psvar._protocol.messages import Group, Partial, Push, Values
+from psvar._protocol.placement import WINDOW, Span
+from psvar._runtime.context import Context
+from psvar._store import kernels
+from psvar._store.dtypes import Array
+from psvar._transport.base import Buffer
+
+# A parcel's spans, this island's pushers of it with their weights, and the job's total weight.
+_Task = tuple[tuple[Span, ...], list[tuple[int, float]], float]
+
+
+class Fold:
+    def __init__(self, context: Context, on_done: Callable[[], None]) -> None:
+        layout, rank, island = context.layout, context.rank, context.island
+        self._context = context
+        self._banks = context.store.banks
+        self._on_done = on_done
+        self._active = False
+
+        # Each island starts with another server, so that they do not all crowd the same link.
+        in_turn = sorted(layout.servers, key=lambda owner: (owner - rank) % layout.size)
+        relayed = [
+            owner
+            for owner in in_turn
+            if owner not in island
+            and island in layout.worker_islands
+            and layout.relay(island, owner) == rank
+        ]
+        self._unsent: dict[int, deque[_Task]] = {owner: deque() for owner in relayed}
+        self._unanswered: dict[int, deque[_Task]] = {owner: deque() for owner in relayed}
+        self._outstanding = 0
+
+        self._own: deque[_Task] = deque()
+        senders = layout.worker_islands if rank in layout.servers else []
+        # A partial may come before this rank has heard that the step closes.
+        self._partials: dict[int, deque[Sequence[Buffer]]] = {
+            layout.relay(other, rank): deque() for other in senders if other != island
+        }
+        context.handle({Partial: self._on_partial, Values: self._on_values})
+
+    def begin(self, groups: Sequence[Group], pushes: Sequence[Push]) -> None:
+        directory = self._context.directory
+        queues = {**self._unsent, self._context.rank: self._own}
+        for mask, weight in groups:
+            pushers = [(rank, share) for rank, pushed, share in pushes if pushed & mask]
+            for owner, parcels in directory.parcels(mask & ~directory.tree_mask).items():
+                if owner in queues:
+                    queues[owner].extend((parcel.spans, pushers, weight) for parcel in parcels)
+                    self._outstanding += len(parcels)
+        self._active = True
+        for _ in range(WINDOW):
+            for owner in self._unsent:
+                self._send_next(owner)
+        self._fold_what_is_here()
+
+    def _send_next(self, owner: int) -> None:
+        if not self._unsent[owner]:
+            return
+        spans, pushers, _ = task = self._unsent[owner].popleft()
+        self._unanswered[owner].append(task)
+        sums = []
+        for segment, start, stop in spans if pushers else ():
+            bank = self._banks[segment]
+            sums.append(
+                bank.staged_sum(pushers, start, stop, np.empty(stop - start, bank.sum_dtype))
+            )
+        self._context.send(owner, Partial(), sums)
+
+    def _on_values(self, owner: int, _message: Values, values: Sequence[Buffer]) -> None:
+        self._send_next(owner)
+        self._context.mirror(self._unanswered[owner].popleft()[0], values)
+        self._outstanding -= 1
+        self._end_if_done()
+
+    def _on_partial(self, relay: int, _message: Partial, sums: Sequence[Buffer]) -> None:
+        self._partials[relay].append(sums)
+        self._fold_what_is_here()
+
+    def _fold_what_is_here(self) -> None:
+        while self._own and all(self._partials.values()):
+            self._fold(*self._own.popleft())
+            self._outstanding -= 1
+        self._end_if_done()
+
+    def _fold(self, spans: Sequence[Span], pushers: list[tuple[int, float]], weight: float) -> None:
+        context = self._context
+        island_of = context.layout.island
+        received = {island_of[relay][0]: queue.popleft() for relay, queue in self._partials.items()}
+        for place, (segment, start, stop) in enumerate(spans):
+            bank = self._banks[segment]
+            sums: dict[int, Array] = {
+                leader: np.frombuffer(buffers[place], bank.sum_dtype)
+                for leader, buffers in received.items()
+                if buffers
+            }
+            if pushers:
+                scratch = bank.scratch(stop - start)
+                sums[context.island[0]] = bank.staged_sum(pushers, start, stop, scratch)
+            total = self._subtree_sum(context.layout.coordinator, sums)
+            assert total is not None
+            bank.apply(start, stop, total, weight)
+        for relay in self._partials:
+            context.send(relay, Values(), context.store.values(spans))
+
+    def _subtree_sum(self, rank: int, sums: dict[int, Array]) -> Array | None:
+        terms = [sums.pop(rank)] if rank in sums else []
+        for child in self._context.layout.children[rank]:
+            if sums and (term := self._subtree_sum(child, sums)) is not None:
+                terms.append(term)
+        if len(terms) < 2:
+            return terms[0] if terms else None
+        return kernels.add_up(terms, np.empty_like(terms[0]))
+
+    def _end_if_done(self) -> None:
+        if self._active and not self._outstanding:
+            self._active = False
+            self._on_done()

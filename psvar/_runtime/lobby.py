@@ -1,0 +1,147 @@
+"""Explains a long wait in `init`, when the ranks cannot talk to each other yet.
+
+A rank that is in `init` holds an empty, named memfd open. So the ranks of one host can see in
+/proc which of their neighbours are missing, with no port and no file left behind.
+"""
+
+import contextlib
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from psvar._errors import StallError
+from psvar._protocol import wording
+from psvar._runtime import exits, process
+from psvar._runtime.options import Options
+from psvar._transport import launcher
+
+_MARKER = "psvar-in-init"
+
+
+class _Neighbour(NamedTuple):
+    parent: int
+    rank: int
+
+
+def _launched_processes() -> dict[int, _Neighbour]:
+    found = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, ValueError):
+            if folder.stat().st_uid != os.getuid():
+                continue
+            entries = (folder / "environ").read_bytes().decode(errors="replace").split("\0")
+            launch = launcher.detect(dict(entry.partition("=")[::2] for entry in entries))
+            if launch:
+                parent = int((folder / "stat").read_text().rpartition(")")[2].split()[1])
+                found[int(folder.name)] = _Neighbour(parent, launch.rank)
+    return found
+
+
+def _is_in_init(pid: int) -> bool:
+    with contextlib.suppress(OSError):
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if _MARKER in os.readlink(descriptor):
+                    return True
+    return False
+
+
+def _roll_call() -> dict[int, bool]:
+    """For each rank of this launch on this host, whether it is in `init`."""
+    processes = _launched_processes()
+
+    def daemon_of(pid: int) -> int:
+        rank = processes[pid].rank
+        while pid in processes and processes[pid].rank == rank:
+            pid = processes[pid].parent
+        return pid
+
+    present: dict[int, bool] = {}
+    for pid, (_, rank) in processes.items() if os.getpid() in processes else ():
+        if daemon_of(pid) == daemon_of(os.getpid()):
+            present[rank] = present.get(rank, False) or _is_in_init(pid)
+    return present
+
+
+class Lobby:
+    def __init__(self, options: Options, rank: int, expected: Collection[int] | None) -> None:
+        """`rank` and `expected` count as the launcher does. None: all ranks of the launch."""
+        self._options = options
+        self._rank = rank
+        self._expected = expected
+        self._began = time.monotonic()
+        self._reports = 0
+        self._marker: int | None = None
+
+    def __enter__(self) -> "Lobby":
+        with contextlib.suppress(AttributeError, OSError):
+            self._marker = os.memfd_create(_MARKER)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._marker is not None:
+            os.close(self._marker)
+
+    @property
+    def waited(self) -> float:
+        return time.monotonic() - self._began
+
+    def check(self) -> None:
+        """Reports the wait when that is due, and raises StallError at the timeout."""
+        waited = self.waited
+        if waited >= self._options.timeout:
+            text, certain, speaks = self._situation()
+            error = StallError(f"{text} If it is only slow, raise timeout or PSVAR_TIMEOUT.")
+            error._echo = not (speaks and certain)
+            raise error
+        if waited >= self._options.warn_after * 2**self._reports:
+            text, certain, speaks = self._situation()
+            # Hosts that can name nobody join in one after another, so that the screen stays clear.
+            if speaks and (certain or self._rank < 4**self._reports):
+                process.warn(text)
+            self._reports += 1
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Checks from a thread, around a call that blocks."""
+        done = threading.Event()
+        thread = threading.Thread(target=self._watch, args=(done.wait,), daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def _watch(self, is_done_within: Callable[[float], bool]) -> None:
+        try:
+            while not is_done_within(0.05):
+                self.check()
+        except StallError as error:
+            if not is_done_within(exits.ECHO_SECONDS + self._rank / 10 if error._echo else 0):
+                exits.abort(1, f"psvar.StallError: {error}")
+
+    def _situation(self) -> tuple[str, bool, bool]:
+        """What to say, whether it names the missing ranks, and whether this rank should say it."""
+        local = {
+            rank: present
+            for rank, present in _roll_call().items()
+            if self._expected is None or rank in self._expected
+        }
+        here = {self._rank, *(rank for rank, present in local.items() if present)}
+        late = local.keys() - here
+        host = socket.gethostname()
+        text = f"still waiting in psvar.init after {self.waited:.0f} s: "
+        if late:
+            text += f"rank {wording.numbers(late)} on {host} has not called it."
+        else:
+            text += (
+                f"rank {wording.numbers(here)} on {host} has called it, and waits for another "
+                "host. A rank there is late or never calls init, or the hosts cannot reach each "
+                "other: `psvar doctor` tests that."
+            )
+        return text, bool(late), self._rank == min(here)

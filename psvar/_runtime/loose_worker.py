@@ -1,0 +1,81 @@
+"""A worker in stale or async mode: pushes go to the shards at once, and pulls read them."""
+
+from psvar._protocol.messages import ADD, GET
+from psvar._protocol.steps import PARKED
+from psvar._runtime.context import Operation
+from psvar._runtime.node import Node
+from psvar._runtime.replica import Replica, Selection, select
+from psvar._runtime.worker import BARRIER, Worker
+from psvar._store import kernels
+from psvar._store.dtypes import Array
+
+
+class LooseWorker(Worker):
+    def __init__(self, node: Node) -> None:
+        super().__init__(node)
+        self._clocks = node.clocks
+        self._staleness = node.context.options.staleness or 0
+
+    def push(self, replica: Replica, delta: Array) -> Operation[None]:
+        bit = 1 << replica.number
+        if self._shards.busy & bit:
+            yield from self._flush()
+        replica.outgoing[...] = delta
+        self._pushed |= bit
+        self.bytes_pushed += replica.value.nbytes
+        yield from self._shards.transfer(ADD, bit)
+
+    def pull(self, selection: Selection) -> Operation[None]:
+        if self._pushed & selection.mask:
+            yield from self._end_step(0, selection)
+        else:
+            yield from self._get(selection)
+        self._hand_over(selection)
+
+    def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]:
+        if not self.has_seen_change:
+            self._look_for_change(selection)
+        if self._shards.busy & selection.mask:
+            yield from self._flush()
+        kernels.write_changes(
+            [(each.outgoing, each.value, each.last) for each in selection.replicas]
+        )
+        self.bytes_pushed += selection.nbytes
+        if barrier:
+            yield from self._shards.transfer(ADD, selection.mask)
+            self._count_step()
+            yield from self.meet(BARRIER)
+            yield from self._get(selection)
+        else:
+            yield from self._end_step(ADD, selection)
+        if not self.has_seen_change:
+            self._look_for_change(selection)
+        self._hand_over(selection)
+
+    def _end_step(self, action: int, selection: Selection) -> Operation[None]:
+        """Does `action`, ends the step and reads: in one round trip, if nobody is behind."""
+        needed = self.clock + 1 - self._staleness
+        may_read = self._clocks.floor >= needed
+        if action := action | GET if may_read else action:
+            yield from self._shards.transfer(action, selection.mask)
+        yield from self._flush()  # a clock vouches for the pushes before it
+        self._count_step()
+        self._clocks.advance(self.clock)
+        if not may_read:
+            yield self._wait_for_floor(needed)
+            yield from self._get(selection)
+
+    def _get(self, selection: Selection) -> Operation[None]:
+        yield from self._shards.transfer(GET, selection.mask)
+        yield from self._flush()
+
+    def _park(self) -> None:
+        if self._pushed:
+            self._count_step()
+        self._clocks.advance(PARKED)
+
+    def _start_from(self, replica: Replica) -> None:
+        replica.pulled[...] = replica.value
+
+    def _fetch(self, replica: Replica) -> Operation[None]:
+        yield from self.pull(select(replica))

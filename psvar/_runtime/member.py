@@ -1,0 +1,129 @@
+"""A process's membership of one job, from joining to leaving."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from typing import Any
+
+from psvar._errors import Error
+from psvar._protocol.messages import Failure
+from psvar._runtime import sites
+from psvar._runtime.context import Block, Context, Operation
+from psvar._runtime.driver import Driver
+from psvar._runtime.headroom import Headroom
+from psvar._runtime.loose_worker import LooseWorker
+from psvar._runtime.node import Node
+from psvar._runtime.options import Options, switch
+from psvar._runtime.process import Process
+from psvar._runtime.rounds import Rounds
+from psvar._runtime.startup import Connection
+from psvar._runtime.sync_worker import SyncWorker
+from psvar._runtime.worker import Worker
+from psvar._transport import library
+
+
+def make_worker(node: Node) -> Worker:
+    return SyncWorker(node, node.clocks) if isinstance(node.clocks, Rounds) else LooseWorker(node)
+
+
+class Member:
+    def __init__(self, connection: Connection, options: Options) -> None:
+        self.options = options
+        self.rank = connection.rank
+        self.layout = connection.layout
+        self.servers_exit = connection.servers_exit
+        self.is_worker = self.rank in self.layout.worker_id
+        self.headroom = Headroom(self.layout, self.rank, connection.free_memory)
+        self._worker_comm = connection.worker_comm
+        self._comm_is_users = False
+        self._began = time.monotonic()
+        self._is_over = False
+
+        process = Process()
+        context = Context(self.rank, self.layout, options, connection.transport, connection.memory)
+        self._node = Node(context, connection.transport, process)
+        if self.is_worker:
+            self.worker = make_worker(self._node)
+        self._driver = Driver(self._node, process)
+        self.run = self._driver.run
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._node.monitor.failure is None and not self._driver.broken
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether only an abort can end the job: a rank is stuck, or this one is half way."""
+        return self._driver.broken and self.layout.size > 1
+
+    def worker_comm(self) -> Any:
+        if self._worker_comm is None:  # a job of one, which has not needed MPI so far
+            self._worker_comm = library.start().COMM_SELF.Dup()
+        self._comm_is_users = True
+        return self._worker_comm
+
+    def stats(self) -> dict[str, Any]:
+        transport = self._node.transport
+        return {
+            "worker": self.worker.id,
+            "workers": len(self.layout.workers),
+            "hosts": len(self.layout.hosts),
+            "shared_memory": len(self.layout.island[self.rank]) > 1,
+            "steps": self.worker.steps,
+            "seconds": time.monotonic() - self._began,
+            "wait_seconds": self._driver.wait_seconds,
+            "bytes_sent": self.worker.bytes_pushed,
+            "bytes_received": self.worker.bytes_pulled,
+            "network_bytes_sent": transport.network_bytes_sent,
+            "network_bytes_received": transport.network_bytes_received,
+            "messages_sent": transport.messages_sent,
+            "shard_bytes": list(self._node.context.directory.load.values()),
+        }
+
+    def leave(self) -> None:
+        """Serves this rank's shards until all workers have left."""
+        if self.is_worker and switch(os.environ, "PSVAR_PRINT_STATS"):
+            sys.stdout.write(f"[psvar stats] {json.dumps(self.stats())}\n")
+            sys.stdout.flush()
+        self._driver.leaving = True
+        if self.is_worker and not self._driver.broken:
+            self.run(self.worker.leave())
+        self.finish()
+
+    def abandon(self, error: BaseException) -> None:
+        """Leaves because of an exception. It must reach the user now, so nothing waits here."""
+        self._driver.leaving = True
+        if not self._driver.broken:
+            with contextlib.suppress(Error):
+                self.run(self._fail_and_depart(error))
+
+    def finish(self) -> None:
+        """After leaving: waits for the job's end, and frees what it has used."""
+        if self._is_over:
+            return
+        self._is_over = True
+        if self._driver.broken:
+            self._driver.stop()
+            return
+        self.run(self._await_end())
+        self._driver.close()
+        if self._worker_comm is not None and not self._comm_is_users:
+            self._worker_comm.Free()
+        self._node.context.store.release()
+        if self.is_worker:
+            self.worker.replicas.clear()
+
+    def _await_end(self) -> Operation[None]:
+        yield Block(lambda: self._node.meetings.finished, "leave")
+
+    def _fail_and_depart(self, error: BaseException) -> Operation[None]:
+        if self._node.monitor.failure is None:
+            text = (
+                f"{self.layout.describe(self.rank)} left the job with {type(error).__name__} "
+                f"at {sites.of_error(error)}: {error}"
+            )
+            self._node.monitor.fail_job(Failure("Error", text, self.rank))
+        self._node.meetings.depart()
+        yield None

@@ -1,0 +1,56 @@
+"""One rank's share of the job, driven by the messages that reach it."""
+
+from typing import get_args
+
+from psvar._protocol.messages import WatchMessage
+from psvar._runtime.clocks import Clocks, StaleClocks
+from psvar._runtime.context import Context
+from psvar._runtime.declarations import Declarations
+from psvar._runtime.meetings import Meetings
+from psvar._runtime.monitor import Monitor, Surroundings
+from psvar._runtime.rounds import Rounds
+from psvar._runtime.shards import ShardClient, ShardServer
+from psvar._transport.base import Transport
+
+_NOT_PROGRESS = frozenset(get_args(WatchMessage))
+
+
+class Node:
+    def __init__(self, context: Context, transport: Transport, surroundings: Surroundings) -> None:
+        self.context = context
+        self.transport = transport
+        self.clocks = Clocks()
+        if context.options.mode == "sync":
+            self.clocks = Rounds(context, self._on_settled)
+        elif context.options.mode == "stale":
+            self.clocks = StaleClocks(context)
+        self.declarations = Declarations(context)
+        self.server = ShardServer(context)
+        self.shards = ShardClient(context)
+        self.meetings = Meetings(context, self.clocks)
+        self.monitor = Monitor(context, self.clocks, self.meetings, surroundings)
+        if isinstance(self.clocks, Rounds):
+            self.clocks.try_report()  # a dedicated server has no worker to wait for
+
+    def poll(self) -> bool:
+        """Handles what has arrived. Returns whether anything had."""
+        if self.meetings.finished:
+            return False
+        deliveries = self.transport.poll()
+        handlers = self.context.handlers
+        for sender, message, buffers in deliveries:
+            if self.meetings.finished:
+                break
+            if type(message) not in _NOT_PROGRESS:
+                self.monitor.traffic.count += 1
+            handlers[type(message)](sender, message, buffers)
+        if self.server.backlog and not self.meetings.finished:
+            self.server.serve()
+        return bool(deliveries)
+
+    def tick(self) -> None:
+        if not self.meetings.finished:
+            self.monitor.tick()
+
+    def _on_settled(self) -> None:
+        self.meetings.pass_on()

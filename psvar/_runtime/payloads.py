@@ -1,0 +1,123 @@
+"""The data of `allreduce` and `broadcast`: checked, packed, combined and unpacked."""
+
+import copy
+import functools
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psvar._errors import UsageError
+from psvar._protocol.messages import Call
+from psvar._store.dtypes import Array, DType, dtype_named, sum_dtype
+
+# Keeps each message far below MPI's limit of 2 GiB. A multiple of every number's size.
+_PART_BYTES = 64 << 20
+
+_ARRAY_OPS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
+_NUMBER_OPS: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": operator.add,
+    "mean": operator.add,
+    "min": lambda a, b: a if a != a or a <= b else b,  # a NaN wins, as in numpy
+    "max": lambda a, b: a if a != a or a >= b else b,
+}
+
+
+class Payload(NamedTuple):
+    value: Any = None
+    parts: Sequence[Array] = ()  # an array's bytes
+
+
+NOTHING = Payload()
+
+
+def _split(array: Array) -> list[Array]:
+    raw = array.reshape(-1).view(np.uint8)
+    return [raw[start : start + _PART_BYTES] for start in range(0, len(raw), _PART_BYTES)]
+
+
+def _join(parts: Sequence[Array], dtype: DType, shape: tuple[int, ...]) -> Array:
+    return np.concatenate(parts).view(dtype).reshape(shape) if parts else np.empty(shape, dtype)
+
+
+def _working_dtype(dtype: DType, op: str) -> DType:
+    if op in ("min", "max"):
+        return dtype
+    if dtype.kind in "biu" and op == "mean":
+        return np.dtype(np.float64)
+    if dtype.kind in "biu" and dtype.itemsize < 4:
+        return np.dtype(np.int64)
+    return sum_dtype(dtype, mean=False)
+
+
+def pack_allreduce(x: Any, op: str, name: str) -> tuple[Call, Payload]:
+    if not isinstance(op, str) or op not in _ARRAY_OPS:
+        raise UsageError(f"op={op!r} is not known. Use 'sum', 'mean', 'min' or 'max'.")
+    x = x.item() if isinstance(x, np.generic) else x
+    is_number = isinstance(x, numbers.Complex)
+    try:
+        array = np.asarray(0 if isinstance(x, int) else x)  # a Python int may outgrow int64
+    except ValueError as error:
+        raise UsageError(f"x must be a number or an array of numbers: {error}") from None
+    if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
+        raise UsageError(f"x must be a number or an array of numbers, not {type(x).__name__}.")
+    if array.dtype.kind == "c" and op in ("min", "max"):
+        raise UsageError(f"op={op!r} has no meaning for a complex x. Reduce abs(x) instead.")
+    if is_number:
+        return Call("allreduce", name, op), Payload(x)
+    call = Call("allreduce", name, op, shape=array.shape, dtype=array.dtype.name)
+    working = array.astype(_working_dtype(dtype_named(call.dtype), op), order="C")
+    return call, Payload(None, _split(working))
+
+
+def unpack_allreduce(call: Call, result: Payload, workers: int) -> Any:
+    if call.shape is None:
+        return result.value / workers if call.op == "mean" else result.value
+    dtype = dtype_named(call.dtype)
+    array = _join(result.parts, _working_dtype(dtype, call.op), call.shape)
+    if call.op == "mean":
+        array /= workers
+    return array if dtype.kind in "biu" else array.astype(dtype, copy=False)
+
+
+def pack_broadcast(x: Any) -> Payload:
+    if not isinstance(x, np.generic) and hasattr(x, "__array__"):
+        x = np.array(np.asarray(x), order="C")
+    _check_plain(x)
+    if isinstance(x, np.ndarray):
+        return Payload(("array", x.dtype, x.shape), _split(x))
+    return Payload(("data", copy.deepcopy(x)))
+
+
+def unpack_broadcast(result: Payload) -> Any:
+    kind, *details = result.value
+    return _join(result.parts, *details) if kind == "array" else details[0]
+
+
+def _check_plain(x: Any) -> None:
+    if type(x) in (list, tuple, dict):
+        for item in x.items() if isinstance(x, dict) else x:
+            _check_plain(item)
+    elif type(x) not in (type(None), bool, int, float, complex, str, bytes) and (
+        not isinstance(x, np.ndarray | np.generic) or x.dtype.hasobject
+    ):
+        raise UsageError(
+            f"x holds a {type(x).__name__}, which broadcast cannot carry. Pass numbers, strings, "
+            "None, arrays, or plain lists, tuples and dicts of them."
+        )
+
+
+def combine(call: Call, payloads: Sequence[Payload]) -> Payload:
+    """Joins the payloads of a rank's worker and children, in that order."""
+    if call.kind != "allreduce":
+        return next((payload for payload in payloads if payload.value is not None), NOTHING)
+    if call.shape is None:
+        return Payload(functools.reduce(_NUMBER_OPS[call.op], (each.value for each in payloads)))
+    dtype = _working_dtype(dtype_named(call.dtype), call.op)
+    parts = [
+        functools.reduce(_ARRAY_OPS[call.op], (term.view(dtype) for term in terms)).view(np.uint8)
+        for terms in zip(*(payload.parts for payload in payloads), strict=True)
+    ]
+    return Payload(None, parts)

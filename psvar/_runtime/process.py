@@ -1,0 +1,37 @@
+"""The real surroundings of a rank: its time, its user's thread and its log."""
+
+import logging
+import threading
+import time
+
+from psvar._runtime import sites
+
+logger = logging.getLogger("psvar")
+
+# A longer gap between two looks at the time means that the process was not running.
+_LONGEST_GAP = 5.0
+
+
+def warn(text: str) -> None:
+    logger.warning("psvar: %s", text)
+
+
+class Process:
+    def __init__(self) -> None:
+        self.thread = threading.get_ident()  # the last one to call psvar
+        self._looked_at = time.monotonic()
+        self._suspended = 0.0
+
+    def now(self) -> float:
+        """Leaves out the time spent suspended, so that a job that Slurm resumes has not stalled."""
+        real = time.monotonic()
+        self._suspended += max(real - self._looked_at - _LONGEST_GAP, 0.0)
+        self._looked_at = real
+        return real - self._suspended
+
+    def site(self) -> str:
+        main = threading.main_thread().ident or 0
+        return sites.of_thread(self.thread) or sites.of_thread(main) or "the end of the script"
+
+    def warn(self, text: str) -> None:
+        warn(text)

@@ -1,0 +1,57 @@
+"""Where the user's code is."""
+
+import os
+import sys
+import sysconfig
+from types import FrameType
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+
+
+def _outside_psvar(frame: FrameType | None) -> FrameType | None:
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame
+
+
+def _text(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+
+
+def describe(frame: FrameType | None) -> str:
+    """The innermost line of the user's own code, and the library function that it is in."""
+    innermost = own = _outside_psvar(frame)
+    if innermost is None:
+        return "the end of the script"
+    while own and own.f_code.co_filename.startswith((*_LIBRARIES, _PACKAGE, "<frozen")):
+        own = own.f_back
+    if own is None or own is innermost:
+        return _text(innermost)
+    return f"{_text(own)} (inside {_text(innermost)})"
+
+
+def of_thread(thread: int) -> str | None:
+    frame = sys._current_frames().get(thread)
+    return describe(frame) if frame else None
+
+
+def caller() -> str:
+    return describe(sys._getframe())
+
+
+def caller_name() -> str:
+    """file:line, without the folder, which may differ from host to host."""
+    frame = _outside_psvar(sys._getframe())
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+def of_error(error: BaseException) -> str:
+    """Where the user's code raised it."""
+    site, trace = "an unknown place", error.__traceback__
+    while trace:
+        code = trace.tb_frame.f_code
+        if not code.co_filename.startswith(_PACKAGE):
+            site = f"{code.co_filename}:{trace.tb_lineno} in {code.co_name}"
+        trace = trace.tb_next
+    return site

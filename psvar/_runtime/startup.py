@@ -1,0 +1,157 @@
+"""Finds the other ranks, checks that all mean the same job, and sets up the data paths."""
+
+import math
+import os
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from psvar._errors import MismatchError, UsageError
+from psvar._protocol.layout import Layout
+from psvar._runtime import exits, headroom
+from psvar._runtime.driver import pause
+from psvar._runtime.lobby import Lobby
+from psvar._runtime.options import Options, switch
+from psvar._store.bank import Memory
+from psvar._transport import launcher, library
+from psvar._transport.base import Transport
+from psvar._transport.memory import PrivateMemory, SharedMemory
+from psvar._version import __version__
+
+if TYPE_CHECKING:
+    from psvar._transport.handshake import Handshake
+
+# A rank's children inherit the launcher's variables. This one tells them that they are no rank.
+_RANK_PID = "_PSVAR_RANK_PID"
+
+
+@dataclass
+class Connection:
+    rank: int
+    layout: Layout
+    transport: Transport
+    memory: Memory
+    free_memory: dict[str, float]  # by host
+    worker_comm: Any = None
+    servers_exit: bool = False  # whether a dedicated server's process ends with the job
+
+
+def wants_mpi(comm: object) -> bool:
+    """Also arms the hooks that end the job on a failure, which may be that of `init` itself."""
+    forced = switch(os.environ, "PSVAR_MPI")
+    launch, mpi = launcher.detect(os.environ), library.running()
+    is_child = os.environ.get(_RANK_PID, str(os.getpid())) != str(os.getpid())
+    if comm is None and (forced is False or is_child):
+        return False
+    if launch and launch.size != 1:
+        os.environ[_RANK_PID] = str(os.getpid())
+        exits.guard(launch.rank)
+        return True
+    return comm is not None or mpi is not None or bool(forced)
+
+
+def alone(options: Options) -> Connection:
+    host = socket.gethostname()
+    layout = Layout([host], [False], options.servers)
+    return Connection(0, layout, Transport(), PrivateMemory(), {host: headroom.available()})
+
+
+def over_mpi(options: Options, comm: Any, servers_exit: bool) -> Connection:
+    share = switch(os.environ, "PSVAR_SHARED_MEMORY") is not False
+    launch = launcher.detect(os.environ)
+    mpi = library.load()
+    from psvar._transport import handshake
+
+    if comm is not None:
+        handshake.check_communicator(comm)
+    if launch and not library.running() and not switch(os.environ, "PSVAR_MPI"):
+        library.check_launcher(launch)
+    expected = None if comm is None else handshake.world_ranks(comm)
+    with Lobby(options, launch.rank if launch else 0, expected) as lobby:
+        with lobby.watching():
+            library.start()
+        library.check_running(launch)
+
+        def while_waiting(seconds: float) -> None:
+            lobby.check()
+            pause(seconds)
+
+        greeting = handshake.Handshake(mpi.COMM_WORLD if comm is None else comm, while_waiting)
+        try:
+            return _connect(greeting, options, share, servers_exit)
+        except (MismatchError, UsageError) as error:  # every rank has come to the same verdict
+            error._echo = greeting.comm.rank != 0
+            greeting.comm.Free()
+            raise
+
+
+def _connect(greeting: "Handshake", options: Options, share: bool, exits_after: bool) -> Connection:
+    from psvar._transport.mpi import MpiTransport
+
+    rank = greeting.comm.rank
+    settings = {"psvar version": __version__, **options._asdict()}
+    facts = greeting.exchange(
+        {
+            "host": socket.gethostname(),
+            "settings": settings,
+            "free": headroom.available(),
+            "exits": exits_after,
+        }
+    )
+    _check_agreement(facts)
+    host_of = _hosts([each["host"] for each in facts], options.pretend_hosts)
+    memory, shares = _share_memory(greeting, host_of, share)
+    layout = Layout(host_of, shares, options.servers)
+    if layout.size > 1:
+        exits.guard(rank, layout.describe(rank))
+    return Connection(
+        rank,
+        layout,
+        MpiTransport(greeting.comm, [host != host_of[rank] for host in host_of]),
+        memory if memory and len(layout.island[rank]) > 1 else PrivateMemory(),
+        {host: each["free"] for host, each in zip(host_of, facts, strict=True)},
+        greeting.communicator_of(layout.workers),
+        any(facts[server]["exits"] for server in layout.dedicated),
+    )
+
+
+def _check_agreement(facts: Sequence[dict[str, Any]]) -> None:
+    first = facts[0]
+    for rank, other in enumerate(facts):
+        for name, value in first["settings"].items():
+            if (theirs := other["settings"].get(name)) != value:
+                fix = "Give psvar.init the same options and PSVAR_* variables on every rank."
+                if name == "psvar version":
+                    fix = "Install the same psvar on every host."
+                raise MismatchError(
+                    f"rank 0 on {first['host']} has {name}={_shown(value)}, but rank {rank} on "
+                    f"{other['host']} has {name}={_shown(theirs)}. {fix}"
+                )
+
+
+def _shown(value: Any) -> str:
+    return "None" if value == math.inf else repr(value)
+
+
+def _hosts(real: Sequence[str], counts: Sequence[int]) -> list[str]:
+    """Deals the ranks out to pretend hosts of these sizes. The last size repeats."""
+    if not counts:
+        return list(real)
+    numbers: list[int] = []
+    for number in range(len(real)):
+        numbers += [number] * min(counts[min(number, len(counts) - 1)], len(real) - len(numbers))
+    return [f"{host}/{number}" for host, number in zip(real, numbers, strict=True)]
+
+
+def _share_memory(
+    greeting: "Handshake", host_of: Sequence[str], wanted: bool
+) -> tuple[SharedMemory | None, list[bool]]:
+    """A host's first rank makes the memory. Returns it, and which ranks could reach theirs."""
+    rank = greeting.comm.rank
+    maker = host_of.index(host_of[rank])
+    memory = SharedMemory.create() if wanted and rank == maker else None
+    address = greeting.exchange(memory and memory.address)[maker]
+    if wanted and address and rank != maker:
+        memory = SharedMemory.open(address)
+    return memory, greeting.exchange(memory is not None)

@@ -1,0 +1,133 @@
+"""A worker in sync mode: pushes wait in its stage, and pulls read its island's copy."""
+
+from psvar._protocol.messages import GET, Call
+from psvar._protocol.placement import numbers_in
+from psvar._runtime.context import Operation
+from psvar._runtime.node import Node
+from psvar._runtime.replica import Replica, Selection, select
+from psvar._runtime.rounds import Rounds
+from psvar._runtime.worker import BARRIER, Worker
+from psvar._store import kernels
+from psvar._store.dtypes import Array
+
+
+class SyncWorker(Worker):
+    """The island's copy stands still while this worker runs, so it can serve as the record of
+    the last pull. A private record is made only before a wait that will not end in a pull.
+    """
+
+    def __init__(self, node: Node, rounds: Rounds) -> None:
+        super().__init__(node)
+        self._rounds = rounds
+        self._held_here = 0  # the variables whose shards all lie in this island
+        self._borrowed = 0  # the variables whose record of the last pull is the island's copy
+
+    def push(self, replica: Replica, delta: Array) -> Operation[None]:
+        bit = 1 << replica.number
+        if self._shards.busy & bit:
+            yield from self._flush()
+        if self._pushed & bit:
+            kernels.add_delta(replica.outgoing, delta)
+        else:
+            replica.outgoing[...] = delta
+        self._pushed |= bit
+        self.bytes_pushed += replica.value.nbytes
+
+    def pull(self, selection: Selection) -> Operation[None]:
+        if self._pushed & selection.mask:
+            yield from self._flush()
+            self._end_step(1.0, selection, park=False)
+            yield self._wait_for_floor(self.clock)
+        self._read(selection)
+
+    def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]:
+        if not self.has_seen_change:
+            self._look_for_change(selection)
+        yield from self._flush()
+        self._stage_changes(selection)
+        yield None
+        self._end_step(weight, selection, park=barrier)
+        if barrier:
+            yield from self._arrive(BARRIER)
+        else:
+            yield self._wait_for_floor(self.clock)
+        self._read(selection, after_sync=True)
+
+    def _among(self, mask: int) -> list[Replica]:
+        return [self.replicas[number] for number in numbers_in(mask)]
+
+    def _stage_changes(self, selection: Selection) -> None:
+        fresh = selection.replicas
+        if pushed_before := selection.mask & self._pushed:
+            fresh = self._among(selection.mask & ~pushed_before)
+            for replica in self._among(pushed_before):
+                for change, staged in kernels.changes(
+                    replica.value, replica.last, replica.outgoing
+                ):
+                    staged += change
+        kernels.write_changes([(each.outgoing, each.value, each.last) for each in fresh])
+        self._pushed |= selection.mask
+        self.bytes_pushed += selection.nbytes
+
+    def _end_step(self, weight: float, to_pull: Selection, park: bool) -> None:
+        self._make_private(self._borrowed & ~to_pull.mask)
+        pushed = self._pushed if weight else self._pushed & ~self._node.context.directory.mean_mask
+        self._count_step()
+        self._rounds.end_step(pushed, weight, park)
+
+    def _before_waiting(self) -> None:
+        self._make_private(self._borrowed)
+
+    def _park(self) -> None:
+        pushed = self._pushed
+        if pushed:
+            self._count_step()
+            self._rounds.end_step(pushed, 1.0, park=True)
+        else:
+            self._rounds.park()
+
+    def _make_private(self, mask: int) -> None:
+        if mask:
+            for replica in self._among(mask):
+                replica.pulled[...] = replica.shared
+                replica.last = replica.pulled
+            self._borrowed &= ~mask
+
+    def _read(self, selection: Selection, after_sync: bool = False) -> None:
+        """A variable that the island lacks has not moved since it was fetched."""
+        if (
+            to_borrow := selection.mask
+            & (self._rounds.mirrored | self._held_here)
+            & ~self._borrowed
+        ):
+            for replica in self._among(to_borrow):
+                replica.last = replica.shared
+            self._borrowed |= to_borrow
+        if after_sync and not self.has_seen_change:
+            self._look_for_change(selection)
+        self._hand_over(selection)
+
+    def _is_in_island(self, replica: Replica) -> bool:
+        context, bit = self._node.context, 1 << replica.number
+        shards = context.directory.variables[replica.number].shards
+        if all(owner in context.island for owner, _ in shards):
+            self._held_here |= bit
+        return bool((self._rounds.mirrored | self._held_here) & bit)
+
+    def _start_from(self, replica: Replica) -> None:
+        if self._is_in_island(replica):
+            replica.last = replica.shared
+            self._borrowed |= 1 << replica.number
+        else:
+            replica.pulled[...] = replica.value
+
+    def _fetch(self, replica: Replica) -> Operation[None]:
+        if not self._is_in_island(replica):
+            yield from self._shards.transfer(GET, 1 << replica.number)
+            yield from self._flush()
+        self._read(select(replica))
+
+    def _fetch_assigned(self, replica: Replica, call: Call) -> Operation[None]:
+        # No third meeting: no push takes effect before this worker has ended the step.
+        self._rounds.mirrored &= ~(1 << replica.number)
+        yield from self._fetch(replica)

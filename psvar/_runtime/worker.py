@@ -1,0 +1,150 @@
+"""A worker's calls, as far as they are the same in every mode. Arguments arrive checked."""
+
+import abc
+import functools
+
+from psvar._errors import MismatchError
+from psvar._protocol.messages import SET, Call
+from psvar._protocol.placement import Spec
+from psvar._runtime.context import Block, Operation
+from psvar._runtime.node import Node
+from psvar._runtime.payloads import NOTHING, Payload
+from psvar._runtime.replica import Replica, Selection, select
+from psvar._store import kernels
+from psvar._store.dtypes import Array
+
+BARRIER = Call("barrier")
+NO_VARIABLES = select()
+
+
+class Worker(abc.ABC):
+    def __init__(self, node: Node) -> None:
+        self.id = node.context.layout.worker_id[node.context.rank]
+        self.clock = 0
+        self.steps = 0  # unlike the clock, not raised by a barrier
+        self.bytes_pushed = 0
+        self.bytes_pulled = 0
+        self.replicas: dict[int, Replica] = {}
+        self.has_seen_change = self.id != 0  # worker 0 looks out for a job that moves nothing
+        self._node = node
+        self._shards = node.shards
+        self._pushed = 0  # in the open step
+        node.monitor.clock = self._read_clock
+
+    @abc.abstractmethod
+    def push(self, replica: Replica, delta: Array) -> Operation[None]: ...
+
+    @abc.abstractmethod
+    def pull(self, selection: Selection) -> Operation[None]: ...
+
+    @abc.abstractmethod
+    def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]: ...
+
+    @abc.abstractmethod
+    def _park(self) -> None:
+        """Ends the open step if it holds pushes, and stops holding the others back."""
+
+    @abc.abstractmethod
+    def _start_from(self, replica: Replica) -> None:
+        """On the root: takes the starting value as the last one pulled."""
+
+    @abc.abstractmethod
+    def _fetch(self, replica: Replica) -> Operation[None]:
+        """Pulls a variable that has just been declared or assigned."""
+
+    def declare(self, spec: Spec, value: Array) -> Operation[Replica]:
+        node, name = self._node, spec.name
+        declared = node.context.directory.by_name
+        if spec.root == self.id:
+            node.declarations.declare(spec)
+            yield Block(lambda: name in declared)
+        else:
+            yield Block(lambda: name in declared, "declaration", spec.root, name)
+        placed = declared[name]
+        if placed.spec != spec:
+            raise self._mismatch(spec, placed.spec)
+
+        replica = Replica(placed, node.context.store.banks[placed.span[0]], value)
+        self.replicas[placed.number] = replica
+        if spec.root == self.id:
+            replica.outgoing[...] = value
+            announce = functools.partial(node.declarations.filled, placed.number)
+            yield from self._shards.transfer(SET, 1 << placed.number, announce)
+            self._start_from(replica)
+        else:
+            yield Block(lambda: placed.number in node.declarations.ready)
+            yield from self._fetch(replica)
+        return replica
+
+    def meet(self, call: Call, payload: Payload = NOTHING) -> Operation[Payload]:
+        yield from self._flush()
+        self._before_waiting()
+        self._park()
+        return (yield from self._arrive(call, payload))
+
+    def assign(self, replica: Replica, value: Array | None, root: int) -> Operation[None]:
+        call = Call("assign", replica.spec.name, root=root)
+        yield from self.meet(call)  # earlier pushes are in
+        if value is not None:
+            replica.outgoing[...] = value
+            yield from self._shards.transfer(SET, 1 << replica.number)
+        yield from self.meet(call)  # the servers have the value
+        yield from self._fetch_assigned(replica, call)
+
+    def leave(self) -> Operation[None]:
+        monitor, meetings = self._node.monitor, self._node.meetings
+        yield Block(lambda: self._shards.is_idle() or monitor.failure is not None)
+        if monitor.failure is None:
+            self._park()
+        meetings.depart()
+        yield Block(lambda: meetings.finished, "leave")
+
+    def _before_waiting(self) -> None:  # noqa: B027
+        """The worker is about to wait in a barrier, while the others' steps may go on."""
+
+    def _fetch_assigned(self, replica: Replica, call: Call) -> Operation[None]:
+        yield from self._fetch(replica)
+        yield from self.meet(call)  # nobody pushes before all have read
+
+    def _arrive(self, call: Call, payload: Payload = NOTHING) -> Operation[Payload]:
+        meetings = self._node.meetings
+        before = meetings.released
+        meetings.arrive(call, self.clock, payload)
+        yield Block(lambda: meetings.released > before, "barrier", before, call)
+        self.clock = meetings.level
+        return meetings.take_result()
+
+    def _flush(self) -> Operation[None]:
+        if not self._shards.is_idle():
+            yield Block(self._shards.is_idle)
+
+    def _count_step(self) -> None:
+        self.clock += 1
+        self.steps += 1
+        self._pushed = 0
+
+    def _wait_for_floor(self, clock: int) -> Block:
+        clocks = self._node.clocks
+        return Block(lambda: clocks.floor >= clock, "step", clock)
+
+    def _look_for_change(self, selection: Selection) -> None:
+        self.has_seen_change = bool(self._pushed) or any(
+            kernels.differ(replica.value, replica.last) for replica in selection.replicas
+        )
+
+    def _hand_over(self, selection: Selection) -> None:
+        """Writes what was pulled into the user's arrays."""
+        for replica in selection.replicas:
+            replica.value[...] = replica.last
+        self.bytes_pulled += selection.nbytes
+
+    def _read_clock(self) -> int:
+        return self.clock
+
+    def _mismatch(self, ours: Spec, theirs: Spec) -> MismatchError:
+        layout = self._node.context.layout
+        return MismatchError(
+            f"{layout.describe(layout.workers[self.id])} declared {ours.name!r} with {ours}, but "
+            f"{layout.describe(layout.workers[theirs.root])} declared it with {theirs}. Declare "
+            "it alike on every worker, or give different variables different names."
+        )

@@ -1,0 +1,133 @@
+"""The shared variable, as users hold it."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import ArrayLike, DTypeLike
+
+from psvar import _arguments
+from psvar._store.dtypes import Array, DType
+
+if TYPE_CHECKING:
+    from psvar._job import Job
+
+
+def _unwrapped(x: Any) -> Any:
+    if isinstance(x, SharedVariable):
+        return x._value
+    return type(x)(map(_unwrapped, x)) if type(x) in (list, tuple) else x
+
+
+class SharedVariable(NDArrayOperatorsMixin):
+    """An array with a copy on every worker. Made by `psvar.shared`.
+
+    Change it in place (`W -= d`, `W[i] = x`). Any other arithmetic gives a plain array.
+    """
+
+    __module__ = "psvar"
+    __slots__ = ("__weakref__", "_job", "_name", "_value")
+
+    def __init__(self, job: "Job", name: str, value: Array) -> None:
+        self._job = job
+        self._name = name
+        self._value = value
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def value(self) -> Array:
+        """The local array. Pulls write into it, and assigning to this copies into it."""
+        return self._value
+
+    @value.setter
+    def value(self, x: ArrayLike) -> None:
+        if x is not self._value:  # as after `W.value += d`
+            self._value[...] = _arguments.fitting(x, self._value, "the new value", self._name)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._value.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self._value.dtype
+
+    def sync(self, *, weight: float = 1, barrier: bool = False) -> None:
+        """The same as `psvar.sync(self)`."""
+        self._job.sync(self, weight=weight, barrier=barrier)
+
+    def push(self, delta: ArrayLike) -> None:
+        """Sends a change, and leaves the local array alone."""
+        self._job._push(self, delta)
+
+    def pull(self) -> Array:
+        """Overwrites the local array, unsynced changes included, and returns it."""
+        self._job._pull(self)
+        return self._value
+
+    def assign(self, x: ArrayLike | None, root: int = 0) -> None:
+        """A barrier that sets the value everywhere to the `x` of worker `root`."""
+        self._job._assign(self, x, root)
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        return getattr(self._value, attribute)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if copy is None:
+            return np.asarray(self._value, dtype)
+        return np.array(self._value, dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        targets = options.get("out", ())
+        options = {name: _unwrapped(option) for name, option in options.items()}
+        result = getattr(ufunc, method)(*_unwrapped(inputs), **options)
+        # `W += d` must leave W bound to the variable.
+        return targets[0] if len(targets) == 1 else result
+
+    def __array_function__(self, function: Any, _: Any, args: Any, options: Any) -> Any:
+        options = {name: _unwrapped(option) for name, option in options.items()}
+        # The implementation itself: a variable in some other container would dispatch here again.
+        return getattr(function, "_implementation", function)(*_unwrapped(args), **options)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._value[index]
+
+    def __setitem__(self, index: Any, x: ArrayLike) -> None:
+        self._value[index] = x
+
+    def __len__(self) -> int:
+        return len(self._value)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._value)
+
+    def __bool__(self) -> bool:
+        return bool(self._value)
+
+    def __int__(self) -> int:
+        return int(self._value)
+
+    def __float__(self) -> float:
+        return float(self._value)
+
+    def __complex__(self) -> complex:
+        return complex(self._value)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._value, spec)
+
+    def __str__(self) -> str:
+        return str(self._value)
+
+    def __repr__(self) -> str:
+        return f"psvar.shared({self._value!r}, name={self._name!r})"
+
+    def __reduce__(self) -> Any:
+        """A pickled or copied variable is a plain array: it belongs to no job."""
+        return np.array, (self._value,)
