@@ -1,11 +1,25 @@
-"""Tables, and the line that shows what a long command is doing."""
+"""Lists of names, tables, and the line that shows what a long command is doing."""
 
 import contextlib
 import shutil
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 _BAR_WIDTH = 12
+_ERASE_LINE = "\r\x1b[K"
+
+
+def name_some(names: Iterable[str]) -> str:
+    first, *rest = names
+    if len(rest) > 3:
+        return f"{first}, {rest[0]}, {rest[1]} and {len(rest) - 2} more"
+    return f"{', '.join([first, *rest[:-1]])} and {rest[-1]}" if rest else first
+
+
+def say(message: str) -> None:
+    """A line on stderr, which takes the place of a progress line."""
+    erase = _ERASE_LINE if sys.stderr.isatty() else ""
+    print(erase + message, file=sys.stderr, flush=True)
 
 
 def table(rows: Sequence[Sequence[str]], *, justify: Callable[[str, int], str] = str.ljust) -> str:
@@ -17,7 +31,7 @@ def table(rows: Sequence[Sequence[str]], *, justify: Callable[[str, int], str] =
 def progress(task: str, done: int, total: int, limit: float) -> Iterator[Callable[[float], None]]:
     """Gives a function to call with the seconds so far. A log gets one line, and no redrawing."""
     if not sys.stderr.isatty():
-        print(f"[{done + 1}/{total}] {task}", file=sys.stderr, flush=True)
+        say(f"[{done + 1}/{total}] {task}")
         yield lambda seconds: None
         return
 
@@ -31,4 +45,4 @@ def progress(task: str, done: int, total: int, limit: float) -> Iterator[Callabl
     try:
         yield draw
     finally:
-        print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        print(_ERASE_LINE, end="", file=sys.stderr, flush=True)

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from psvar._cli import exchange, network, options
-from psvar._cli.display import progress
+from psvar._cli.display import name_some, progress
 from psvar._cli.doctor_report import HostReport, Link, Report, as_text
 from psvar._cli.errors import CommandError
 from psvar._cli.hosts import Host, this_machine
@@ -23,6 +23,8 @@ SUMMARY = "check that the hosts can run a job together, and say how to cure what
 
 _STAGES = 3
 _OUTPUT_LINES = 12
+# One job over the real hosts, with every rank a worker, whatever the user's shell has set.
+_JOB_SETTINGS = {"PSVAR_MPI": "1", "PSVAR_SERVERS": "", "PSVAR_PRETEND_HOSTS": ""}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +75,7 @@ def version_problems(here: Mapping[str, str | None], hosts: Sequence[HostReport]
             if version != here.get(package, version):
                 odd.setdefault((package, version), []).append(host.name)
     return [
-        f"{network.name_some(names)}: {package} is {version or 'missing'}, but on this machine it "
+        f"{name_some(names)}: {package} is {version or 'missing'}, but on this machine it "
         f"is {here[package] or 'missing'}. Install the same on every host."
         for (package, version), names in odd.items()
     ]
@@ -107,7 +109,7 @@ def _check_job(
     limit: float,
 ) -> None:
     layout = dict.fromkeys(answers, exchange.RANKS_PER_HOST)
-    launch = Launch(launcher, layout, [exchange.__file__], interface=report.interface)
+    launch = Launch(launcher, layout, [exchange.__file__], _JOB_SETTINGS, report.interface)
     failure = _run_exchange(report, launch, limit)
     if failure:
         report.problems.append(failure)
@@ -139,8 +141,6 @@ def _cure(report: Report, launch: Launch, try_it: bool, limit: float) -> str:
 def _run_exchange(report: Report, launch: Launch, limit: float) -> str | None:
     """Adds what the job measured to the report, or returns why it failed."""
     task = f"running a test job{' on ' + launch.interface if launch.interface else ''}"
-    # The test job needs every rank as a worker, whatever the user's shell has set.
-    launch = replace(launch, settings={"PSVAR_SERVERS": ""})
     with progress(task, 2, _STAGES, limit) as on_tick:
         ending = launch.run(limit, on_tick)
     _, mark, answer = ending.stdout.rpartition(exchange.ANSWER_MARK)
@@ -162,9 +162,9 @@ def _record(report: Report, ranks: Sequence[Mapping[str, Any]]) -> None:
             between = (ranks[link["peer"]]["hostname"], rank["hostname"])
             report.links.append(Link(between, link["latency_seconds"], link["bytes_per_second"]))
     if wrong := dict.fromkeys(rank["hostname"] for rank in ranks if not rank["exact"]):
-        report.problems.append(f"{network.name_some(wrong)}: the test job got a wrong sum.")
+        report.problems.append(f"{name_some(wrong)}: the test job got a wrong sum.")
     if apart := [host.name for host in report.hosts if not host.shared_memory]:
         report.warnings.append(
-            f"{network.name_some(apart)}: ranks do not share memory, so they send each other "
+            f"{name_some(apart)}: ranks do not share memory, so they send each other "
             "messages. Results are the same, but a sync is slower."
         )

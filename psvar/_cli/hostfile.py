@@ -1,13 +1,16 @@
 """Reads a hostfile in either MPI's dialect, however it was saved."""
 
 import codecs
+import contextlib
 import ipaddress
 import re
+import socket
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from psvar._cli.errors import CommandError
-from psvar._cli.hosts import Host
+from psvar._cli.hosts import LOOPBACK_NAMES, Host
 
 # Launchers hand these names to ssh and to a shell: no leading "-", and nothing a shell reads.
 _HOST_NAME = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,252}")
@@ -29,20 +32,32 @@ def read_hostfile(path: Path) -> list[Host]:
         text = _decode(path.read_bytes())
     except OSError as error:
         raise CommandError(f"cannot read the hostfile {path}: {error.strerror}") from None
-    hosts: dict[str, Host] = {}
+    lines: dict[str, Host] = {}
     for number, line in enumerate(re.split(r"\r*\n|\r", text), start=1):
         # Files that were joined with `cat` have byte order marks in the middle too.
-        entry = line.replace("\ufeff", "").partition("#")[0].strip()
-        if not entry:
-            continue
-        try:
-            host = _parse_entry(entry)
-            hosts[host.name] = _merge(hosts[host.name], host) if host.name in hosts else host
-        except ValueError as error:
-            raise CommandError(f"{path}, line {number}: {entry[:80]!r}: {error}") from None
-    if not hosts:
+        if entry := line.replace("\ufeff", "").partition("#")[0].strip():
+            where = f"{path}, line {number}: {entry[:80]!r}"
+            with _blaming(where):
+                lines[where] = _parse_entry(entry)
+    if not lines:
         raise CommandError(f"the hostfile {path} names no host. Write one on each line.")
+    # MPICH would tell the other hosts to call back to "localhost".
+    only_loopback = all(host.name in LOOPBACK_NAMES for host in lines.values())
+    own_name = "localhost" if only_loopback else socket.gethostname().lower()
+    hosts: dict[str, Host] = {}
+    for where, host in lines.items():
+        name = own_name if host.name in LOOPBACK_NAMES else host.name
+        with _blaming(where):
+            hosts[name] = _merge(hosts[name], host) if name in hosts else replace(host, name=name)
     return list(hosts.values())
+
+
+@contextlib.contextmanager
+def _blaming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise CommandError(f"{where}: {error}") from None
 
 
 def _decode(data: bytes) -> str:

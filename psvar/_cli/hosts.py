@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from psvar._cli.errors import CommandError
 
+LOOPBACK_NAMES = ("localhost", "127.0.0.1", "::1")
+
 
 @dataclass(frozen=True)
 class Host:

@@ -2,8 +2,10 @@
 
 import ipaddress
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+
+from psvar._cli.display import name_some
 
 Interfaces = Mapping[str, Mapping[str, str]]  # host -> interface -> address, as 10.0.0.1/24
 
@@ -17,13 +19,6 @@ class Fault:
 
 def bare(address: str) -> str:
     return address.partition("/")[0]
-
-
-def name_some(names: Iterable[str]) -> str:
-    first, *rest = names
-    if len(rest) > 3:
-        return f"{first}, {rest[0]}, {rest[1]} and {len(rest) - 2} more"
-    return f"{', '.join([first, *rest[:-1]])} and {rest[-1]}" if rest else first
 
 
 def repeated_addresses(interfaces: Interfaces) -> list[Fault]:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from psvar._cli import network
+from psvar._cli.display import name_some, say
 from psvar._cli.errors import CommandError
 from psvar._cli.hosts import Host
 from psvar._cli.launcher import Launcher, OpenMpi
@@ -35,7 +36,7 @@ def host_problems(answers: Mapping[Host, Answers], interface: str | None) -> lis
     for host, answer in answers.items():
         if trouble := _trouble(answer, interface):
             troubles.setdefault(trouble, []).append(host.name)
-    return [f"{network.name_some(hosts)}: {trouble}" for trouble, hosts in troubles.items()]
+    return [f"{name_some(hosts)}: {trouble}" for trouble, hosts in troubles.items()]
 
 
 def _trouble(answer: Answers, interface: str | None) -> str | None:
@@ -65,8 +66,4 @@ def _warn_of_repeated_addresses(interfaces: network.Interfaces) -> None:
     if faults := network.repeated_addresses(interfaces):
         sound = network.sound_interface(interfaces, faults)
         cure = f"add --interface {sound}" if sound else "run `psvar doctor`"
-        print(
-            f"psvar: warning: {faults[0].description}. If the job hangs, {cure}.",
-            file=sys.stderr,
-            flush=True,
-        )
+        say(f"psvar: warning: {faults[0].description}. If the job hangs, {cure}.")

@@ -1,0 +1,90 @@
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from command import COUNTER, PSVAR, read_reports, write_reporter
+from launching import is_open_mpi, run_in_cluster
+
+from psvar._cli import slurm
+from psvar._cli.errors import CommandError
+from psvar._cli.hosts import Host
+
+
+@pytest.fixture
+def in_slurm(tmp_path):
+    """Runs a shell command on the first of two hosts, which have a real Slurm."""
+    if not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin"):
+        pytest.skip("Slurm is not installed (Debian: slurm-wlm and libpmix-dev)")
+    if os.geteuid() != 0:
+        pytest.skip("Slurm's daemons need root")
+
+    def run_beside_slurm(command):
+        words = [str(Path(__file__).with_name("with_slurm")), str(tmp_path), "sh", "-c", command]
+        return run_in_cluster(shlex.join(words), hosts=2)
+
+    return run_beside_slurm
+
+
+def test_srun_python(in_slurm):
+    plugin = "pmix" if is_open_mpi() else "pmi2"
+    outcome = in_slurm(f"srun --mpi={plugin} --nodes=2 --ntasks=3 {sys.executable} {COUNTER}")
+    if "can not load PMIx library" in outcome.stderr:
+        pytest.skip("Slurm cannot load PMIx (Debian: libpmix-dev)")
+    assert "exact on 3 workers" in outcome.check().stdout
+
+
+def test_srun_with_the_wrong_plugin_gives_no_jobs_of_one(in_slurm):
+    outcome = in_slurm(f"srun --mpi=none --ntasks=2 {sys.executable} {COUNTER}")
+    assert outcome.status != 0
+    assert "exact on" not in outcome.stdout
+
+
+def test_run_takes_the_hosts_from_the_allocation(in_slurm, tmp_path):
+    in_slurm(f"salloc --nodes=2 --ntasks=3 {PSVAR} run {write_reporter(tmp_path)}").check()
+    assert [report["host"] for report in read_reports(tmp_path)] == ["node1", "node1", "node2"]
+
+
+def test_doctor_reaches_the_hosts_without_ssh(in_slurm):
+    outcome = in_slurm(f"chmod -x $CLUSTER_DIR/bin/ssh; salloc --nodes=2 {PSVAR} doctor").check()
+    assert "node1 - node2" in outcome.stdout
+
+
+def test_the_sbatch_example(in_slurm, tmp_path):
+    # `sbatch --wait` polls at long intervals. The job's output ends as soon as the job does.
+    os.mkfifo(output := tmp_path / "output")
+    weights = tmp_path / "weights.npz"
+    outcome = in_slurm(
+        f"sbatch --output={output} examples/digits.sbatch --epochs 1 --save {weights} "
+        f"&& cat {output}"
+    ).check()
+    assert "4 workers" in outcome.stdout
+    assert weights.exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("node1", "node1"),
+        ("gpu[08-10,12],Big-1", "gpu08 gpu09 gpu10 gpu12 Big-1"),
+        ("n[9-10].ib", "n9.ib n10.ib"),
+        ("r[1-2]n[1,3]", "r1n1 r1n3 r2n1 r2n3"),
+    ],
+)
+def test_node_lists(text, names):
+    assert slurm.expand_node_list(text) == names.split()
+
+
+def test_a_broken_node_list():
+    with pytest.raises(CommandError, match="SLURM_JOB_NODELIST"):
+        slurm.expand_node_list("node[1-")
+
+
+def test_slots_are_the_tasks_of_the_allocation(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_NODELIST", "n[1-3]")
+    monkeypatch.setenv("SLURM_TASKS_PER_NODE", "2(x2),1")
+    monkeypatch.setenv("SLURM_JOB_CPUS_PER_NODE", "16,8(x2)")
+    expected = [Host("n1", 2, cores=16), Host("n2", 2, cores=8), Host("n3", 1, cores=8)]
+    assert slurm.allocated_hosts() == expected
