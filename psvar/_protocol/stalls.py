@@ -95,11 +95,11 @@ class Survey:
         return max([idle, *self._silent.values()])
 
     def _picture(self) -> str:
-        shortest_wait: dict[Wait, float] = {}
+        longest: dict[Wait, float] = {}
         for rank, wait in self._waits.items():
-            shortest_wait[wait] = min(self._answers[rank].waited, shortest_wait.get(wait, 1e99))
+            longest[wait] = max(self._answers[rank].waited, longest.get(wait, 0.0))
         waiting = {
-            rank: f"{wording.goal(wait)} for {shortest_wait[wait]:.0f} s, at {wait.site}"
+            rank: f"{wording.goal(wait)} for {longest[wait]:.0f} s, at {wait.site}"
             for rank, wait in self._waits.items()
         }
         causes = dict.fromkeys(

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
-from psvar._errors import Error
+from psvar._errors import Error, StallError
 from psvar._runtime import sites
-from psvar._transport import library
+from psvar._transport import library, stuck_launcher
 
 # Long enough for the rank that shows a shared error to end the job first.
 ECHO_SECONDS = 2.5
@@ -123,6 +123,8 @@ def _on_uncaught(kind: type, error: BaseException, trace: TracebackType | None) 
     shown = io.StringIO()  # one write, which the launcher does not mix with another rank's
     try:
         _flush()
+        if isinstance(error, StallError):
+            stuck_launcher.watch()
         if isinstance(error, Error) and error._echo:
             time.sleep(ECHO_SECONDS)
         elif _Guard.rank:

@@ -20,6 +20,10 @@ from psvar._runtime.options import Options
 from psvar._transport import launcher
 
 _MARKER = "psvar-in-init"
+_LOOK_SECONDS = 0.5
+# MPI itself needs time to start. Short limits allow for it, unless a rank is known to be late.
+_USUAL_START = 4.0
+_LONGEST_START = 15.0
 
 
 class _Neighbour(NamedTuple):
@@ -74,6 +78,8 @@ class Lobby:
         self._rank = rank
         self._expected = expected
         self._began = time.monotonic()
+        self._next_look = _LOOK_SECONDS
+        self._here = {rank}
         self._reports = 0
         self._marker: int | None = None
 
@@ -82,27 +88,28 @@ class Lobby:
             self._marker = os.memfd_create(_MARKER)
         return self
 
-    def __exit__(self, *_: object) -> None:
-        if self._marker is not None:
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        # After a stall the marker stays, or the other ranks would take this one for late.
+        if self._marker is not None and kind is not StallError:
             os.close(self._marker)
-
-    @property
-    def waited(self) -> float:
-        return time.monotonic() - self._began
 
     def check(self) -> None:
         """Reports the wait when that is due, and raises StallError at the timeout."""
-        waited = self.waited
-        if waited >= self._options.timeout:
-            text, certain, speaks = self._situation()
-            error = StallError(f"{text} If it is only slow, raise timeout or PSVAR_TIMEOUT.")
-            error._echo = not (speaks and certain)
+        waited = time.monotonic() - self._began
+        if waited < self._next_look:
+            return
+        self._next_look = waited + _LOOK_SECONDS
+        late = self._take_roll()
+        speaks = self._rank == min(self._here)
+        if waited >= max(self._options.timeout, 0 if late else _LONGEST_START):
+            advice = "If it is only slow, raise timeout or PSVAR_TIMEOUT."
+            error = StallError(f"{self._situation(waited, late)} {advice}")
+            error._echo = not (speaks and late)
             raise error
-        if waited >= self._options.warn_after * 2**self._reports:
-            text, certain, speaks = self._situation()
+        if waited >= max(self._options.warn_after, 0 if late else _USUAL_START) * 2**self._reports:
             # Hosts that can name nobody join in one after another, so that the screen stays clear.
-            if speaks and (certain or self._rank < 4**self._reports):
-                process.warn(text)
+            if speaks and (late or self._rank < 4**self._reports):
+                process.warn(self._situation(waited, late))
             self._reports += 1
 
     @contextlib.contextmanager
@@ -125,23 +132,23 @@ class Lobby:
             if not is_done_within(exits.ECHO_SECONDS + self._rank / 10 if error._echo else 0):
                 exits.abort(1, f"psvar.StallError: {error}")
 
-    def _situation(self) -> tuple[str, bool, bool]:
-        """What to say, whether it names the missing ranks, and whether this rank should say it."""
+    def _take_roll(self) -> set[int]:
+        """Returns the ranks of this host that are late."""
         local = {
             rank: present
             for rank, present in _roll_call().items()
             if self._expected is None or rank in self._expected
         }
-        here = {self._rank, *(rank for rank, present in local.items() if present)}
-        late = local.keys() - here
+        self._here |= {rank for rank, present in local.items() if present}
+        return local.keys() - self._here
+
+    def _situation(self, waited: float, late: set[int]) -> str:
         host = socket.gethostname()
-        text = f"still waiting in psvar.init after {self.waited:.0f} s: "
+        opening = f"still waiting in psvar.init after {waited:.0f} s"
         if late:
-            text += f"rank {wording.numbers(late)} on {host} has not called it."
-        else:
-            text += (
-                f"rank {wording.numbers(here)} on {host} has called it, and waits for another "
-                "host. A rank there is late or never calls init, or the hosts cannot reach each "
-                "other: `psvar doctor` tests that."
-            )
-        return text, bool(late), self._rank == min(here)
+            return f"{opening}: rank {wording.numbers(late)} on {host} has not called it."
+        return (
+            f"{opening}: rank {wording.numbers(self._here)} on {host} has called it. A rank on "
+            "another host is late or never calls init, or the hosts cannot reach each other: "
+            "`psvar doctor` tests that."
+        )
