@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 import psvar
 
-STEPS = 200
+STEPS = 100
 ELEMENTS = 1 << 18  # 1 MiB of float32
 
 

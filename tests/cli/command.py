@@ -41,10 +41,11 @@ def read_reports(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("worker*.json"))]
 
 
-def add_docker0(address):
+def add_bridge(name="docker0", address="172.17.0.1/16"):
     """A shell command that gives node1 and node2 a bridge. $i in `address` is the host's number."""
     return (
-        'for i in 1 2; do ssh node$i "ip link add docker0 type bridge; '
-        "ip link add inner type veth peer name outer; ip link set outer master docker0 up; "
-        f'ip link set inner up; ip addr add {address} dev docker0; ip link set docker0 up"; done'
+        f'for i in 1 2; do ssh node$i "ip link add {name} type bridge; '
+        f"ip link add in-{name} type veth peer name out-{name}; ip link set in-{name} up; "
+        f"ip link set out-{name} master {name} up; ip addr add {address} dev {name}; "
+        f'ip link set {name} up"; done'
     )

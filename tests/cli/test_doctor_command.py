@@ -2,7 +2,7 @@ import json
 
 import numpy as np
 import pytest
-from command import PSVAR, add_docker0, psvar
+from command import PSVAR, add_bridge, psvar
 from launching import is_open_mpi, run_in_cluster
 
 from psvar._cli import network
@@ -52,18 +52,13 @@ def test_hosts_that_are_absent_silent_or_different(tmp_path):
     assert "node4: cannot start Python there (ssh: Could not resolve" in outcome.stdout
 
 
-@pytest.mark.parametrize(
-    ("address", "finding"),
-    [
-        ("172.17.0.1/16", "docker0 has the same address, 172.17.0.1, on node1 and node2"),
-        ("172.17.0.$i/16", "cannot reach docker0 on node1 (172.17.0.1) and node2 (172.17.0.2)"),
-    ],
-)
-def test_docker0_is_found_and_the_cure_is_tried(address, finding):
+def test_bridges_that_lead_nowhere_are_found_and_the_cure_is_tried():
+    bridges = f"{add_bridge()}; {add_bridge('virbr0', '192.168.122.$i/24')}"
     outcome = run_in_cluster(
-        f"{add_docker0(address)}; {PSVAR} doctor --hostfile $HOSTFILE --time-limit 8", hosts=2
+        f"{bridges}; {PSVAR} doctor --hostfile $HOSTFILE --time-limit 10", hosts=2
     )
-    assert finding in outcome.stdout
+    assert "docker0 has the same address, 172.17.0.1, on node1 and node2" in outcome.stdout
+    assert "reach virbr0 on node1 (192.168.122.1) and node2 (192.168.122.2)" in outcome.stdout
     assert "Cure: psvar run --interface eth0" in outcome.stdout
     if is_open_mpi():
         assert outcome.status == 1

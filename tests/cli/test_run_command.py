@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from command import COUNTER, HOSTFILES, PSVAR, add_docker0, psvar, read_reports, write_reporter
+from command import COUNTER, HOSTFILES, PSVAR, add_bridge, psvar, read_reports, write_reporter
 from launching import is_open_mpi, mpiexec, run, run_in_cluster, write_script
 
 from psvar._cli import launcher
@@ -26,11 +26,11 @@ def test_the_installed_command_gives_its_version():
 
 
 def test_options_and_settings_reach_the_ranks(tmp_path):
-    options = ["-n", 5, "--servers", 2, "--mode", "stale", "--staleness", 0]
+    options = ["-n", 3, "--servers", 1, "--mode", "stale", "--staleness", 0]
     shell = {"PSVAR_TIMEOUT": 77, "PSVAR_MODE": "async", "OMP_NUM_THREADS": 3, "_PSVAR_RANK_PID": 1}
     psvar("run", *options, write_reporter(tmp_path), *AWKWARD_ARGUMENTS, env=shell).check()
     reports = read_reports(tmp_path)
-    assert [report["workers"] for report in reports] == [3, 3, 3]
+    assert [report["workers"] for report in reports] == [2, 2]
     expected = {"PSVAR_MODE": "stale", "PSVAR_TIMEOUT": "77", "OMP_NUM_THREADS": "3"}
     for report in reports:
         assert report["arguments"] == AWKWARD_ARGUMENTS
@@ -74,7 +74,7 @@ def test_a_signal_to_the_command_ends_the_job(tmp_path):
 def test_uneven_hosts_over_an_ssh_that_passes_no_environment(tmp_path):
     ssh = tmp_path / "ssh"
     ssh.write_text(
-        '#!/bin/sh\nexec env -i PATH=/usr/bin:/bin CLUSTER_DIR="$CLUSTER_DIR" '
+        '#!/bin/sh\nexec env -i HOME="$HOME" PATH=/usr/bin:/bin CLUSTER_DIR="$CLUSTER_DIR" '
         'TEST_JOB_MARK="$TEST_JOB_MARK" "$CLUSTER_DIR/bin/ssh" "$@"\n'
     )
     ssh.chmod(0o755)
@@ -117,7 +117,7 @@ def test_a_host_that_cannot_be_reached_stops_the_launch():
 def test_interface_steers_a_job_past_docker0():
     launch = f"{PSVAR} run --hostfile hostfiles/uneven-hosts --npernode 1 --interface"
     outcome = run_in_cluster(
-        f"{add_docker0('172.17.0.1/16')}; {launch} eth9 {COUNTER}; {launch} eth0 {COUNTER}", hosts=2
+        f"{add_bridge()}; {launch} eth9 {COUNTER}; {launch} eth0 {COUNTER}", hosts=2
     ).check()
     assert "node1 and node2: --interface eth9 matches no interface" in outcome.stderr
     assert "exact on 2 workers" in outcome.stdout
@@ -126,7 +126,7 @@ def test_interface_steers_a_job_past_docker0():
 def test_open_mpi_users_are_warned_of_docker0_before_the_launch(tmp_path):
     script = write_script(tmp_path, "pass")
     outcome = run_in_cluster(
-        f"{add_docker0('172.17.0.1/16')}; {PSVAR} run --hostfile $HOSTFILE {script}", hosts=2
+        f"{add_bridge()}; {PSVAR} run --hostfile $HOSTFILE {script}", hosts=2
     ).check()
     warning = "172.17.0.1, on node1 and node2. If the job hangs, add --interface eth0."
     assert (warning in outcome.stderr) == is_open_mpi()

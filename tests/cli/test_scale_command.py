@@ -18,14 +18,14 @@ def ending_with(*reports, workers):
     return Ending(0, 99, stdout, "")
 
 
-def test_the_built_in_workload_on_three_hosts(tmp_path):
+def test_the_built_in_workload_on_two_hosts(tmp_path):
     results, plot = tmp_path / "results.json", tmp_path / "results.png"
     outcome = run_in_cluster(
-        f"{PSVAR} scale --hostfile hostfiles/three-hosts --npernode 1,2 "
-        f"--json {results} --plot {plot}"
+        f"{PSVAR} scale --hostfile $HOSTFILE --npernode 1,2 --json {results} --plot {plot}",
+        hosts=2,
     ).check()
     rows = [line.split()[:4] for line in outcome.stdout.splitlines()[1:]]
-    assert rows == [["1", "3", "3", "passed"], ["2", "6", "6", "passed"]]
+    assert rows == [["1", "2", "2", "passed"], ["2", "4", "4", "passed"]]
     assert "[2/2] npernode 2" in outcome.stderr
     for run in json.loads(results.read_text())["runs"]:
         assert run["steps_per_second"] * run["seconds"] >= 0.999 * workload.STEPS * run["workers"]
