@@ -1,0 +1,51 @@
+"""The kinds of job that the behaviour suite runs in: modes × role layouts × data paths."""
+
+from dataclasses import dataclass
+
+import psvar
+
+RANKS = 4
+STALENESS = 2
+TIME_LIMIT = 20  # Seconds that any one wait may take.
+
+# With these thresholds, LARGE elements are cut over the servers and go in several chunks.
+TINY_THRESHOLDS = "256,128,256"
+SMALL, LARGE = 5, 1003
+
+_PATHS = {
+    "shared_memory": {},
+    "messages": {"PSVAR_SHARED_MEMORY": "0"},
+    "two_hosts": {"PSVAR_PRETEND_HOSTS": "2"},
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    mode: str
+    servers: int | None
+    path: str
+
+    def __str__(self):
+        return f"{self.mode}-{'dedicated' if self.servers else 'colocated'}-{self.path}"
+
+    @property
+    def workers(self):
+        return RANKS - (self.servers or 0)
+
+    @property
+    def environment(self):
+        return {"_PSVAR_SIZES": TINY_THRESHOLDS, **_PATHS[self.path]}
+
+    def run(self, main):
+        staleness = STALENESS if self.mode == "stale" else None
+        return psvar.run(
+            main, mode=self.mode, staleness=staleness, servers=self.servers, timeout=TIME_LIMIT
+        )
+
+
+SETUPS = [
+    Setup(mode, servers, path)
+    for mode in ("sync", "stale", "async")
+    for servers in (None, 1)
+    for path in _PATHS
+]

@@ -1,0 +1,62 @@
+"""allreduce and broadcast."""
+
+import numpy as np
+import pytest
+from helpers import counters, lag_behind, triangle
+from numpy.testing import assert_array_equal
+from setups import LARGE
+
+import psvar
+
+
+def test_allreduce_of_numbers(job):
+    mine, workers = psvar.worker_id() + 1, job.workers
+    totals = {"sum": triangle(workers), "mean": (workers + 1) / 2, "min": 1, "max": workers}
+    for op, expected in totals.items():
+        result = psvar.allreduce(mine, op)
+        assert (result, type(result)) == (expected, type(expected))
+    assert psvar.allreduce(0.25) == workers / 4
+
+
+def test_allreduce_of_arrays(job):
+    def array_of(worker):
+        return np.random.default_rng(worker).integers(99, size=(LARGE, 2)).astype(np.float32).T * 12
+
+    mine, everyones = array_of(psvar.worker_id()), [array_of(w) for w in range(job.workers)]
+    for op in ("sum", "mean", "min", "max"):
+        expected = getattr(np, op)(everyones, axis=0)
+        assert_array_equal(psvar.allreduce(mine, op), expected, strict=True)
+    assert_array_equal(mine, array_of(psvar.worker_id()))
+
+
+def test_broadcast_of_numbers_arrays_and_json_like_data(job):
+    root = job.workers - 1
+    is_root = psvar.worker_id() == root
+    for data in (7, 2.5, "naïve", None, {"lr": [0.1, 0.01], "resume": True, "tag": None}):
+        assert psvar.broadcast(data if is_root else "ignored", root) == data
+    array = np.arange(2 * LARGE, dtype=np.int32).reshape(2, LARGE).T
+    assert_array_equal(psvar.broadcast(array if is_root else None, root), array, strict=True)
+    assert psvar.broadcast(psvar.worker_id()) == 0
+
+
+def test_calls_on_different_lines_match_by_name(job):
+    if psvar.worker_id() == 0:
+        total = psvar.allreduce(10, name="total")
+        choice = psvar.broadcast("this one", name="choice")
+    else:
+        total = psvar.allreduce(1, name="total")
+        choice = psvar.broadcast(None, name="choice")
+    assert (total, choice) == (10 + job.workers - 1, "this one")
+
+
+@pytest.mark.parametrize("collective", ["allreduce", "broadcast"])
+def test_a_collective_is_a_barrier(job, collective):
+    variables = counters()
+    for _ in range(psvar.worker_id()):
+        psvar.step()
+    lag_behind(1)
+    for variable in variables:
+        variable.push(np.ones(variable.shape))
+    getattr(psvar, collective)(0)
+    for variable in variables:
+        assert_array_equal(variable.pull(), job.workers)

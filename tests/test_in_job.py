@@ -1,0 +1,51 @@
+"""Runs the behaviour suite of tests/in_job under the MPI launcher."""
+
+import re
+import shutil
+
+import pytest
+from launching import ROOT, run_job
+
+SUITE = ROOT / "tests" / "in_job"
+RANKS = 4
+
+
+def run_suite(folder, *options, **launch):
+    pytest_command = ["-m", "pytest", "--with-mpi", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    return run_job(RANKS, *pytest_command, *options, folder, **launch)
+
+
+def test_the_behaviour_suite_passes_on_every_rank():
+    summary = run_suite(SUITE, "--maxfail=5", limit=600).check().stdout.splitlines()[-1]
+    assert re.match(r"\d+ passed in ", summary), "none may be skipped"
+
+
+ONE_RANK_FAILS = """
+import pytest
+from mpi4py import MPI
+import psvar
+
+def test_outside_a_job():
+    assert MPI.COMM_WORLD.rank != 3, "planted outside a job"
+
+@pytest.mark.only(mode="sync", servers=1, path="messages")
+def test_while_the_others_wait(job):
+    assert psvar.worker_id() != 2, "planted inside a job"
+    psvar.barrier()
+
+@pytest.mark.only(mode="sync", servers=1, path="messages")
+def test_afterwards(job):
+    assert psvar.allreduce(1) == 3
+"""
+
+
+def test_a_failure_on_any_rank_fails_the_suite(tmp_path):
+    shutil.copytree(SUITE, tmp_path / "suite", ignore=shutil.ignore_patterns("test_*"))
+    (tmp_path / "suite" / "test_planted.py").write_text(ONE_RANK_FAILS)
+
+    outcome = run_suite(tmp_path / "suite", cwd=tmp_path)
+
+    assert outcome.status == pytest.ExitCode.TESTS_FAILED, outcome.output
+    assert "2 failed, 1 passed" in outcome.stdout
+    assert re.search(r"(?s)On rank 3:.*planted outside a job", outcome.stdout)
+    assert re.search(r"(?s)On rank 2:.*planted inside a job", outcome.stdout)

@@ -1,0 +1,52 @@
+"""Installed outside the checkout, from a wheel or a git URL, psvar runs the defining case."""
+
+import shutil
+import site
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+from launching import ROOT, mpiexec, run
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy to build from, so that the checkout stays clean."""
+    leftovers = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "venv")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=leftovers)
+
+
+def built_wheel(source):
+    run([sys.executable, "-m", "build"], cwd=source, limit=300).check()  # By way of the sdist.
+    [wheel] = source.glob("dist/*.whl")
+    return wheel
+
+
+def git_url(source):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Snapshot"]):
+        run([*git, *command], cwd=source).check()
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [built_wheel, git_url])
+def test_an_installed_psvar_runs_the_defining_case(package, source, tmp_path):
+    prefix = tmp_path / "environment"
+    venv.create(prefix, symlinks=True)
+    python = prefix / "bin" / "python"
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    run([*pip, "install", "--no-deps", package(source)], cwd=tmp_path, limit=300).check()
+    shutil.rmtree(source)
+
+    # Borrows numpy and MPI. An editable psvar doesn't come along: that takes its own .pth file.
+    [packages] = prefix.glob("lib/python*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    script = shutil.copy(ROOT / "examples" / "shared_counter.py", tmp_path)
+
+    found = run([python, "-c", "import psvar; print(psvar.__file__)"], cwd=tmp_path).check()
+    assert Path(found.stdout.strip()).parent == packages / "psvar"
+    assert (packages / "psvar" / "py.typed").exists()
+    launchers = [[*mpiexec(2), python], [prefix / "bin" / "psvar", "run", "-n", 2]]
+    for launcher in launchers:
+        assert "exact on 2 workers" in run([*launcher, script], cwd=tmp_path).check().stdout
