@@ -125,7 +125,7 @@ def main(args: argparse.Namespace) -> None:
         if args.plot:
             plot(losses, args.plot)
         if args.save:
-            np.savez(args.save, **weights)
+            np.savez(args.save, **weights)  # type: ignore[arg-type]
 
 
 if __name__ == "__main__":

@@ -42,6 +42,8 @@ def test_an_installed_psvar_runs_the_defining_case(package, source, tmp_path):
     # Borrows numpy and MPI. An editable psvar doesn't come along: that takes its own .pth file.
     [packages] = prefix.glob("lib/python*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    wheels_mpi = sorted(Path(sys.prefix).glob("lib/libmpi.so.*"))
+    env = {"MPI4PY_LIBMPI": wheels_mpi[0]} if wheels_mpi else {}
     script = shutil.copy(ROOT / "examples" / "shared_counter.py", tmp_path)
 
     found = run([python, "-c", "import psvar; print(psvar.__file__)"], cwd=tmp_path).check()
@@ -49,4 +51,5 @@ def test_an_installed_psvar_runs_the_defining_case(package, source, tmp_path):
     assert (packages / "psvar" / "py.typed").exists()
     launchers = [[*mpiexec(2), python], [prefix / "bin" / "psvar", "run", "-n", 2]]
     for launcher in launchers:
-        assert "exact on 2 workers" in run([*launcher, script], cwd=tmp_path).check().stdout
+        outcome = run([*launcher, script], cwd=tmp_path, env=env).check()
+        assert "exact on 2 workers" in outcome.stdout
