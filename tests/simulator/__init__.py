@@ -1,0 +1,1 @@
+"""A deterministic simulator that runs psvar's shipped protocol, worker and server code."""

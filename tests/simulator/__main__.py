@@ -1,0 +1,95 @@
+"""The soak command. Run it in tests/, as `python -m simulator`."""
+
+import argparse
+import sys
+import time
+from collections import Counter
+
+from simulator.explore import explore
+from simulator.real_jobs import run_real_jobs
+from simulator.schedules import run_seed
+from simulator.small_jobs import SMALL_JOBS
+from simulator.violation import Violation
+
+SCHEDULES, REAL_JOBS = 100_000, 1_000
+
+
+def replay(seed):
+    outcome = run_seed(seed, show=print)
+    print(f"\nEvery check passed. The job's end: {outcome.ending}.")
+
+
+def schedules(count=SCHEDULES, first=0):
+    endings, events = Counter(), 0
+    for done, seed in enumerate(range(first, first + count), 1):
+        outcome = run_seed(seed)
+        endings[outcome.ending] += 1
+        events += outcome.events
+        if done % 5000 == 0 or done == count:
+            ends = ", ".join(f"{number:,} {ending}" for ending, number in endings.most_common())
+            print(f"{done:,} schedules, {events:,} events: {ends}", flush=True)
+
+
+def exploration(only=""):
+    jobs = [job for job in SMALL_JOBS if only in str(job)]
+    if not jobs:
+        sys.exit(f"No job has {only!r} in its name. Names look like {str(SMALL_JOBS[0])!r}.")
+    states = transitions = 0
+    for job in jobs:
+        census = explore(job.scenario(), slow_waits=job.slow_waits)
+        states += census.states
+        transitions += census.transitions
+        errors = {error for ending in census.endings for error in ending if error}
+        ends = ", ".join(sorted(errors)) or "finishes"
+        print(f"{job!s:45} {census.states:9,} states  {ends}", flush=True)
+    print(f"{len(jobs)} jobs, {states:,} states, {transitions:,} transitions")
+
+
+def real(count=REAL_JOBS, first=0):
+    for line in run_real_jobs(range(first, first + count)):
+        print(line, flush=True)
+    print(f"{count:,} real jobs passed")
+
+
+def soak():
+    schedules()
+    exploration()
+    real()
+
+
+def _parser():
+    parser = argparse.ArgumentParser("python -m simulator", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name, action, text):
+        command = commands.add_parser(name, help=text, description=text)
+        command.set_defaults(action=action)
+        return command
+
+    add("replay", replay, "print one seed's transcript").add_argument("seed", type=int)
+    for command, count in (
+        (add("schedules", schedules, "simulate one schedule for each seed"), SCHEDULES),
+        (add("real", real, "run random programs as MPI jobs on one or two cores"), REAL_JOBS),
+    ):
+        command.add_argument("count", type=int, nargs="?", default=count, help=f"default {count}")
+        command.add_argument("--first", type=int, default=0, help="the first seed")
+    command = add("explore", exploration, "visit every state of the small jobs")
+    command.add_argument("only", nargs="?", default="", help="a part of the jobs' names")
+    add("soak", soak, "schedules, explore and real, each in full")
+    return parser
+
+
+def main():
+    arguments = vars(_parser().parse_args())
+    began = time.monotonic()
+    try:
+        arguments.pop("action")(**arguments)
+    except Violation as violation:
+        if not isinstance(violation.__cause__, Violation | None):
+            raise  # a crash, whose traceback is the clue
+        sys.exit(f"FAILED: {violation}")
+    print(f"{time.monotonic() - began:.0f} s, of which {time.process_time():.0f} s on this process")
+
+
+if __name__ == "__main__":
+    main()

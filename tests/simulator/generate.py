@@ -1,0 +1,186 @@
+"""Makes a scenario from a source of randomness."""
+
+import math
+
+from psvar._protocol.placement import Sizes
+from simulator.scenario import Op, Scenario, Variable, make_layout
+
+# So small that a few numbers fill the tree, span servers and overflow the window of parcels.
+_SIZES = [Sizes(16, 16, 16), Sizes(16, 32, 64), Sizes(32, 16, 0), Sizes(64, 64, 256)]
+_LENGTHS = [0, 1, 1, 1, 2, 2, 2, 3, 3, 5, 8, 21]
+
+
+def generate(rng):
+    hosts, servers = _hosts_and_servers(rng)
+    sharing = tuple(rng.random() < 0.7 for _ in hosts)
+    workers = len(make_layout(hosts, sharing, servers).workers)
+    mode = rng.choice(["sync", "sync", "stale", "async"])
+    programs = _Author(rng, workers, has_weights=mode == "sync").write()
+    while rng.random() < 0.25:
+        rng.choice(_MISTAKES)(rng, programs)
+    names = dict.fromkeys(name for program in programs for op in program for name in op.names)
+    return Scenario(
+        hosts,
+        sharing,
+        servers,
+        mode,
+        rng.randrange(3) if mode == "stale" else None,
+        rng.choice(_SIZES),
+        {name: _variable(rng, name, programs, mode) for name in names},
+        tuple((*program, Op("leave")) for program in programs),
+        catches_errors=rng.random() < 0.5,
+    )
+
+
+def _hosts_and_servers(rng):
+    if rng.random() < 0.03:  # a tree of hosts two deep
+        hosts = [1] * rng.randint(6, 7)
+        hosts[rng.randrange(len(hosts))] += rng.randrange(2)
+    else:
+        hosts = [rng.choice([1, 1, 2, 2, 3]) for _ in range(rng.choice([1, 2, 2, 2, 3]))]
+    choices = [None] * 4 + [count for count in (1, 2) if count < sum(hosts)]
+    return tuple(hosts), rng.choice(choices + ["per-node"] * (len(hosts) < sum(hosts)))
+
+
+def _variable(rng, name, programs, mode):
+    size, dtypes = rng.choice(_LENGTHS), ["float64", "int64"]
+    # Outside sync mode a value has a digit for each worker, and all must fit the mantissa.
+    digits = [sum(op.amount for op in program if name in op.names) + 3 for program in programs]
+    if mode == "sync" or 8 * (size + 1) * len(programs) * math.prod(digits) < 2**24:
+        dtypes += ["float32", "float32", "int32"]
+    return Variable(size, rng.choice(dtypes), rng.choice(["sum", "mean"]))
+
+
+class _Author:
+    """Writes programs that can all finish, although their calls and their lengths differ."""
+
+    def __init__(self, rng, workers, has_weights):
+        self._rng = rng
+        self._weights = [0, 1, 1, 2, 3] if has_weights else [1]
+        self._programs = [[] for _ in range(workers)]
+        self._known = [[] for _ in range(workers)]
+        self._roots = {}
+
+    def write(self):
+        # Many short schedules find more than a few long ones, and are easier to read.
+        is_long = len(self._programs) <= 4 and self._rng.random() < 0.15
+        for _ in range(self._rng.randrange(3 if is_long else 2)):
+            self._train(most_steps=3 if is_long else 1)
+            self._meet()
+        self._train(most_steps=4 if is_long else 2)
+        return self._programs
+
+    def _train(self, most_steps):
+        rng = self._rng
+        lengths = [rng.randint(0, most_steps) for _ in self._programs]
+        lengths[rng.randrange(len(lengths))] = rng.randint(1, most_steps)
+        for step in range(max(lengths)):
+            active = [worker for worker, length in enumerate(lengths) if length > step]
+            while not self._roots or (len(self._roots) < 4 and rng.random() < 0.25):
+                name = "ABCD"[len(self._roots)]
+                self._roots[name] = rng.choice(active)
+                self._declare(self._roots[name], name)
+            for worker in active:
+                self._step(worker, may_stay_open=step == lengths[worker] - 1)
+
+    def _declare(self, worker, name):
+        if name not in self._known[worker]:
+            self._known[worker].append(name)
+            self._programs[worker].append(Op("declare", (name,), root=self._roots[name]))
+
+    def _step(self, worker, may_stay_open):
+        rng, program = self._rng, self._programs[worker]
+        names = self._some(list(self._roots))
+        for name in names:
+            self._declare(worker, name)
+        if rng.random() < 0.15:
+            program.append(Op("pull", (rng.choice(names),)))
+        program += [Op("change", (name,), rng.randint(1, 2)) for name in self._some(names)]
+        pushed = rng.choices(names, k=rng.choice([0, 0, 1, 2]))
+        program += [Op("push", (name,), rng.randint(1, 2)) for name in pushed]
+        if may_stay_open and rng.random() < 0.3:
+            return
+        if pushed and rng.random() < 0.4:
+            program.append(Op("pull", (pushed[0],)))
+        else:
+            synced = self._some(names) if rng.random() < 0.85 else ()
+            program.append(Op("sync", synced, weight=rng.choice(self._weights)))
+
+    def _meet(self):
+        rng = self._rng
+        kind = rng.choice(["barrier", "sync", "sync", "allreduce", "broadcast", "assign"])
+        root = rng.randrange(len(self._programs)) if kind in ("broadcast", "assign") else 0
+        name = rng.choice(list(self._roots))
+        for worker, program in enumerate(self._programs):
+            if kind == "assign":
+                self._declare(worker, name)
+                program.append(Op("assign", (name,), root=root))
+            elif kind == "sync" and self._known[worker]:
+                names, weight = self._some(self._known[worker]), rng.choice(self._weights)
+                program.append(Op("sync", names, weight=weight, barrier=True))
+            else:
+                program.append(Op("barrier" if kind == "sync" else kind, root=root))
+
+    def _some(self, names):
+        return tuple(self._rng.sample(names, self._rng.randint(1, len(names))))
+
+
+# A mistake need not be fatal. The model says what must come of it.
+
+
+def _insert(rng, programs, op):
+    program = rng.choice(programs)
+    program.insert(rng.randint(0, len(program)), op)
+
+
+def _stray_collective(rng, programs):
+    _insert(rng, programs, Op(rng.choice(["barrier", "allreduce"])))
+
+
+def _misspelt_name(rng, programs):
+    name = f"typo{sum(map(len, programs))}"
+    if not any(name in op.names for program in programs for op in program):
+        _insert(rng, programs, Op("declare", (name,), root=rng.randrange(len(programs))))
+
+
+def _early_exit(rng, programs):
+    program = rng.choice(programs)
+    del program[rng.randint(0, len(program)) :]
+
+
+def _declarations(programs):
+    return [
+        (program, place)
+        for program in programs
+        for place, op in enumerate(program)
+        if op.kind == "declare"
+    ]
+
+
+def _early_declaration(rng, programs):
+    if found := _declarations(programs):
+        program, place = rng.choice(found)
+        program.insert(rng.randint(0, place), program.pop(place))
+
+
+def _late_declaration(rng, programs):
+    if found := _declarations(programs):
+        program, place = rng.choice(found)
+        program[place:place] = [Op("sync")] * rng.randint(1, 3)
+
+
+def _different_declaration(rng, programs):
+    if found := _declarations(programs):
+        program, place = rng.choice(found)
+        change = rng.choice([{"extra_size": 1}, {"root": rng.randrange(len(programs))}])
+        program[place] = program[place]._replace(**change)
+
+
+_MISTAKES = [
+    _stray_collective,
+    _misspelt_name,
+    _early_exit,
+    _early_declaration,
+    _late_declaration,
+    _different_declaration,
+]

@@ -1,0 +1,90 @@
+"""A job to simulate: its hosts, its options and each worker's program."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from psvar._protocol.layout import Layout
+from psvar._protocol.placement import Sizes
+from psvar._runtime.options import Options
+
+
+class Variable(NamedTuple):
+    size: int
+    dtype: str = "float64"
+    reduce: str = "sum"
+
+
+class Op(NamedTuple):
+    """One line of a program.
+
+    kind: declare, change, push, pull, sync, barrier, allreduce, broadcast, assign or leave.
+    A change is local, and a sync of no variables is a step.
+    """
+
+    kind: str
+    names: tuple[str, ...] = ()
+    amount: int = 0
+    weight: int = 1
+    barrier: bool = False
+    root: int = 0
+    extra_size: int = 0  # a declaration's departure from the variable's size
+
+    @property
+    def meeting(self):
+        """What the other workers must call to meet this call, if it is a collective one."""
+        if self.kind == "barrier" or self.barrier:
+            return ("barrier",)
+        if self.kind in ("allreduce", "broadcast", "assign"):
+            return self.kind, self.names, self.root
+        return None
+
+    @property
+    def reads(self):
+        return self.names if self.kind in ("declare", "pull", "sync", "assign") else ()
+
+    def __str__(self):
+        options = [
+            f"{field}={getattr(self, field)}"
+            for field in self._fields[2:]
+            if getattr(self, field) != self._field_defaults[field]
+        ]
+        return f"{self.kind}({', '.join([*self.names, *options])})"
+
+
+@dataclass(frozen=True)
+class Scenario:
+    hosts: tuple[int, ...]  # how many ranks each has
+    sharing: tuple[bool, ...]  # whether each host's ranks share memory
+    servers: int | str | None
+    mode: str
+    staleness: int | None
+    sizes: Sizes
+    variables: dict[str, Variable]
+    programs: tuple[tuple[Op, ...], ...]  # each ends with leave
+    catches_errors: bool = False  # whether workers answer a failed job with a plain shutdown
+
+    def layout(self):
+        return make_layout(self.hosts, self.sharing, self.servers)
+
+    def options(self):
+        # With no time limit, a wait that nothing ends shows as a hang, not as a StallError.
+        return Options(
+            self.mode, self.staleness, self.servers, math.inf, math.inf, sizes=self.sizes
+        )
+
+    def __str__(self):
+        layout = self.layout()
+        lines = [
+            f"mode={self.mode} staleness={self.staleness} {self.sizes}",
+            f"hosts={self.hosts} sharing={self.sharing} dedicated={sorted(layout.dedicated)}",
+            *(f"{name}: {variable}" for name, variable in self.variables.items()),
+        ]
+        for worker, (rank, program) in enumerate(zip(layout.workers, self.programs, strict=True)):
+            lines.append(f"worker {worker} (rank {rank}): {'; '.join(map(str, program))}")
+        return "\n".join(lines)
+
+
+def make_layout(hosts, sharing, servers):
+    numbers = [number for number, ranks in enumerate(hosts) for _ in range(ranks)]
+    return Layout([f"host{n}" for n in numbers], [sharing[n] for n in numbers], servers)

@@ -1,0 +1,172 @@
+"""Each test breaks the shipped code in one realistic way, and the simulator must say so."""
+
+import re
+
+import pytest
+
+from psvar._protocol import deadlock
+from psvar._protocol.gather import Gather
+from psvar._protocol.steps import Round
+from psvar._runtime import fold, shards
+from psvar._runtime.clocks import StaleClocks
+from psvar._runtime.node import Node
+from psvar._runtime.rounds import Rounds
+from psvar._runtime.sync_worker import SyncWorker
+from psvar._runtime.tree_sum import TreeSum
+from psvar._runtime.worker import Worker
+from psvar._store.bank import Store
+from simulator.explore import explore
+from simulator.schedules import run_seed
+from simulator.small_jobs import SmallJob
+from simulator.violation import Violation
+
+
+def wrap(patch, owner, name, wrapper):
+    """`wrapper` gets the shipped function, and then the call's arguments."""
+    shipped = getattr(owner, name)
+    patch.setattr(owner, name, lambda *args, **options: wrapper(shipped, *args, **options))
+
+
+def send_blocks_until_received(patch):
+    wrap(patch, Node, "poll", lambda poll, node: not node.transport.is_sending() and poll(node))
+
+
+def barrier_overtakes_push(patch):
+    def meet(shipped, worker, *args):
+        worker._flush = lambda: iter(())
+        result = yield from shipped(worker, *args)
+        del worker._flush
+        return result
+
+    wrap(patch, Worker, "meet", meet)
+
+
+def barrier_overtakes_last_step(patch):
+    patch.setattr(Rounds, "settled", True)
+
+
+def step_closes_before_own_worker_ends_it(patch):
+    def hear(shipped, round_, child, report):
+        shipped(round_, child, report)
+        round_.park()
+
+    wrap(patch, Round, "hear", hear)
+
+
+def leaver_holds_clock_back(patch):
+    def leave(shipped, worker):
+        worker._park = lambda: None
+        return shipped(worker)
+
+    wrap(patch, Worker, "leave", leave)
+
+
+def staleness_is_off_by_one(patch):
+    wrap(patch, StaleClocks, "advance", lambda advance, clocks, clock: advance(clocks, clock + 1))
+
+
+def request_is_applied_twice(patch):
+    def write(shipped, *args):
+        shipped(*args)
+        shipped(*args)
+
+    wrap(patch, shards, "_write", write)
+
+
+def shard_is_written_without_lock(patch):
+    patch.setattr(Store, "try_lock", lambda store, spans: True)
+    patch.setattr(Store, "unlock", lambda store, spans: None)
+
+
+def buffer_is_reused_during_send(patch):
+    patch.setattr(shards.ShardClient, "busy", property(lambda _: 0, lambda *_: None), raising=False)
+
+
+def window_is_ignored(patch):
+    patch.setattr(fold, "WINDOW", 1000)
+    patch.setattr(shards, "WINDOW", 1000)
+
+
+def sum_follows_order_of_arrival(patch):
+    def add_up(shipped, tree, *args):
+        tree._children = list(tree._heard)
+        return shipped(tree, *args)
+
+    wrap(patch, TreeSum, "add_up", add_up)
+
+
+def last_pull_is_forgotten_in_barrier(patch):
+    patch.setattr(SyncWorker, "_before_waiting", lambda worker: None)
+
+
+def old_news_of_wait_is_believed(patch):
+    patch.setattr(deadlock.Decided, "ends", lambda decided, wait: False)
+
+
+def circle_of_waits_goes_unnoticed(patch):
+    patch.setattr(deadlock, "_declaration_never_made", lambda *_: None)
+
+
+def different_calls_meet(patch):
+    def take(shipped, gather):
+        items = shipped(gather)
+        return [item and (items[0][0], *item[1:]) for item in items]
+
+    wrap(patch, Gather, "take", take)
+
+
+BUGS = {
+    send_blocks_until_received: "hangs in silence",
+    barrier_overtakes_push: "after a pull .* must hold from",
+    barrier_overtakes_last_step: "exactly the earlier pushes",
+    step_closes_before_own_worker_ends_it: "no step explains|before what it must wait for",
+    leaver_holds_clock_back: "hangs in silence",
+    staleness_is_off_by_one: "before what it must wait for",
+    request_is_applied_twice: "each push at most once|after a write",
+    shard_is_written_without_lock: "without its lock",
+    buffer_is_reused_during_send: "an array changed while",
+    window_is_ignored: "unanswered parcels",
+    sum_follows_order_of_arrival: "the bits of .* differ",
+    last_pull_is_forgotten_in_barrier: "no step explains",
+    old_news_of_wait_is_believed: "Error.* where the model has no error",
+    circle_of_waits_goes_unnoticed: "hangs in silence",
+    different_calls_meet: "before what it must wait for",
+}
+
+
+def failures(seeds):
+    for seed in seeds:
+        try:
+            run_seed(seed)
+        except Violation as violation:
+            yield seed, str(violation)
+
+
+@pytest.mark.parametrize("plant", BUGS)
+def test_seeds_catch_the_bug_and_replay_it(plant, monkeypatch):
+    plant(monkeypatch)
+    caught = (case for case in failures(range(2000)) if re.search(BUGS[plant], case[1]))
+    seed, message = next(caught, (None, None))
+    assert message, "no seed showed the bug's symptom"
+    assert message.endswith(f"replay {seed}")
+    with pytest.raises(Violation) as replay:
+        run_seed(seed, show=lambda line: None)
+    assert str(replay.value) == message
+
+    monkeypatch.undo()
+    run_seed(seed)
+
+
+@pytest.mark.parametrize(
+    ("plant", "job"),
+    [
+        (barrier_overtakes_push, SmallJob("barrier", "2 workers, 2 servers", "async")),
+        (leaver_holds_clock_back, SmallJob("train", "2 workers, 2 servers", "sync")),
+        (circle_of_waits_goes_unnoticed, SmallJob("circle", "2 workers, 2 hosts", "sync")),
+    ],
+)
+def test_exploration_catches_the_bug_and_shows_the_way_there(plant, job, monkeypatch):
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=BUGS[plant]) as caught:
+        explore(job.scenario())
+    assert "<- rank" in str(caught.value)

@@ -1,0 +1,53 @@
+import random
+import sys
+
+import pytest
+from launching import ROOT, run
+
+from simulator.generate import generate
+from simulator.model import Model
+from simulator.schedules import run_seed
+from simulator.small_jobs import SmallJob
+
+SEEDS = range(600)
+
+
+def test_seeded_schedules_keep_every_promise():
+    endings = {run_seed(seed).ending for seed in SEEDS}
+    assert endings == {"finished", "DeadlockError", "MismatchError"}
+
+
+def test_the_seeds_vary_the_job():
+    scenarios = [generate(random.Random(seed)) for seed in SEEDS]
+    layouts = [scenario.layout() for scenario in scenarios]
+    ops = [op for scenario in scenarios for program in scenario.programs for op in program]
+    assert {scenario.staleness for scenario in scenarios} == {None, 0, 1, 2}
+    assert {scenario.servers for scenario in scenarios} == {None, 1, 2, "per-node"}
+    assert {len(layout.hosts) for layout in layouts} == {1, 2, 3, 6, 7}
+    assert {len(island) for layout in layouts for island in layout.island} == {1, 2, 3}
+    kinds = "declare change push pull sync barrier allreduce broadcast assign leave"
+    assert {op.kind for op in ops} == set(kinds.split())
+    assert {op.weight for op in ops} == {0, 1, 2, 3}
+
+
+@pytest.mark.parametrize(
+    ("program", "mode", "errors"),
+    [
+        ("train", "sync", set()),
+        ("missed barrier", "async", {"DeadlockError"}),
+        ("circle", "sync", {"DeadlockError"}),
+        ("circle", "stale", {"DeadlockError"}),
+        ("circle", "async", set()),
+        ("late root", "sync", set()),
+    ],
+)
+def test_the_model_knows_which_programs_can_finish(program, mode, errors):
+    assert Model(SmallJob(program, "3 workers, 2 servers", mode).scenario()).errors == errors
+
+
+def test_a_seed_replays_alike_in_another_process():
+    lines = []
+    run_seed(7, show=lines.append)
+    replay = run([sys.executable, "-m", "simulator", "replay", 7], cwd=ROOT / "tests").check()
+    assert len(lines) > 20
+    assert replay.stdout.startswith("\n".join(lines))

@@ -1,0 +1,2 @@
+class Violation(AssertionError):
+    """psvar has broken one of its promises."""
