@@ -16,7 +16,7 @@ LAYOUTS = {
     "2 workers, 2 hosts": ((1, 1), False, None),
     "2 workers, 1 host": ((2,), True, None),
     "2 workers, 2 servers": ((2, 2), True, 2),
-    "3 workers, 2 servers": ((3, 2), True, 2),
+    "3 workers, 2 servers": ((2, 2, 1), True, 2),
 }
 
 # Worker 0's program, worker 1's, and worker 2's where there is one.
