@@ -7,6 +7,7 @@
 ...     psvar.sync()
 """
 
+from psvar import optim
 from psvar._api import (
     allreduce,
     barrier,
@@ -16,16 +17,20 @@ from psvar._api import (
     num_servers,
     num_workers,
     run,
+    set_learning_rate,
     shared,
     shutdown,
     stats,
     step,
     sync,
+    table,
     worker_comm,
     worker_id,
 )
 from psvar._errors import DeadlockError, Error, LaunchError, MismatchError, StallError, UsageError
 from psvar._job import Job
+from psvar._table import Prefetch, Table
+from psvar._table_arguments import normal, uniform
 from psvar._variable import SharedVariable
 from psvar._version import __version__
 
@@ -35,8 +40,10 @@ __all__ = [
     "Job",
     "LaunchError",
     "MismatchError",
+    "Prefetch",
     "SharedVariable",
     "StallError",
+    "Table",
     "UsageError",
     "__version__",
     "allreduce",
@@ -44,14 +51,19 @@ __all__ = [
     "broadcast",
     "init",
     "local_id",
+    "normal",
     "num_servers",
     "num_workers",
+    "optim",
     "run",
+    "set_learning_rate",
     "shared",
     "shutdown",
     "stats",
     "step",
     "sync",
+    "table",
+    "uniform",
     "worker_comm",
     "worker_id",
 ]

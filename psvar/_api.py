@@ -3,13 +3,16 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from psvar._errors import UsageError
 from psvar._job import Job
 from psvar._lifecycle import Lifecycle
 from psvar._runtime.options import UNSET, Unset
+from psvar._table import Table
+from psvar._table_arguments import Distribution
 from psvar._variable import SharedVariable
+from psvar.optim import Optimizer
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -78,13 +81,42 @@ def shutdown() -> None:
     _current.shutdown()
 
 
-def shared(value: ArrayLike, name: str, *, reduce: str = "sum", root: int = 0) -> SharedVariable:
+def shared(
+    value: ArrayLike,
+    name: str,
+    *,
+    reduce: str = "sum",
+    optimizer: Optimizer | None = None,
+    root: int = 0,
+) -> SharedVariable:
     """Declares a variable. Workers match it by `name`, and start from the value of worker `root`.
 
     A writable ndarray is used in place; anything else is copied. `reduce` is "sum" to add the
-    workers' changes, or "mean" to average them.
+    workers' changes, or "mean" to average them. An `optimizer` gets minus that as its gradient.
     """
-    return _current.job.shared(value, name, reduce=reduce, root=root)
+    return _current.job.shared(value, name, reduce=reduce, optimizer=optimizer, root=root)
+
+
+def table(
+    name: str,
+    shape: tuple[int | None, ...],
+    dtype: DTypeLike = "float32",
+    *,
+    init: ArrayLike | Distribution = 0,
+    reduce: str = "sum",
+    optimizer: Optimizer | None = None,
+) -> Table:
+    """Declares a table, whose rows live only on the servers. The others wait for worker 0.
+
+    With `shape=(None, d)`, rows are any 64-bit keys, created on first use. `init` is a number,
+    `psvar.normal(...)`, `psvar.uniform(...)`, or for a fixed table an array or memmap.
+    """
+    return _current.job.table(name, shape, dtype, init=init, reduce=reduce, optimizer=optimizer)
+
+
+def set_learning_rate(lr: float, *targets: SharedVariable | Table) -> None:
+    """A barrier that gives these variables and tables a new constant rate. No targets: all."""
+    _current.job.set_learning_rate(lr, *targets)
 
 
 def sync(*variables: SharedVariable, weight: float = 1, barrier: bool = False) -> None:

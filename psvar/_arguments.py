@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from psvar._errors import UsageError
+from psvar._protocol.placement import Spec
 from psvar._runtime.options import is_integer
-from psvar._store.dtypes import SUPPORTED, Array
+from psvar._store.dtypes import SUPPORTED, Array, DType
+from psvar._store.recipes import Catalog
+from psvar.optim import DelayCompensation, Optimizer
 
 
-def _as_array(x: Any, what: str) -> Array:
+def as_array(x: Any, what: str) -> Array:
     if isinstance(x, np.ma.MaskedArray):
         raise UsageError(f"{what} is a masked array, whose mask would be lost. Pass x.filled().")
     try:
@@ -23,7 +26,7 @@ def _as_array(x: Any, what: str) -> Array:
 
 def starting_value(value: Any, name: str) -> Array:
     """The array itself if pulls can write into it, or else a copy."""
-    array = _as_array(value, f"the value of {name!r}")
+    array = as_array(value, f"the value of {name!r}")
     if array.dtype.name not in SUPPORTED:
         raise UsageError(
             f"the value of {name!r} has dtype {array.dtype}, which cannot be shared. Convert it "
@@ -37,30 +40,78 @@ def starting_value(value: Any, name: str) -> Array:
     return array.copy()
 
 
-def fitting(x: Any, value: Array, what: str, name: str) -> Array:
-    """`x` as an array that has the variable's shape and can be cast to its dtype."""
-    array = _as_array(x, f"{what} for {name!r}")
-    if array.shape != value.shape:
+def fitting(x: Any, shape: tuple[int, ...], dtype: DType, what: str, label: str) -> Array:
+    """`x` as an array that has this shape, and can be cast to this dtype."""
+    array = as_array(x, f"{what} for {label}")
+    if array.shape != shape:
+        if not isinstance(x, np.ndarray) and array.size == math.prod(shape) == 0:
+            return np.empty(shape, dtype)  # an empty list has no way to show its width
         raise UsageError(
-            f"{what} has shape {array.shape}, but variable {name!r} has shape {value.shape}. "
+            f"{what} has shape {array.shape}, but {label} needs shape {shape}. "
             "Reshape it, or widen it with np.broadcast_to."
         )
-    if array.dtype == value.dtype or not array.size:
+    if array.dtype == dtype or not array.size:
         return array
     source = np.dtype(np.float32) if array.dtype.name == "bfloat16" else array.dtype
-    if not np.can_cast(source, value.dtype, "same_kind"):
+    if not np.can_cast(source, dtype, "same_kind"):
         raise UsageError(
-            f"{what} has dtype {array.dtype}, which does not fit variable {name!r} of dtype "
-            f"{value.dtype}. Convert it with .astype(), or declare the variable with another dtype."
+            f"{what} has dtype {array.dtype}, which does not fit {label} of dtype {dtype}. "
+            "Convert it with .astype(), or declare another dtype."
         )
-    if value.dtype.kind == "i" and not np.can_cast(source, value.dtype):
-        limits = np.iinfo(value.dtype)
+    if dtype.kind == "i" and not np.can_cast(source, dtype):
+        limits = np.iinfo(dtype)
         if int(array.min()) < limits.min or int(array.max()) > limits.max:
             raise UsageError(
-                f"{what} holds numbers beyond the range of variable {name!r}, whose dtype is "
-                f"{value.dtype}. Declare the variable with a wider dtype."
+                f"{what} holds numbers beyond the range of {label}, whose dtype is {dtype}. "
+                "Declare a wider dtype."
             )
     return array
+
+
+def change(delta: Any, grad: Any, shape: tuple[int, ...], dtype: DType, spec: Spec) -> Array:
+    """What a push adds: the delta, or minus the gradient."""
+    if (delta is None) == (grad is None):
+        raise UsageError(f"a push to {spec.label} takes either delta or grad=.")
+    if grad is None:
+        return fitting(delta, shape, dtype, "delta", spec.label)
+    if spec.optimizer is None:
+        raise UsageError(
+            f"grad= needs an optimizer, and {spec.label} has none. Declare it with one, such as "
+            "optimizer=psvar.optim.SGD(0.1), or push the change itself."
+        )
+    array = fitting(grad, shape, dtype, "grad", spec.label)
+    with np.errstate(all="ignore"):
+        negated: Array = np.negative(array, np.empty(shape, dtype), dtype=dtype, casting="unsafe")
+    return negated
+
+
+def reduce(value: Any) -> str:
+    if not isinstance(value, str) or value not in ("sum", "mean"):
+        raise UsageError(f"reduce={value!r} is not known. Use 'sum' or 'mean'.")
+    return str(value)
+
+
+def with_optimizer(spec: Spec, optimizer: Any, catalog: Catalog) -> Spec:
+    if optimizer is None:
+        return spec
+    if not isinstance(optimizer, Optimizer):
+        raise UsageError(
+            f"optimizer={optimizer!r} is not a psvar optimizer. Pass an instance, such as "
+            "psvar.optim.SGD(0.1)."
+        )
+    if spec.dtype.startswith("int"):
+        raise UsageError(f"an optimizer needs a float dtype, but {spec.label} is {spec.dtype}.")
+    if spec.is_table and isinstance(optimizer, DelayCompensation):
+        raise UsageError(f"DelayCompensation is for variables. Give {spec.label} its inner rule.")
+    if not is_integer(optimizer.slots) or optimizer.slots < 0:
+        raise UsageError(f"slots={optimizer.slots!r} is not valid. Give a count, 0 or more.")
+    return spec._replace(optimizer=catalog.describe(optimizer), slots=int(optimizer.slots))
+
+
+def rate(value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+        raise UsageError(f"lr={value!r} is not valid. Pass a finite number, 0 or more.")
+    return float(value)
 
 
 def name(value: Any) -> str:
@@ -76,10 +127,11 @@ def root(value: Any, workers: int) -> int:
 
 
 def weight(value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+    # Weighted changes are summed in float32, which a weight far from 1 would push out of range.
+    if not isinstance(value, numbers.Real) or not (value == 0 or 1e-12 <= float(value) <= 1e12):
         raise UsageError(
-            f"weight={value!r} is not valid. Pass a finite number, 0 or more, such as the size "
-            "of this worker's batch."
+            f"weight={value!r} is not valid. Pass 0, or a number from 1e-12 to 1e12, such as the "
+            "size of this worker's batch."
         )
     return float(value)
 

@@ -1,72 +1,30 @@
 """The job, as users call it: checks each call, and hands it to the worker."""
 
-import os
-import threading
-from collections.abc import Iterable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
-from psvar import _arguments
+from psvar import _arguments, _guards, _table_arguments
+from psvar._caller import OneCaller
 from psvar._errors import UsageError
 from psvar._protocol import wording
 from psvar._protocol.messages import Call
 from psvar._protocol.placement import Spec
-from psvar._runtime import exits, payloads, process, sites
+from psvar._runtime import exits, payloads, sites
 from psvar._runtime.member import Member
 from psvar._runtime.replica import Replica, Selection, select
 from psvar._runtime.worker import BARRIER, NO_VARIABLES
 from psvar._store import kernels
-from psvar._store.dtypes import Array
+from psvar._store.table import StoredTable
+from psvar._table import Table
+from psvar._table_arguments import Distribution
 from psvar._variable import SharedVariable
+from psvar.optim import Optimizer
 
 if TYPE_CHECKING:
     from mpi4py import MPI
-
-_IDLE_SYNCS_BEFORE_WARNING = 5
-
-
-class _OneCaller:
-    """Lets one thread at a time into a live job. A second is refused rather than left to wait."""
-
-    def __init__(self, member: Member) -> None:
-        self.member: Member | None = member
-        self._lock = threading.Lock()
-        self._pid = os.getpid()
-
-    @property
-    def is_inherited(self) -> bool:
-        return os.getpid() != self._pid
-
-    def live_member(self) -> Member:
-        if self.member is None:
-            raise UsageError(
-                "this job has been shut down. Its variables keep their last values; to go on, "
-                "call psvar.init() and share them again."
-            )
-        return self.member
-
-    def __enter__(self) -> Member:
-        if self.is_inherited:
-            raise UsageError(
-                "this process is a child of a worker, and no part of the job. Return the result "
-                "to the worker, and call psvar there."
-            )
-        member = self.live_member()
-        if not self._lock.acquire(blocking=False):
-            raise UsageError(
-                "another thread of this worker is in a psvar call. A worker has one clock: call "
-                "psvar from one thread, or take turns with a lock."
-            )
-        if self.member is None:  # another thread has just shut it down
-            self._lock.release()
-            self.live_member()
-        return member
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
 
 
 class Job:
@@ -78,11 +36,12 @@ class Job:
     __module__ = "psvar"
 
     def __init__(self, member: Member) -> None:
-        self._caller = _OneCaller(member)
+        self._caller = OneCaller(member)
         self._replicas: dict[str, Replica] = {}
         self._everything: Selection | None = None
         self._claims = _arguments.Claims()
-        self._model_bytes = 0
+        self._tables: dict[str, StoredTable] = {}
+        self._with_rate: dict[str, int] = {}
         self._idle_syncs = 0
 
     def __enter__(self) -> "Job":
@@ -104,7 +63,7 @@ class Job:
             return
         with self._caller as member:
             if member.is_healthy:
-                self._warn_of_unsynced_changes(member)
+                _guards.warn_of_unsynced_changes(member)
             self._forget().leave()
 
     def worker_id(self) -> int:
@@ -129,31 +88,67 @@ class Job:
         return self._caller.live_member().stats()
 
     def shared(
-        self, value: ArrayLike, name: str, *, reduce: str = "sum", root: int = 0
+        self,
+        value: ArrayLike,
+        name: str,
+        *,
+        reduce: str = "sum",
+        optimizer: Optimizer | None = None,
+        root: int = 0,
     ) -> SharedVariable:
         with self._caller as member:
-            name = _arguments.name(name)
-            if name in self._replicas:
-                raise UsageError(
-                    f"name={name!r} is already declared on this worker. Use the variable that "
-                    "the first call returned, or pick another name."
-                )
-            if not isinstance(reduce, str) or reduce not in ("sum", "mean"):
-                raise UsageError(f"reduce={reduce!r} is not known. Use 'sum' or 'mean'.")
+            name, reduce = self._new_name(name), _arguments.reduce(reduce)
             root = _arguments.root(root, len(member.layout.workers))
             if isinstance(value, SharedVariable):
                 value = value.value
-            if isinstance(value, np.ndarray):  # before a read-only one is copied
-                member.headroom.check(name, value.nbytes, self._model_bytes)
+            if isinstance(value, np.ndarray) and not value.flags.writeable:  # before it is copied
+                member.headroom.check(Spec(name, value.shape, "", value.itemsize, reduce, root))
             array = _arguments.starting_value(value, name)
             plain = np.asarray(array).view()  # safe from a subclass's arithmetic, or a reshape
             self._claims.check(plain, name)
-            spec = Spec(name, plain.shape, plain.dtype.name, plain.itemsize, str(reduce), root)
-            self._replicas[name] = member.run(member.worker.declare(spec, plain))
+            spec = Spec(name, plain.shape, plain.dtype.name, plain.itemsize, reduce, root)
+            spec = _arguments.with_optimizer(spec, optimizer, member.catalog)
+            member.headroom.check(spec)
+            replica = self._replicas[name] = member.run(member.worker.declare(spec, plain))
             self._claims.add(plain, name)
-            self._model_bytes += plain.nbytes
             self._everything = None
+            self._note_declared(member, spec, replica.number, optimizer)
             return SharedVariable(self, name, array)
+
+    def table(
+        self,
+        name: str,
+        shape: tuple[int | None, ...],
+        dtype: DTypeLike = "float32",
+        *,
+        init: ArrayLike | Distribution = 0,
+        reduce: str = "sum",
+        optimizer: Optimizer | None = None,
+    ) -> Table:
+        with self._caller as member:
+            name, reduce = self._new_name(name), _arguments.reduce(reduce)
+            sizes, is_open = _table_arguments.shape(shape)
+            kind = _table_arguments.dtype(dtype)
+            spec = Spec(name, sizes, kind.name, kind.itemsize, reduce, 0, init=("",), open=is_open)
+            start, array = _table_arguments.init(init, spec)
+            spec = _arguments.with_optimizer(spec._replace(init=start), optimizer, member.catalog)
+            member.headroom.check(spec)
+            blocks = () if array is None else _table_arguments.stream(array, spec)
+            stored = self._tables[name] = member.run(member.tables.declare(spec, blocks))
+            self._note_declared(member, spec, stored.number, optimizer)
+            return Table(self, spec)
+
+    def set_learning_rate(self, lr: float, *targets: SharedVariable | Table) -> None:
+        with self._caller as member:
+            rate = _arguments.rate(lr)
+            names = sorted({self._name_of(target) for target in targets} or self._with_rate)
+            lacking = [repr(name) for name in names if name not in self._with_rate]
+            if lacking or not names:
+                subject = lacking[0] if lacking else "this job"
+                raise UsageError(f"{subject} has no optimizer with an lr. Declare it with one.")
+            mask = sum(1 << self._with_rate[name] for name in names)
+            call = Call("set_learning_rate", wording.some(names, 5), rate=rate, mask=mask)
+            member.run(member.worker.set_rate(call))
 
     def sync(self, *variables: SharedVariable, weight: float = 1, barrier: bool = False) -> None:
         with self._caller as member:
@@ -166,10 +161,13 @@ class Job:
             if member.options.check_finite:
                 for replica in selection.replicas:
                     changes = kernels.changes(replica.value, replica.last)
-                    self._check_finite(member, replica, (change for (change,) in changes))
+                    _guards.check_finite(member, replica.spec, (change for (change,) in changes))
             member.run(member.worker.sync(selection, weight, bool(barrier)))
             if not member.worker.has_seen_change and selection.nbytes:
-                self._count_idle_sync(member)
+                self._idle_syncs += 1
+                if self._idle_syncs == _guards.IDLE_SYNCS_BEFORE_WARNING:
+                    member.worker.has_seen_change = True
+                    _guards.warn_of_idle_syncs()
 
     def step(self) -> None:
         with self._caller as member:
@@ -192,15 +190,17 @@ class Job:
             payload = payloads.pack_broadcast(x) if root == member.worker.id else payloads.NOTHING
             return payloads.unpack_broadcast(member.run(member.worker.meet(call, payload)))
 
-    def _push(self, variable: SharedVariable, delta: ArrayLike) -> None:
+    def _push(
+        self, variable: SharedVariable, delta: ArrayLike | None, grad: ArrayLike | None
+    ) -> None:
         with self._caller as member:
             replica = self._replica_of(variable)
-            array = _arguments.fitting(delta, replica.value, "delta", variable.name)
+            dtype = replica.pulled.dtype
+            change = _arguments.change(delta, grad, replica.value.shape, dtype, replica.spec)
             if member.options.check_finite:
-                rounded = (part.astype(replica.pulled.dtype) for (part,) in kernels.blocks(array))
-                self._check_finite(member, replica, rounded)
-            member.run(member.worker.push(replica, array))
-            member.worker.has_seen_change = True
+                rounded = (part.astype(dtype) for (part,) in kernels.blocks(change))
+                _guards.check_finite(member, replica.spec, rounded)
+            member.run(member.worker.push(replica, change))
 
     def _pull(self, variable: SharedVariable) -> None:
         with self._caller as member:
@@ -210,8 +210,9 @@ class Job:
         with self._caller as member:
             replica = self._replica_of(variable)
             root = _arguments.root(root, len(member.layout.workers))
-            is_root = root == member.worker.id
-            array = _arguments.fitting(x, replica.value, "x", variable.name) if is_root else None
+            value, array = replica.value, None
+            if root == member.worker.id:
+                array = _arguments.fitting(x, value.shape, value.dtype, "x", replica.spec.label)
             member.run(member.worker.assign(replica, array, root))
 
     @property
@@ -227,62 +228,52 @@ class Job:
     def _replica_of(self, variable: SharedVariable) -> Replica:
         if not isinstance(variable, SharedVariable):
             hint = "`W = W - d` makes a plain array: write `W -= d`."
-            if isinstance(variable, list | tuple):
+            if isinstance(variable, Table):
+                hint = "Any sync or step also sends a table's pushes, and it has no copy to pull."
+            elif isinstance(variable, list | tuple):
                 hint = "To sync a list of them, write psvar.sync(*variables)."
             raise UsageError(
                 f"sync takes variables from psvar.shared, not a {type(variable).__name__}. {hint}"
             )
-        if variable._job is not self:
+        return self._replicas[self._name_of(variable)]
+
+    def _stored(self, table: Table) -> StoredTable:
+        return self._tables[table.name]
+
+    def _name_of(self, target: SharedVariable | Table) -> str:
+        if not isinstance(target, SharedVariable | Table):
+            raise UsageError(f"a {type(target).__name__} is no variable or table of psvar.")
+        if target._job is not self:
+            raise UsageError(f"{target.name!r} belongs to a job that has ended. Declare it again.")
+        return target.name
+
+    def _new_name(self, name: str) -> str:
+        if (name := _arguments.name(name)) in self._replicas or name in self._tables:
             raise UsageError(
-                f"variable {variable.name!r} belongs to a job that has ended. Share its value "
-                "again with psvar.shared."
+                f"name={name!r} is already declared on this worker. Use what the first call "
+                "returned, or pick another name."
             )
-        return self._replicas[variable._name]
+        return name
+
+    def _note_declared(self, member: Member, spec: Spec, number: int, optimizer: object) -> None:
+        member.headroom.add(spec)
+        if getattr(optimizer, "lr", None) is not None:
+            self._with_rate[spec.name] = number
 
     @staticmethod
     def _call_name(name: str | None) -> str:
         return sites.caller_name() if name is None else _arguments.name(name)
 
-    @staticmethod
-    def _checked_weight(member: Member, weight: float, selection: Selection) -> float:
+    def _checked_weight(self, member: Member, weight: float, selection: Selection) -> float:
         weight, mode = _arguments.weight(weight), member.options.mode
         if weight != 1 and mode != "sync":
-            for replica in selection.replicas:
-                if replica.spec.reduce == "mean":
+            pushed = [
+                each for each in self._tables.values() if member.worker.has_pushed(each.number)
+            ]
+            for spec in [each.spec for each in selection.replicas] + [each.spec for each in pushed]:
+                if spec.reduce == "mean":
                     raise UsageError(
                         f"weight={weight:g} needs mode 'sync': in mode {mode!r}, the mean of "
-                        f"{replica.spec.name!r} divides by num_workers(). Leave weight out."
+                        f"{spec.name!r} divides by num_workers(). Leave weight out."
                     )
         return weight
-
-    @staticmethod
-    def _check_finite(member: Member, replica: Replica, blocks: Iterable[Array]) -> None:
-        with np.errstate(all="ignore"):
-            if not all(np.isfinite(block).all() for block in blocks):
-                raise UsageError(
-                    f"{member.layout.describe(member.rank)} would push a NaN or an infinity to "
-                    f"variable {replica.spec.name!r} at step {member.worker.clock}. Nothing was "
-                    "sent. Check the learning rate and the data; pull() discards a local change."
-                )
-
-    def _count_idle_sync(self, member: Member) -> None:
-        self._idle_syncs += 1
-        if self._idle_syncs == _IDLE_SYNCS_BEFORE_WARNING:
-            member.worker.has_seen_change = True
-            process.warn(
-                f"the first {self._idle_syncs} syncs found nothing changed, at {sites.caller()}. "
-                "`W = W - d` makes a plain array that is not shared: write `W -= d`."
-            )
-
-    def _warn_of_unsynced_changes(self, member: Member) -> None:
-        with np.errstate(all="ignore"):
-            changed = [
-                repr(name)
-                for name, replica in self._replicas.items()
-                if kernels.differ(replica.value, replica.last)
-            ]
-        if changed:
-            process.warn(
-                f"{member.layout.describe(member.rank)} leaves with local changes that were never "
-                f"synced, to {wording.some(changed, 5)}. Call psvar.sync() first to share them."
-            )

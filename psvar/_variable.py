@@ -46,7 +46,8 @@ class SharedVariable(NDArrayOperatorsMixin):
     @value.setter
     def value(self, x: ArrayLike) -> None:
         if x is not self._value:  # as after `W.value += d`
-            self._value[...] = _arguments.fitting(x, self._value, "the new value", self._name)
+            label = f"variable {self._name!r}"
+            self._value[...] = _arguments.fitting(x, self.shape, self.dtype, "the new value", label)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -60,9 +61,9 @@ class SharedVariable(NDArrayOperatorsMixin):
         """The same as `psvar.sync(self)`."""
         self._job.sync(self, weight=weight, barrier=barrier)
 
-    def push(self, delta: ArrayLike) -> None:
-        """Sends a change, and leaves the local array alone."""
-        self._job._push(self, delta)
+    def push(self, delta: ArrayLike | None = None, *, grad: ArrayLike | None = None) -> None:
+        """Sends a change, or a gradient for the optimizer. Leaves the local array alone."""
+        self._job._push(self, delta, grad)
 
     def pull(self) -> Array:
         """Overwrites the local array, unsynced changes included, and returns it."""
@@ -106,6 +107,12 @@ class SharedVariable(NDArrayOperatorsMixin):
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._value)
+
+    def __contains__(self, item: object) -> bool:
+        return item in self._value
+
+    def __index__(self) -> int:
+        return self._value.__index__()
 
     def __bool__(self) -> bool:
         return bool(self._value)

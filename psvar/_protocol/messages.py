@@ -14,23 +14,28 @@ Push = tuple[int, int, float]
 
 # What a request asks for. ADD | GET adds and then reads, in one round trip.
 ADD, SET, GET = 1, 2, 4
+# For tables only: keep rows until the step closes; list the keys; count them.
+STAGE, KEYS, SIZE = 8, 16, 32
 
 
 class Call(NamedTuple):
     """A collective call. Workers meet only in equal ones."""
 
-    kind: str  # barrier, allreduce, broadcast or assign
+    kind: str  # barrier, allreduce, broadcast, assign or set_learning_rate
     name: str = ""
     op: str = ""
     root: int | None = None
     shape: tuple[int, ...] | None = None  # of the array in an allreduce
     dtype: str = ""
+    rate: float | None = None
+    mask: int = 0  # the variables whose rate is set
 
     def __str__(self) -> str:
         details = [f"name={self.name!r}"] if self.name else []
         details += [f"op={self.op!r}"] if self.op else []
         details += [f"root={self.root}"] if self.root is not None else []
         details += [f"shape={self.shape}, dtype={self.dtype}"] if self.dtype else []
+        details += [f"lr={self.rate}"] if self.rate is not None else []
         return f"{self.kind}({', '.join(details)})"
 
 
@@ -61,7 +66,7 @@ class Declared(NamedTuple):
 
 
 class Filled(NamedTuple):
-    """Root to coordinator: the servers hold the starting value."""
+    """To the coordinator: the root has sent the starting value, or a server has made its rows."""
 
     number: int
 
@@ -70,6 +75,13 @@ class Ready(NamedTuple):
     """Down: the variable may be read."""
 
     number: int
+
+
+class SetRate(NamedTuple):
+    """Worker 0 to coordinator, and then down: a new learning rate."""
+
+    mask: int
+    rate: float
 
 
 class Report(NamedTuple):
@@ -115,15 +127,28 @@ class Floor(NamedTuple):
 
 
 class Request(NamedTuple):
-    """Worker to server. Arrays: what to add or set."""
+    """Worker to server. Arrays: what to add or set, then the last pull for delay compensation."""
 
     action: int
     spans: tuple[Span, ...]
-    declared: int  # how many variables the server must know before it can act
+    version: int  # of the directory, which the server must have before it can act
 
 
 class Reply(NamedTuple):
     """Server to worker, for its oldest request. Arrays: what was read."""
+
+
+class RowRequest(NamedTuple):
+    """Worker to server, about a table. Arrays: distinct keys, and the rows to write."""
+
+    table: int
+    action: int
+    version: int
+    floor: int  # the steps that the server must have closed first
+
+
+class RowReply(NamedTuple):
+    """Server to worker, for its oldest request about a table. Array: what was read."""
 
 
 class Arrive(NamedTuple):
@@ -187,9 +212,9 @@ class Reported(NamedTuple):
 
 WatchMessage = Waiting | Failure | Probe | Status | Reported
 Message = (
-    Declare | Declared | Filled | Ready
+    Declare | Declared | Filled | Ready | SetRate
     | Report | Close | Partial | Values | Folded | Closed
-    | Clock | Floor | Request | Reply
+    | Clock | Floor | Request | Reply | RowRequest | RowReply
     | Arrive | Release | Depart | Finish
     | WatchMessage
 )  # fmt: skip

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from psvar._protocol.layout import Layout
 
@@ -28,22 +28,59 @@ class Sizes(NamedTuple):
     tree: int = 64 << 10  # small variables up to this total travel with the steps' reports
 
 
-class Spec(NamedTuple):
-    """What all workers must agree on about a variable."""
+class Recipe(NamedTuple):
+    """An optimizer or schedule as data: a class with its attributes, or a function."""
 
     name: str
-    shape: tuple[int, ...]
+    arguments: tuple[tuple[str, Any], ...] | None
+
+    def __repr__(self) -> str:
+        name = self.name.removeprefix("psvar.optim:").removeprefix("__main__:")
+        if self.arguments is None:
+            return name
+        return f"{name}({', '.join(f'{key}={value!r}' for key, value in self.arguments)})"
+
+
+class Spec(NamedTuple):
+    """What all workers must agree on about a variable or table."""
+
+    name: str
+    shape: tuple[int, ...]  # an open table has 0 rows
     dtype: str
     itemsize: int
     reduce: str
     root: int
+    optimizer: Recipe | None = None
+    slots: int | None = None  # the optimizer's state arrays
+    init: tuple[Any, ...] = ()  # how a table's rows start; a variable has none
+    open: bool = False
+
+    @property
+    def is_table(self) -> bool:
+        return bool(self.init)
+
+    @property
+    def label(self) -> str:
+        return f"{'table' if self.is_table else 'variable'} {self.name!r}"
+
+    @property
+    def declared_shape(self) -> tuple[int | None, ...]:
+        return (None, *self.shape[1:]) if self.open else self.shape
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.itemsize
 
     def __str__(self) -> str:
-        return f"shape={self.shape}, dtype={self.dtype}, reduce={self.reduce!r}, root={self.root}"
+        kind = f"a table with init={self.init}" if self.is_table else f"root={self.root}"
+        return (
+            f"shape={self.declared_shape}, dtype={self.dtype}, reduce={self.reduce!r}, "
+            f"optimizer={self.optimizer!r}, {kind}"
+        )
 
 
 @dataclass
@@ -51,6 +88,7 @@ class Segment:
     number: int
     dtype: str
     mean: bool
+    slots: int | None  # None: no optimizer
     on_tree: bool
     capacity: int  # elements
     used: int = 0
@@ -87,12 +125,14 @@ class Directory:
         self.segments: list[Segment] = []
         self.tree_mask = 0
         self.mean_mask = 0
+        self.table_mask = 0
+        self.version = 0  # counts the changes, so that a server can tell that it is behind
         self.load = dict.fromkeys(layout.servers, 0)  # bytes
         self._coordinator = layout.coordinator
         self._sizes = sizes
         self._tree_room = sizes.tree if use_tree else 0
         self._chunk = min(sizes.chunk, max(_BYTES_IN_FLIGHT // (WINDOW * layout.size), 16 << 10))
-        self._open: dict[tuple[str, bool, bool], Segment] = {}
+        self._open: dict[tuple[str, bool, int | None, bool], Segment] = {}
         self._filling = layout.coordinator
         # A training loop names the same few sets in every step.
         self.spans = functools.lru_cache(maxsize=64)(self._spans)
@@ -100,6 +140,22 @@ class Directory:
 
     def add(self, spec: Spec) -> Placed:
         number = len(self.variables)
+        if spec.reduce == "mean":
+            self.mean_mask |= 1 << number
+        placed = (self._place_table if spec.is_table else self._place_variable)(number, spec)
+        self.variables.append(placed)
+        self.by_name[spec.name] = placed
+        self.version += 1
+        return placed
+
+    def _place_table(self, number: int, spec: Spec) -> Placed:
+        """Its rows lie outside the segments, spread over all servers."""
+        self.table_mask |= 1 << number
+        for server in self.load:
+            self.load[server] += spec.nbytes // len(self.load)
+        return Placed(number, spec, (0, 0, 0), ())
+
+    def _place_variable(self, number: int, spec: Spec) -> Placed:
         small = spec.nbytes <= self._sizes.small
         on_tree = small and 0 < spec.nbytes <= self._tree_room
         if on_tree:
@@ -108,8 +164,6 @@ class Directory:
             owners = [self._coordinator]
         else:
             owners = [self._server_for_small()] if small else self._servers_for_large(spec.nbytes)
-        if spec.reduce == "mean":
-            self.mean_mask |= 1 << number
 
         segment, start, stop = span = self._reserve(spec, on_tree, aligned=not small)
         cuts = [start + (stop - start) * part // len(owners) for part in range(len(owners) + 1)]
@@ -118,10 +172,7 @@ class Directory:
             if first < end:
                 shards.append((owner, (segment, first, end)))
                 self.load[owner] += (end - first) * spec.itemsize
-        placed = Placed(number, spec, span, tuple(shards))
-        self.variables.append(placed)
-        self.by_name[spec.name] = placed
-        return placed
+        return Placed(number, spec, span, tuple(shards))
 
     def _server_for_small(self) -> int:
         """Stays with one server for a while, so that neighbours travel together."""
@@ -136,7 +187,8 @@ class Directory:
 
     def _reserve(self, spec: Spec, on_tree: bool, aligned: bool) -> Span:
         size, mean = math.prod(spec.shape), spec.reduce == "mean"
-        segment = self._open.get((spec.dtype, mean, on_tree))
+        kind = spec.dtype, mean, spec.slots, on_tree
+        segment = self._open.get(kind)
         start = segment.used if segment else 0
         if aligned:
             start += -start % (PAGE // spec.itemsize)
@@ -144,21 +196,24 @@ class Directory:
             # Doubling keeps the segments few. Room that stays unused costs no memory.
             room = 2 * segment.capacity if segment else 4 * self._sizes.chunk // spec.itemsize
             room = self._sizes.tree // spec.itemsize if on_tree else min(room, 1 << 27)
-            segment = Segment(len(self.segments), spec.dtype, mean, on_tree, max(size, room))
+            segment = Segment(len(self.segments), *kind, max(size, room))
             self.segments.append(segment)
-            self._open[spec.dtype, mean, on_tree] = segment
+            self._open[kind] = segment
             start = 0
         segment.used = start + size
         return segment.number, start, start + size
 
     def _runs(self, mask: int) -> list[tuple[int, int, Span]]:
-        """The shards of these variables as (owner, itemsize, span), with neighbours joined."""
+        """The shards of these variables as (owner, itemsize, span), with neighbours joined.
+
+        Those with optimizers stay apart, as each span keeps its own count of updates.
+        """
         runs: list[tuple[int, int, Span]] = []
         latest: dict[int, int] = {}
         for number in numbers_in(mask):
             placed = self.variables[number]
             for owner, (segment, start, stop) in placed.shards:
-                if segment in latest:
+                if segment in latest and placed.spec.optimizer is None:
                     last_owner, itemsize, (_, last_start, last_stop) = runs[latest[segment]]
                     if (last_owner, last_stop) == (owner, start):
                         runs[latest[segment]] = owner, itemsize, (segment, last_start, stop)

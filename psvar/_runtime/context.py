@@ -9,8 +9,10 @@ from psvar._protocol.layout import Layout
 from psvar._protocol.messages import Call, Message, WaitKind
 from psvar._protocol.placement import Directory, Span
 from psvar._runtime.options import Options
-from psvar._store.bank import Memory, Store
+from psvar._store.bank import Store
 from psvar._store.dtypes import Array
+from psvar._store.recipes import Catalog
+from psvar._store.region import Memory
 from psvar._transport.base import Buffer, Transport
 
 Handler = Callable[[int, Any, Sequence[Buffer]], None]  # sender, message, arrays
@@ -48,6 +50,7 @@ class Context:
         self.directory = Directory(layout, options.sizes, use_tree=in_rounds)
         stagers = [member for member in self.island if in_rounds and member in layout.worker_id]
         self.store = Store(memory, stagers, rank)
+        self.catalog = Catalog(alone=layout.size == 1)
         self.handlers: dict[type, Handler] = {}
         self.send = transport.send
 

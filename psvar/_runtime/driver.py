@@ -4,7 +4,6 @@ import os
 import threading
 import time
 import traceback
-from collections.abc import Callable
 
 import numpy as np
 
@@ -24,7 +23,8 @@ _TICK_SECONDS = 0.01
 _LINGER_SECONDS = 0.05
 # Each time that the service thread wakes, it takes the GIL from the user's code.
 _SHORTEST_REST = 0.0002
-_LONGEST_REST = {"sync": 0.01, "stale": 0.001, "async": 0.001}
+_SERVING_REST = 0.001
+_LONGEST_REST = 0.01
 
 
 def pause(quiet_seconds: float) -> None:
@@ -150,21 +150,20 @@ class Driver:
     def _serve(self) -> None:
         np.seterr(all="ignore")
         try:
-            self._serve_between_calls(self._rest_for())
+            self._serve_between_calls()
         except BaseException:
             who = self._node.context.layout.describe(self._rank)
             exits.abort(1, f"{traceback.format_exc()}psvar: the service thread of {who} failed.")
 
-    def _rest_for(self) -> Callable[[float], float]:
-        """How long to rest, given how long it has been quiet."""
+    def _rest(self, quiet_seconds: float) -> None:
+        """Short where other workers' calls wait for this rank while its own worker computes."""
         context = self._node.context
-        serves_others = context.rank in context.layout.servers and (
-            len(context.layout.worker_islands) > 1 or context.options.mode == "stale"
-        )
-        longest = _LONGEST_REST[context.options.mode if serves_others else "sync"]
-        return lambda quiet: min(max(quiet / 4, _SHORTEST_REST), longest)
+        mode = context.options.mode
+        is_asked = mode == "stale" or (mode == "async" and len(context.layout.worker_islands) > 1)
+        longest = _SERVING_REST if is_asked or context.directory.table_mask else _LONGEST_REST
+        time.sleep(min(max(quiet_seconds / 4, _SHORTEST_REST), longest))
 
-    def _serve_between_calls(self, rest_for: Callable[[float], float]) -> None:
+    def _serve_between_calls(self) -> None:
         node, heard_at, misses = self._node, 0.0, 0
         while not self._stopping and not self._closed:
             # Queueing for the turn would slow short calls. Only a long one is worth waiting out.
@@ -184,4 +183,4 @@ class Driver:
                     self._turn.release()
             else:
                 misses += 1
-            time.sleep(rest_for(time.monotonic() - heard_at))
+            self._rest(time.monotonic() - heard_at)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from psvar._errors import UsageError
 from psvar._protocol.layout import Layout
+from psvar._protocol.placement import Spec
 
 _WORTH_A_LOOK = 16 << 20  # for a smaller variable, the figure from the job's start will do
 # For cgroup v2 and v1: the mount, the limit, the use, and the part of the use that is cache.
@@ -50,13 +51,17 @@ def available(root: Path = Path("/")) -> float:
     return room
 
 
+def _process_bytes() -> tuple[int, int]:
+    """This process's address space and resident memory, or zeros if they are unknown."""
+    with contextlib.suppress(OSError):
+        mapped, resident = map(int, Path("/proc/self/statm").read_text().split()[:2])
+        return mapped * resource.getpagesize(), resident * resource.getpagesize()
+    return 0, 0
+
+
 def _address_space_left() -> float:
     limit, _ = resource.getrlimit(resource.RLIMIT_AS)
-    with contextlib.suppress(OSError):
-        if limit != resource.RLIM_INFINITY:
-            used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-            return limit - used
-    return math.inf
+    return math.inf if limit == resource.RLIM_INFINITY else limit - _process_bytes()[0]
 
 
 def _size(nbytes: float) -> str:
@@ -68,28 +73,53 @@ class Headroom:
         """`at_start` has each host's available memory when the job began."""
         self._at_start = at_start
         self._host = layout.host_of[rank]
-        self._mapped_copies = 3 + len(layout.island[rank])
-        self._copies = dict.fromkeys(at_start, 0.0)  # of the model, that psvar keeps on each host
+        self._stages = len(layout.island[rank])
+        self._local_workers = len(layout.local_workers(rank))
+        # For each host: how many copies of a variable it keeps, and its share of all shards.
+        self._copies = dict.fromkeys(at_start, 0.0)
+        self._share = dict.fromkeys(at_start, 0.0)
+        for server in layout.servers:
+            self._share[layout.host_of[server]] += 1 / len(layout.servers)
         for island in dict.fromkeys(layout.island):
             workers = sum(member in layout.worker_id for member in island)
             shards = len(island) / len(layout.servers)
-            self._copies[layout.host_of[island[0]]] += 2 * workers + 1 if workers else shards
-        self._tightest = min(at_start, key=lambda host: at_start[host] / self._copies[host])
+            self._copies[layout.host_of[island[0]]] += 3 * workers + 1 if workers else shards
+        self._copied_bytes = self._sharded_bytes = 0
+        self._resident_at_start = _process_bytes()[1]
 
-    def check(self, name: str, nbytes: int, model_bytes: int) -> None:
-        """`model_bytes` is the size of the variables declared before."""
-        host = self._tightest
-        needs = [(host, self._copies[host] * (model_bytes + nbytes), self._at_start[host])]
-        if nbytes >= _WORTH_A_LOOK:
-            needs.append((self._host, 2 * nbytes, available()))
-            needs.append(
-                ("this rank (ulimit -v)", self._mapped_copies * nbytes, _address_space_left())
-            )
-        for place, needed, free in needs:
+    def add(self, spec: Spec) -> None:
+        copied, sharded = _bytes_of(spec)
+        self._copied_bytes += copied
+        self._sharded_bytes += sharded
+
+    def check(self, spec: Spec) -> None:
+        for place, needed, free in self._needs(*_bytes_of(spec)):
             if needed > free:
                 raise UsageError(
-                    f"variable {name!r} of {_size(nbytes)} does not fit in memory: with it psvar "
-                    f"needs {_size(needed)} on {place}, where {_size(free)} is available. It keeps "
-                    "up to two copies of the model for each worker and one for each host. Run "
-                    "fewer workers on a host, use a smaller dtype, or ask for more memory."
+                    f"{spec.label} of {_size(spec.nbytes)} does not fit in memory: with it the job "
+                    f"needs {_size(needed)} on {place}, where {_size(free)} is available. A "
+                    "variable takes up to three copies for each worker and one for each host; "
+                    "tables and optimizer state are split among the servers. Use more hosts or "
+                    "fewer workers on each, a smaller dtype, or more memory."
                 )
+
+    def _needs(self, copied: int, sharded: int) -> Iterator[tuple[str, float, float]]:
+        all_copied, all_sharded = self._copied_bytes + copied, self._sharded_bytes + sharded
+        # The user's own arrays may have been made, and counted as used, before the job began.
+        counted = min(all_copied, self._resident_at_start) * self._local_workers
+        for host, free in self._at_start.items():
+            needed = self._copies[host] * all_copied + self._share[host] * all_sharded
+            yield host, needed, free + counted
+        if copied + sharded >= _WORTH_A_LOOK:
+            # Other ranks may have taken their part already, so this counts only this rank's.
+            yield self._host, 2 * copied, available()
+            mapped = (3 + self._stages) * copied + self._share[self._host] * sharded
+            yield "this rank (ulimit -v)", mapped, _address_space_left()
+
+
+def _bytes_of(spec: Spec) -> tuple[int, int]:
+    """The bytes that every worker has a copy of, and those that the servers share out."""
+    state = (spec.slots or 0) * math.prod(spec.shape) * max(spec.itemsize, 4)
+    if not spec.is_table:
+        return spec.nbytes, state
+    return 0, spec.nbytes + state + (8 * spec.shape[0] if spec.optimizer else 0)

@@ -2,10 +2,10 @@
 
 from psvar._protocol.messages import ADD, GET
 from psvar._protocol.steps import PARKED
-from psvar._runtime.context import Operation
+from psvar._runtime.context import Block, Operation
 from psvar._runtime.node import Node
 from psvar._runtime.replica import Replica, Selection, select
-from psvar._runtime.worker import BARRIER, Worker
+from psvar._runtime.worker import BARRIER, NO_VARIABLES, Worker
 from psvar._store import kernels
 from psvar._store.dtypes import Array
 
@@ -21,8 +21,7 @@ class LooseWorker(Worker):
         if self._shards.busy & bit:
             yield from self._flush()
         replica.outgoing[...] = delta
-        self._pushed |= bit
-        self.bytes_pushed += replica.value.nbytes
+        self.note_push(replica.number, replica.value.nbytes)
         yield from self._shards.transfer(ADD, bit)
 
     def pull(self, selection: Selection) -> Operation[None]:
@@ -31,6 +30,17 @@ class LooseWorker(Worker):
         else:
             yield from self._get(selection)
         self._hand_over(selection)
+
+    def end_step_if_pushed(self, number: int) -> Operation[None]:
+        if not self.has_pushed(number):
+            return
+        if self._node.context.options.mode == "stale":
+            yield from self._end_step(0, NO_VARIABLES)
+            return
+        # No clock needs the pushes confirmed, and each server has them before the pull.
+        if not self._rows.has_read():
+            yield Block(self._rows.has_read)
+        self._count_step()
 
     def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]:
         if not self.has_seen_change:

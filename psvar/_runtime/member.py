@@ -20,6 +20,7 @@ from psvar._runtime.process import Process
 from psvar._runtime.rounds import Rounds
 from psvar._runtime.startup import Connection
 from psvar._runtime.sync_worker import SyncWorker
+from psvar._runtime.table_worker import TableWorker
 from psvar._runtime.worker import Worker
 from psvar._transport import library
 
@@ -43,9 +44,11 @@ class Member:
 
         process = Process()
         context = Context(self.rank, self.layout, options, connection.transport, connection.memory)
+        self.catalog = context.catalog
         self._node = Node(context, connection.transport, process)
         if self.is_worker:
             self.worker = make_worker(self._node)
+            self.tables = TableWorker(self._node, self.worker)
         self._driver = Driver(self._node, process)
         self.run = self._driver.run
 
@@ -111,7 +114,7 @@ class Member:
         self._driver.close()
         if self._worker_comm is not None and not self._comm_is_users:
             self._worker_comm.Free()
-        self._node.context.store.release()
+        self._node.release_memory()
         if self.is_worker:
             self.worker.replicas.clear()
 

@@ -9,6 +9,8 @@ from psvar._runtime.declarations import Declarations
 from psvar._runtime.meetings import Meetings
 from psvar._runtime.monitor import Monitor, Surroundings
 from psvar._runtime.rounds import Rounds
+from psvar._runtime.row_client import RowClient
+from psvar._runtime.row_server import RowServer
 from psvar._runtime.shards import ShardClient, ShardServer
 from psvar._transport.base import Transport
 
@@ -19,13 +21,15 @@ class Node:
     def __init__(self, context: Context, transport: Transport, surroundings: Surroundings) -> None:
         self.context = context
         self.transport = transport
+        self.row_server = RowServer(context, self._floor)
+        self.rows = RowClient(context, self.row_server)
         self.clocks = Clocks()
         if context.options.mode == "sync":
-            self.clocks = Rounds(context, self._on_settled)
+            self.clocks = Rounds(context, self.row_server, self._on_settled)
         elif context.options.mode == "stale":
             self.clocks = StaleClocks(context)
-        self.declarations = Declarations(context)
-        self.server = ShardServer(context)
+        self.declarations = Declarations(context, self.row_server)
+        self.server = ShardServer(context, self.row_server)
         self.shards = ShardClient(context)
         self.meetings = Meetings(context, self.clocks)
         self.monitor = Monitor(context, self.clocks, self.meetings, surroundings)
@@ -33,7 +37,7 @@ class Node:
             self.clocks.try_report()  # a dedicated server has no worker to wait for
 
     def poll(self) -> bool:
-        """Handles what has arrived. Returns whether anything had."""
+        """Handles what has arrived. Returns whether there was anything to do."""
         if self.meetings.finished:
             return False
         deliveries = self.transport.poll()
@@ -46,11 +50,22 @@ class Node:
             handlers[type(message)](sender, message, buffers)
         if self.server.backlog and not self.meetings.finished:
             self.server.serve()
+        if self.row_server.filling and not self.meetings.finished:
+            self.row_server.fill_some()
+            self.monitor.traffic.count += 1
+            return True
         return bool(deliveries)
 
     def tick(self) -> None:
         if not self.meetings.finished:
             self.monitor.tick()
+
+    def release_memory(self) -> None:
+        self.row_server.release()
+        self.context.store.release()
+
+    def _floor(self) -> int:
+        return self.clocks.floor
 
     def _on_settled(self) -> None:
         self.meetings.pass_on()

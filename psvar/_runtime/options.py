@@ -36,6 +36,7 @@ class Options(NamedTuple):
     check_finite: bool = False
     pretend_hosts: tuple[int, ...] = ()
     sizes: Sizes = Sizes()
+    fast: bool = True
 
 
 def is_integer(value: object) -> bool:
@@ -77,6 +78,7 @@ def resolve(arguments: Mapping[str, Any], environ: Mapping[str, str]) -> Options
         check_finite,
         _counts(environ, "PSVAR_PRETEND_HOSTS"),
         Sizes(*_counts(environ, "_PSVAR_SIZES")),  # lets tests reach the large paths cheaply
+        switch(environ, "PSVAR_FAST") is not False,
     )
 
 

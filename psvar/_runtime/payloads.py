@@ -13,9 +13,6 @@ from psvar._errors import UsageError
 from psvar._protocol.messages import Call
 from psvar._store.dtypes import Array, DType, dtype_named, sum_dtype
 
-# Keeps each message far below MPI's limit of 2 GiB. A multiple of every number's size.
-_PART_BYTES = 64 << 20
-
 _ARRAY_OPS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
 _NUMBER_OPS: dict[str, Callable[[Any, Any], Any]] = {
     "sum": operator.add,
@@ -27,19 +24,19 @@ _NUMBER_OPS: dict[str, Callable[[Any, Any], Any]] = {
 
 class Payload(NamedTuple):
     value: Any = None
-    parts: Sequence[Array] = ()  # an array's bytes
+    parts: Sequence[Array] = ()  # an array's bytes, unless it has none
 
 
 NOTHING = Payload()
 
 
-def _split(array: Array) -> list[Array]:
-    raw = array.reshape(-1).view(np.uint8)
-    return [raw[start : start + _PART_BYTES] for start in range(0, len(raw), _PART_BYTES)]
+def _bytes_of(array: Array) -> list[Array]:
+    return [array.reshape(-1).view(np.uint8)] if array.nbytes else []
 
 
-def _join(parts: Sequence[Array], dtype: DType, shape: tuple[int, ...]) -> Array:
-    return np.concatenate(parts).view(dtype).reshape(shape) if parts else np.empty(shape, dtype)
+def _array_from(parts: Sequence[Array], dtype: DType, shape: tuple[int, ...]) -> Array:
+    """A copy, as the bytes may still be on their way to other ranks."""
+    return parts[0].view(dtype).reshape(shape).copy() if parts else np.empty(shape, dtype)
 
 
 def _working_dtype(dtype: DType, op: str) -> DType:
@@ -52,9 +49,15 @@ def _working_dtype(dtype: DType, op: str) -> DType:
     return sum_dtype(dtype, mean=False)
 
 
+def _refuse_mask(x: Any) -> None:
+    if isinstance(x, np.ma.MaskedArray):
+        raise UsageError("x is a masked array, whose mask would be lost. Pass x.filled().")
+
+
 def pack_allreduce(x: Any, op: str, name: str) -> tuple[Call, Payload]:
     if not isinstance(op, str) or op not in _ARRAY_OPS:
         raise UsageError(f"op={op!r} is not known. Use 'sum', 'mean', 'min' or 'max'.")
+    _refuse_mask(x)
     x = x.item() if isinstance(x, np.generic) else x
     is_number = isinstance(x, numbers.Complex)
     try:
@@ -66,34 +69,37 @@ def pack_allreduce(x: Any, op: str, name: str) -> tuple[Call, Payload]:
     if array.dtype.kind == "c" and op in ("min", "max"):
         raise UsageError(f"op={op!r} has no meaning for a complex x. Reduce abs(x) instead.")
     if is_number:
-        return Call("allreduce", name, op), Payload(x)
+        # A subclass could not be unpickled on a rank that has not defined it.
+        plain: Any = int if isinstance(x, int) else complex if array.dtype.kind == "c" else float
+        return Call("allreduce", name, op), Payload(x if type(x) is bool else plain(x))
     call = Call("allreduce", name, op, shape=array.shape, dtype=array.dtype.name)
     working = array.astype(_working_dtype(dtype_named(call.dtype), op), order="C")
-    return call, Payload(None, _split(working))
+    return call, Payload(None, _bytes_of(working))
 
 
 def unpack_allreduce(call: Call, result: Payload, workers: int) -> Any:
     if call.shape is None:
         return result.value / workers if call.op == "mean" else result.value
     dtype = dtype_named(call.dtype)
-    array = _join(result.parts, _working_dtype(dtype, call.op), call.shape)
+    array = _array_from(result.parts, _working_dtype(dtype, call.op), call.shape)
     if call.op == "mean":
         array /= workers
     return array if dtype.kind in "biu" else array.astype(dtype, copy=False)
 
 
 def pack_broadcast(x: Any) -> Payload:
+    _refuse_mask(x)
     if not isinstance(x, np.generic) and hasattr(x, "__array__"):
         x = np.array(np.asarray(x), order="C")
     _check_plain(x)
     if isinstance(x, np.ndarray):
-        return Payload(("array", x.dtype, x.shape), _split(x))
+        return Payload(("array", x.dtype, x.shape), _bytes_of(x))
     return Payload(("data", copy.deepcopy(x)))
 
 
 def unpack_broadcast(result: Payload) -> Any:
     kind, *details = result.value
-    return _join(result.parts, *details) if kind == "array" else details[0]
+    return _array_from(result.parts, *details) if kind == "array" else details[0]
 
 
 def _check_plain(x: Any) -> None:
@@ -101,7 +107,7 @@ def _check_plain(x: Any) -> None:
         for item in x.items() if isinstance(x, dict) else x:
             _check_plain(item)
     elif type(x) not in (type(None), bool, int, float, complex, str, bytes) and (
-        not isinstance(x, np.ndarray | np.generic) or x.dtype.hasobject
+        not (type(x) is np.ndarray or isinstance(x, np.generic)) or x.dtype.hasobject
     ):
         raise UsageError(
             f"x holds a {type(x).__name__}, which broadcast cannot carry. Pass numbers, strings, "

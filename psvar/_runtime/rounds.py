@@ -7,15 +7,17 @@ from psvar._protocol.steps import Round, union
 from psvar._runtime.clocks import Clocks
 from psvar._runtime.context import Context
 from psvar._runtime.fold import Fold
+from psvar._runtime.row_server import RowServer
 from psvar._runtime.tree_sum import TreeSum
 from psvar._transport.base import Buffer
 
 
 class Rounds(Clocks):
-    def __init__(self, context: Context, on_settled: Callable[[], None]) -> None:
+    def __init__(self, context: Context, rows: RowServer, on_settled: Callable[[], None]) -> None:
         self.floor = 0
         self.mirrored = 0  # the variables that the island's copy has whole, since a step moved them
         self._context = context
+        self._rows = rows
         self._on_settled = on_settled
         self._round = Round(context.layout, context.rank)
         self._tree = TreeSum(context)
@@ -96,6 +98,8 @@ class Rounds(Clocks):
                     context.send(child, Close(groups, ()), values)
         if needs_fold:
             self._unfolded = len(context.island)
+            if pushed & context.directory.table_mask:
+                self._rows.fold(groups)
             self._fold.begin(groups, pushes)
         else:
             self._finish()

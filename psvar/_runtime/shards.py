@@ -7,46 +7,72 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from psvar._protocol.messages import ADD, GET, SET, Reply, Request
+from psvar._protocol.messages import ADD, GET, SET, Reply, Request, RowRequest
 from psvar._protocol.placement import WINDOW, Parcel, Span
 from psvar._runtime.context import POLL, Block, Context, Operation
+from psvar._runtime.row_server import RowServer
 from psvar._store.dtypes import Array
 from psvar._transport.base import Buffer
 
 
+def _compensated(context: Context, action: int, spans: Sequence[Span]) -> list[Span]:
+    """The spans whose changes come with the values that they were computed from."""
+    banks = context.store.banks
+    return [s for s in spans if action & ADD and banks[s[0]].update_at(s[1]).compensation]
+
+
 def _write(context: Context, action: int, spans: Sequence[Span], arrays: Sequence[Array]) -> None:
-    for (segment, start, stop), array in zip(spans, arrays, strict=True):
+    pulled = iter(arrays[len(spans) :])
+    for (segment, start, stop), array in zip(spans, arrays, strict=False):
+        bank = context.store.banks[segment]
         if action & SET:
-            context.store.banks[segment].overwrite(start, stop, array)
-        else:
-            context.store.banks[segment].apply(start, stop, array, len(context.layout.workers))
+            bank.overwrite(start, stop, array)
+            continue
+        if (update := bank.update_at(start)).compensation:
+            array = update.compensated(array, bank.values[start:stop], next(pulled))
+        bank.apply(start, stop, array, len(context.layout.workers))
 
 
 class ShardServer:
-    """Answers requests in the order of their arrival."""
+    """Answers requests, those about tables too, in the order of their arrival."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, rows: RowServer) -> None:
         self._context = context
-        self.backlog: deque[tuple[int, Request, Sequence[Buffer]]] = deque()
-        context.handle({Request: self._on_request})
+        self._rows = rows
+        self.backlog: deque[tuple[int, Request | RowRequest, Sequence[Buffer]]] = deque()
+        context.handle({Request: self._on_request, RowRequest: self._on_request})
 
-    def _on_request(self, worker: int, request: Request, buffers: Sequence[Buffer]) -> None:
+    def _on_request(
+        self, worker: int, request: Request | RowRequest, buffers: Sequence[Buffer]
+    ) -> None:
         self.backlog.append((worker, request, buffers))
         self.serve()
 
     def serve(self) -> None:
-        """Stops at a request that came before its declaration, or whose shard is locked."""
-        context = self._context
+        """Stops at a request that has overtaken news from the tree, or whose shard is locked."""
         while self.backlog:
-            worker, (action, spans, declared), buffers = self.backlog[0]
-            if declared > len(context.directory.variables) or not context.store.try_lock(spans):
+            worker, request, buffers = self.backlog[0]
+            if request.version > self._context.directory.version:
                 return
-            if action & (ADD | SET):
-                _write(context, action, spans, context.as_values(spans, buffers))
-            read = [part.copy() for part in context.store.values(spans)] if action & GET else []
-            context.store.unlock(spans)
-            context.send(worker, Reply(), read)
+            if isinstance(request, Request):
+                answered = self._try_answer(worker, request, buffers)
+            else:
+                answered = self._rows.try_answer(worker, request, buffers)
+            if not answered:
+                return
             self.backlog.popleft()
+
+    def _try_answer(self, worker: int, request: Request, buffers: Sequence[Buffer]) -> bool:
+        context, (action, spans, _) = self._context, request
+        if not context.store.try_lock(spans):
+            return False
+        if action & (ADD | SET):
+            sent = [*spans, *_compensated(context, action, spans)]
+            _write(context, action, spans, context.as_values(sent, buffers))
+        read = [part.copy() for part in context.store.values(spans)] if action & GET else []
+        context.store.unlock(spans)
+        context.send(worker, Reply(), read)
+        return True
 
 
 @dataclass
@@ -107,7 +133,7 @@ class ShardClient:
                 continue
             yield None
             if action & (ADD | SET):
-                _write(context, action, spans, self._outgoing(spans))
+                _write(context, action, spans, self._outgoing(action, spans))
                 yield None
             if action & GET:
                 self._keep(spans, store.values(spans))
@@ -116,16 +142,19 @@ class ShardClient:
             if parcels:
                 yield POLL
 
-    def _outgoing(self, spans: Sequence[Span]) -> list[Array]:
-        return [self._banks[segment].outgoing[start:stop] for segment, start, stop in spans]
+    def _outgoing(self, action: int, spans: Sequence[Span]) -> list[Array]:
+        banks, with_pull = self._banks, _compensated(self._context, action, spans)
+        return [banks[segment].outgoing[start:stop] for segment, start, stop in spans] + [
+            banks[segment].pulled[start:stop] for segment, start, stop in with_pull
+        ]
 
     def _keep(self, spans: Sequence[Span], arrays: Sequence[Array]) -> None:
         for (segment, start, stop), array in zip(spans, arrays, strict=True):
             self._banks[segment].pulled[start:stop] = array
 
     def _send(self, transfer: _Transfer, parcel: Parcel) -> None:
-        request = Request(transfer.action, parcel.spans, transfer.mask.bit_length())
-        arrays = self._outgoing(parcel.spans) if transfer.action != GET else []
+        request = Request(transfer.action, parcel.spans, self._context.directory.version)
+        arrays = self._outgoing(transfer.action, parcel.spans) if transfer.action != GET else []
         self._context.send(parcel.owner, request, arrays)
 
     def _on_reply(self, owner: int, _reply: Reply, buffers: Sequence[Buffer]) -> None:

@@ -13,7 +13,7 @@ from psvar._runtime import exits, headroom
 from psvar._runtime.driver import pause
 from psvar._runtime.lobby import Lobby
 from psvar._runtime.options import Options, switch
-from psvar._store.bank import Memory
+from psvar._store.region import Memory
 from psvar._transport import launcher, library
 from psvar._transport.base import Transport
 from psvar._transport.memory import PrivateMemory, SharedMemory

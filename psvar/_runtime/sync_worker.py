@@ -6,7 +6,7 @@ from psvar._runtime.context import Operation
 from psvar._runtime.node import Node
 from psvar._runtime.replica import Replica, Selection, select
 from psvar._runtime.rounds import Rounds
-from psvar._runtime.worker import BARRIER, Worker
+from psvar._runtime.worker import BARRIER, NO_VARIABLES, Worker
 from psvar._store import kernels
 from psvar._store.dtypes import Array
 
@@ -30,20 +30,21 @@ class SyncWorker(Worker):
             kernels.add_delta(replica.outgoing, delta)
         else:
             replica.outgoing[...] = delta
-        self._pushed |= bit
-        self.bytes_pushed += replica.value.nbytes
+        self.note_push(replica.number, replica.value.nbytes)
 
     def pull(self, selection: Selection) -> Operation[None]:
         if self._pushed & selection.mask:
-            yield from self._flush()
-            self._end_step(1.0, selection, park=False)
-            yield self._wait_for_floor(self.clock)
+            yield from self._end_step_for_pull(selection)
         self._read(selection)
+
+    def end_step_if_pushed(self, number: int) -> Operation[None]:
+        if self.has_pushed(number):
+            yield from self._end_step_for_pull(NO_VARIABLES)
 
     def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]:
         if not self.has_seen_change:
             self._look_for_change(selection)
-        yield from self._flush()
+        yield from self._settle(weight)
         self._stage_changes(selection)
         yield None
         self._end_step(weight, selection, park=barrier)
@@ -52,6 +53,11 @@ class SyncWorker(Worker):
         else:
             yield self._wait_for_floor(self.clock)
         self._read(selection, after_sync=True)
+
+    def _end_step_for_pull(self, selection: Selection) -> Operation[None]:
+        yield from self._settle()
+        self._end_step(1.0, selection, park=False)
+        yield self._wait_for_floor(self.clock)
 
     def _among(self, mask: int) -> list[Replica]:
         return [self.replicas[number] for number in numbers_in(mask)]
@@ -95,11 +101,8 @@ class SyncWorker(Worker):
 
     def _read(self, selection: Selection, after_sync: bool = False) -> None:
         """A variable that the island lacks has not moved since it was fetched."""
-        if (
-            to_borrow := selection.mask
-            & (self._rounds.mirrored | self._held_here)
-            & ~self._borrowed
-        ):
+        in_island = self._rounds.mirrored | self._held_here
+        if to_borrow := selection.mask & in_island & ~self._borrowed:
             for replica in self._among(to_borrow):
                 replica.last = replica.shared
             self._borrowed |= to_borrow

@@ -5,7 +5,7 @@ import functools
 
 from psvar._errors import MismatchError
 from psvar._protocol.messages import SET, Call
-from psvar._protocol.placement import Spec
+from psvar._protocol.placement import Placed, Spec
 from psvar._runtime.context import Block, Operation
 from psvar._runtime.node import Node
 from psvar._runtime.payloads import NOTHING, Payload
@@ -28,6 +28,7 @@ class Worker(abc.ABC):
         self.has_seen_change = self.id != 0  # worker 0 looks out for a job that moves nothing
         self._node = node
         self._shards = node.shards
+        self._rows = node.rows
         self._pushed = 0  # in the open step
         node.monitor.clock = self._read_clock
 
@@ -41,6 +42,10 @@ class Worker(abc.ABC):
     def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]: ...
 
     @abc.abstractmethod
+    def end_step_if_pushed(self, number: int) -> Operation[None]:
+        """What a pull of a table must do before it reads."""
+
+    @abc.abstractmethod
     def _park(self) -> None:
         """Ends the open step if it holds pushes, and stops holding the others back."""
 
@@ -52,7 +57,8 @@ class Worker(abc.ABC):
     def _fetch(self, replica: Replica) -> Operation[None]:
         """Pulls a variable that has just been declared or assigned."""
 
-    def declare(self, spec: Spec, value: Array) -> Operation[Replica]:
+    def agree(self, spec: Spec) -> Operation[Placed]:
+        """Waits until the root's declaration is in the directory, and compares this one to it."""
         node, name = self._node, spec.name
         declared = node.context.directory.by_name
         if spec.root == self.id:
@@ -60,10 +66,13 @@ class Worker(abc.ABC):
             yield Block(lambda: name in declared)
         else:
             yield Block(lambda: name in declared, "declaration", spec.root, name)
-        placed = declared[name]
-        if placed.spec != spec:
-            raise self._mismatch(spec, placed.spec)
+        if declared[name].spec != spec:
+            raise self._mismatch(spec, declared[name].spec)
+        return declared[name]
 
+    def declare(self, spec: Spec, value: Array) -> Operation[Replica]:
+        node = self._node
+        placed = yield from self.agree(spec)
         replica = Replica(placed, node.context.store.banks[placed.span[0]], value)
         self.replicas[placed.number] = replica
         if spec.root == self.id:
@@ -77,7 +86,7 @@ class Worker(abc.ABC):
         return replica
 
     def meet(self, call: Call, payload: Payload = NOTHING) -> Operation[Payload]:
-        yield from self._flush()
+        yield from self._settle()
         self._before_waiting()
         self._park()
         return (yield from self._arrive(call, payload))
@@ -91,9 +100,28 @@ class Worker(abc.ABC):
         yield from self.meet(call)  # the servers have the value
         yield from self._fetch_assigned(replica, call)
 
+    def has_pushed(self, number: int) -> bool:
+        return bool(self._pushed >> number & 1)
+
+    def note_push(self, number: int, nbytes: int) -> None:
+        self._pushed |= 1 << number
+        self.bytes_pushed += nbytes
+        self.has_seen_change = True
+
+    def set_rate(self, call: Call) -> Operation[None]:
+        """No second meeting is needed: a server holds back a request that is ahead of it."""
+        declarations = self._node.declarations
+        before = declarations.rate_changes
+        yield from self.meet(call)
+        if self.id == 0 and call.rate is not None:
+            declarations.set_rate(call.mask, call.rate)
+        yield Block(lambda: declarations.rate_changes > before)
+
     def leave(self) -> Operation[None]:
         monitor, meetings = self._node.monitor, self._node.meetings
-        yield Block(lambda: self._shards.is_idle() or monitor.failure is not None)
+        if monitor.failure is None:
+            yield from self._rows.send_held(1.0, self.clock)
+        yield Block(lambda: self._is_idle() or monitor.failure is not None)
         if monitor.failure is None:
             self._park()
         meetings.depart()
@@ -115,8 +143,18 @@ class Worker(abc.ABC):
         return meetings.take_result()
 
     def _flush(self) -> Operation[None]:
-        if not self._shards.is_idle():
-            yield Block(self._shards.is_idle)
+        if not self._is_idle():
+            yield Block(self._is_idle)
+
+    def _settle(self, weight: float = 1.0) -> Operation[None]:
+        """Before a step ends: all that this worker has pushed or asked for is with the servers."""
+        if self._rows.held:
+            yield from self._rows.send_held(weight, self.clock)
+        if not self._is_idle():
+            yield Block(self._is_idle)
+
+    def _is_idle(self) -> bool:
+        return self._shards.is_idle() and self._rows.is_idle()
 
     def _count_step(self) -> None:
         self.clock += 1

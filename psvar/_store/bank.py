@@ -1,43 +1,15 @@
 """The arrays that one rank sees of each segment."""
 
+import bisect
 from collections.abc import Sequence
-from typing import Protocol
 
 import numpy as np
 
-from psvar._protocol.placement import PAGE, Segment, Span
+from psvar._protocol.placement import Segment, Span
 from psvar._store import kernels
-from psvar._store.dtypes import Array, DType, dtype_named, sum_dtype
-
-# A multiple of every platform's page size, as offsets of mappings must be.
-_REGION_ALIGNMENT = 64 << 10
-
-
-class Memory(Protocol):
-    """An island's memory. Bytes start as zeros, and cost nothing until they are touched."""
-
-    def map(self, offset: int, nbytes: int) -> Array: ...
-
-    def try_lock(self, offset: int, nbytes: int) -> bool: ...
-
-    def unlock(self, offset: int, nbytes: int) -> None: ...
-
-    def close(self) -> None: ...
-
-
-def _carve(raw: Array, start: int, skew: int, size: int, dtype: DType) -> Array:
-    """An array that begins `skew` bytes into a page.
-
-    A copy between arrays that begin within a few bytes of the same place in their pages runs
-    up to 15 times slower, and numpy's large arrays begin 16 bytes in. So each kind of buffer
-    keeps a place of its own.
-    """
-    start += (skew - raw.ctypes.data - start) % PAGE
-    return raw[start : start + size * dtype.itemsize].view(dtype)
-
-
-def _private(size: int, dtype: DType, skew: int) -> Array:
-    return _carve(np.empty(size * dtype.itemsize + PAGE, np.uint8), 0, skew, size, dtype)
+from psvar._store.dtypes import Array, dtype_named, sum_dtype
+from psvar._store.region import Allocator, Memory, private
+from psvar._store.updates import Update, state_dtypes
 
 
 class Bank:
@@ -50,37 +22,45 @@ class Bank:
     """
 
     def __init__(
-        self, segment: Segment, memory: Memory, offset: int, stagers: Sequence[int], rank: int
+        self, segment: Segment, allocator: Allocator, stagers: Sequence[int], rank: int
     ) -> None:
         self.mean = segment.mean
         self.dtype = dtype = dtype_named(segment.dtype)
         self.sum_dtype = sum_dtype(dtype, self.mean)
         size = segment.capacity
-        stride = size * dtype.itemsize + PAGE
-        carries = self.mean and dtype.kind == "i"
-        carry_start = stride * (1 + len(stagers))
-        nbytes = carry_start + (8 * size + PAGE if carries else 0)
-        self.offset = offset
-        self.end = offset + nbytes + -nbytes % _REGION_ALIGNMENT
-
-        raw = memory.map(offset, nbytes)
-        self.values = _carve(raw, 0, 1024, size, dtype)
-        self.stages = {
-            stager: _carve(raw, stride * (1 + place), 2048 + 64 * (place % 8), size, dtype)
-            for place, stager in enumerate(stagers)
-        }
-        self.carry = _carve(raw, carry_start, 0, size, np.dtype(np.float64)) if carries else None
-        self.outgoing = self.stages[rank] if rank in self.stages else _private(size, dtype, 2048)
-        self.pulled = _private(size, dtype, 3072)
-        self.tree_sums = _private(size if segment.on_tree else 0, self.sum_dtype, 512)
+        self._optimized = segment.slots is not None
+        # A span's count of updates stands at its first element, so most pages stay untouched.
+        self.offset, (self.values, self._counts, *arrays) = allocator.allocate(
+            [
+                (size, dtype, 1024),
+                (size if self._optimized else 0, np.dtype(np.int64), 0),
+                *((size, dtype, 2048 + 64 * (place % 8)) for place in range(len(stagers))),
+                *((size, kind, 1536) for kind in state_dtypes(dtype, self.mean, segment.slots)),
+            ]
+        )
+        self.stages = dict(zip(stagers, arrays, strict=False))
+        self._state = arrays[len(stagers) :]
+        self.outgoing = self.stages[rank] if rank in self.stages else private(size, dtype, 2048)
+        self.pulled = private(size, dtype, 3072)
+        self.tree_sums = private(size if segment.on_tree else 0, self.sum_dtype, 512)
         # Minus zero, unlike zero, changes no bit of any number that it is added to.
         self.nothing = -np.zeros((), self.sum_dtype)
-        self._scratch = _private(0, self.sum_dtype, 512)
+        self._scratch = private(0, self.sum_dtype, 512)
+        self._starts = [0]
+        self._updates = [Update(dtype, self.mean)]
+
+    def use(self, update: Update, start: int) -> None:
+        """Sets the update of the variable that begins at `start`, which is the last so far."""
+        self._starts.append(start)
+        self._updates.append(update)
+
+    def update_at(self, start: int) -> Update:
+        return self._updates[bisect.bisect_right(self._starts, start) - 1]
 
     def scratch(self, size: int) -> Array:
         """Room for a sum, until the next call."""
         if len(self._scratch) < size:
-            self._scratch = _private(size, self.sum_dtype, 512)
+            self._scratch = private(size, self.sum_dtype, 512)
         return self._scratch[:size]
 
     def weighted(self, rank: int, start: int, stop: int, weight: float) -> Array:
@@ -95,35 +75,34 @@ class Bank:
         return kernels.add_up(terms, out)
 
     def apply(self, start: int, stop: int, total: Array, divisor: float) -> None:
-        """Updates the values with the combined pushes. Only a mean is divided."""
+        """Updates the values with the combined pushes."""
         values = self.values[start:stop]
-        total = total.astype(self.sum_dtype, copy=False)
-        if not self.mean:
-            kernels.apply_sum(values, total)
-        elif self.carry is None:
-            kernels.apply_mean(values, total, divisor)
+        state = [array[start:stop] for array in self._state] if self._state else ()
+        if self._optimized:
+            done = int(self._counts[start])
+            self._counts[start] = done + 1
+            self.update_at(start).apply(values, total, divisor, state, done + 1, done)
         else:
-            kernels.apply_integer_mean(values, total, divisor, self.carry[start:stop])
+            self._updates[0].apply(values, total, divisor, state)
 
     def overwrite(self, start: int, stop: int, values: Array) -> None:
         self.values[start:stop] = values
-        if self.carry is not None:
-            self.carry[start:stop] = 0
+        self.update_at(start).reset(self._state, slice(start, stop))
 
 
 class Store:
-    """All banks of one rank. The ranks of an island lay them out alike in their memory."""
+    """All banks of one rank."""
 
     def __init__(self, memory: Memory, stagers: Sequence[int], rank: int) -> None:
         self.banks: list[Bank] = []
+        self.allocator = Allocator(memory)
         self._memory = memory
         self._stagers = stagers
         self._rank = rank
 
     def extend(self, segments: Sequence[Segment]) -> None:
         for segment in segments[len(self.banks) :]:
-            offset = self.banks[-1].end if self.banks else 0
-            self.banks.append(Bank(segment, self._memory, offset, self._stagers, self._rank))
+            self.banks.append(Bank(segment, self.allocator, self._stagers, self._rank))
 
     def release(self) -> None:
         """Gives the memory back now, rather than when the garbage collector next runs."""

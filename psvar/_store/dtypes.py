@@ -27,3 +27,8 @@ def sum_dtype(dtype: DType, mean: bool) -> DType:
     if mean and dtype.kind in "iu":
         return np.dtype(np.longdouble)
     return dtype
+
+
+def as_real(array: Array) -> Array:
+    """A contiguous complex array as its real and imaginary parts in turn."""
+    return array.view(array.real.dtype) if array.dtype.kind == "c" else array

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from psvar._store.dtypes import Array
+from psvar._store.dtypes import Array, as_real
 
 _BLOCK_BYTES = 128 << 10
 # Closer than this to a whole number, a carried remainder is one: 1/3 + 1/3 + 1/3 makes 1.
@@ -78,9 +78,8 @@ def apply_sum(values: Array, total: Array) -> None:
 
 
 def apply_mean(values: Array, total: Array, divisor: float) -> None:
-    if total.dtype.kind == "c":
-        # numpy divides a complex number through a reciprocal, which rounds twice.
-        values, total = values.view(values.real.dtype), total.view(total.real.dtype)
+    # numpy divides a complex number through a reciprocal, which rounds twice.
+    values, total = as_real(values), as_real(total)
     apply_sum(values, total if divisor == 1 else total / divisor)
 
 

@@ -14,6 +14,8 @@ from psvar._transport.base import Buffer, Delivery, Transport
 
 # Up to this size an array is copied into its message's frame. A larger one follows it, uncopied.
 _INLINE_BYTES = 16 << 10
+# Open MPI counts a message's bytes in 32 bits.
+_LARGEST_PART = 1 << 30
 _TYPE_CODES = {kind: code for code, kind in enumerate(MESSAGE_TYPES)}
 
 
@@ -28,7 +30,9 @@ class _Inbox:
 
     def add(self, buffer: Buffer) -> tuple[Message, list[Buffer]] | None:
         if self._missing:
-            self._buffers[self._missing.pop(0)] = buffer
+            place = self._missing.pop(0)
+            earlier = self._buffers[place]
+            self._buffers[place] = buffer if earlier is None else np.concatenate([earlier, buffer])
         else:
             code, fields, self._buffers, self._missing = pickle.loads(buffer)
             self._message = tuple.__new__(MESSAGE_TYPES[code], fields)
@@ -56,14 +60,18 @@ class MpiTransport(Transport):
 
     def send(self, rank: int, message: Message, arrays: Sequence[Array] = ()) -> None:
         inline = [array.tobytes() if array.nbytes <= _INLINE_BYTES else None for array in arrays]
-        following = [place for place, data in enumerate(inline) if data is None]
-        frame = pickle.dumps((_TYPE_CODES[type(message)], tuple(message), inline, following), 5)
+        places, parts = [], []
+        for place, array in enumerate(arrays):
+            for start in range(0, array.nbytes, _LARGEST_PART) if inline[place] is None else ():
+                places.append(place)
+                parts.append(array.view(np.uint8)[start : start + _LARGEST_PART])
+        frame = pickle.dumps((_TYPE_CODES[type(message)], tuple(message), inline, places), 5)
         nbytes = len(frame)
         self._sends.append(self._comm.Isend(frame, rank))
-        for place in following:
-            nbytes += arrays[place].nbytes
-            self._sends.append(self._comm.Isend(arrays[place].view(np.uint8), rank))
-        self._sent_to[rank] += 1 + len(following)
+        for part in parts:
+            nbytes += len(part)
+            self._sends.append(self._comm.Isend(part, rank))
+        self._sent_to[rank] += 1 + len(parts)
         self.messages_sent += 1
         if self._is_remote[rank]:
             self.network_bytes_sent += nbytes

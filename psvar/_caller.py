@@ -1,0 +1,48 @@
+"""The door to a live job."""
+
+import os
+import threading
+
+from psvar._errors import UsageError
+from psvar._runtime.member import Member
+
+
+class OneCaller:
+    """Lets one thread at a time into a live job. A second is refused rather than left to wait."""
+
+    def __init__(self, member: Member) -> None:
+        self.member: Member | None = member
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    def live_member(self) -> Member:
+        if self.member is None:
+            raise UsageError(
+                "this job has been shut down. Its variables keep their last values; to go on, "
+                "call psvar.init() and share them again."
+            )
+        return self.member
+
+    def __enter__(self) -> Member:
+        if self.is_inherited:
+            raise UsageError(
+                "this process is a child of a worker, and no part of the job. Return the result "
+                "to the worker, and call psvar there."
+            )
+        member = self.live_member()
+        if not self._lock.acquire(blocking=False):
+            raise UsageError(
+                "another thread of this worker is in a psvar call. A worker has one clock: call "
+                "psvar from one thread, or take turns with a lock."
+            )
+        if self.member is None:  # another thread has just shut it down
+            self._lock.release()
+            self.live_member()
+        return member
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()

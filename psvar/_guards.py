@@ -1,0 +1,46 @@
+"""Catches a run that is going wrong: numbers that are not finite, and changes that go nowhere."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from psvar._errors import UsageError
+from psvar._protocol import wording
+from psvar._protocol.placement import Spec
+from psvar._runtime import process, sites
+from psvar._runtime.member import Member
+from psvar._store import kernels
+from psvar._store.dtypes import Array
+
+IDLE_SYNCS_BEFORE_WARNING = 5
+
+
+def check_finite(member: Member, spec: Spec, blocks: Iterable[Array]) -> None:
+    with np.errstate(all="ignore"):
+        if not all(np.isfinite(block).all() for block in blocks):
+            raise UsageError(
+                f"{member.layout.describe(member.rank)} would push a NaN or an infinity to "
+                f"{spec.label} at step {member.worker.clock}. Nothing was sent. Check the "
+                "learning rate and the data; pull() discards a local change."
+            )
+
+
+def warn_of_idle_syncs() -> None:
+    process.warn(
+        f"the first {IDLE_SYNCS_BEFORE_WARNING} syncs found nothing changed, at {sites.caller()}. "
+        "`W = W - d` makes a plain array that is not shared: write `W -= d`."
+    )
+
+
+def warn_of_unsynced_changes(member: Member) -> None:
+    with np.errstate(all="ignore"):
+        changed = [
+            repr(replica.spec.name)
+            for replica in member.worker.replicas.values()
+            if kernels.differ(replica.value, replica.last)
+        ]
+    if changed:
+        process.warn(
+            f"{member.layout.describe(member.rank)} leaves with local changes that were never "
+            f"synced, to {wording.some(changed, 5)}. Call psvar.sync() first to share them."
+        )

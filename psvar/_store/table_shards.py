@@ -1,0 +1,134 @@
+"""One server's rows of a table, with their optimizer state."""
+
+import abc
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from psvar._store import starting_rows
+from psvar._store.dtypes import Array
+from psvar._store.key_index import KeyIndex
+from psvar._store.region import Memory
+
+if TYPE_CHECKING:
+    from psvar._store.table import StoredTable
+
+_BLOCK_BYTES = 128 << 10  # rows are updated in blocks that stay in the cache
+_FILL_BYTES = 1 << 20
+
+
+class Shard(abc.ABC):
+    """Keys are distinct in every call."""
+
+    def __init__(self, table: "StoredTable", arrays: Sequence[Array], updates: Array) -> None:
+        self._table = table
+        self._arrays = arrays
+        self._values, *self._state = arrays
+        # Each row's count of updates comes last, where there is an optimizer.
+        self._counts = self._state.pop() if table.update.optimizer else None
+        self._updates = updates  # one number: how often the table was pushed, for its schedule
+
+    @abc.abstractmethod
+    def _slots(self, keys: Array) -> Array: ...
+
+    def try_lock(self) -> bool:
+        return True
+
+    def unlock(self) -> None:  # noqa: B027
+        pass
+
+    def is_free(self) -> bool:
+        free = self.try_lock()
+        if free:
+            self.unlock()
+        return free
+
+    def read(self, keys: Array, out: Array) -> None:
+        self._table.kernels.take_rows(self._values, self._slots(keys), out)
+
+    def overwrite(self, keys: Array, rows: Array) -> None:
+        slots = self._slots(keys)
+        self._table.kernels.put_rows(self._values, slots, rows)
+        self._table.update.reset(self._state, slots)
+
+    def apply(self, keys: Array, totals: Array, divisor: float) -> None:
+        """One update of the table, even with no keys."""
+        table, slots, done = self._table, self._slots(keys), int(self._updates[0])
+        self._updates[0] = done + 1
+        step = max(_BLOCK_BYTES // (table.width * totals.itemsize), 1)
+        for start in range(0, len(slots), step):
+            block = slice(start, start + step)
+            if table.only_adds:
+                table.kernels.add_rows(self._values, slots[block], totals[block])
+            else:
+                self._update(slots[block], totals[block], divisor, done)
+
+    def _update(self, slots: Array, totals: Array, divisor: float, done: int) -> None:
+        copies = [array.take(slots, axis=0) for array in self._arrays]
+        values, *state = copies
+        counts = None
+        if self._counts is not None:
+            counts = state.pop()
+            counts += 1
+        self._table.update.apply(values, totals, divisor, state, counts, done)
+        for array, copy in zip(self._arrays, copies, strict=True):
+            self._table.kernels.put_rows(array, slots, copy)
+
+
+class FixedShard(Shard):
+    """Lies in the island's memory, under one lock."""
+
+    def __init__(
+        self,
+        table: "StoredTable",
+        arrays: Sequence[Array],
+        updates: Array,
+        memory: Memory,
+        lock: int,
+    ) -> None:
+        super().__init__(table, arrays, updates)
+        self._memory = memory
+        self._lock = lock
+
+    def try_lock(self) -> bool:
+        return self._memory.try_lock(self._lock, 1)
+
+    def unlock(self) -> None:
+        self._memory.unlock(self._lock, 1)
+
+    def fill(self, place: int) -> Iterator[None]:
+        """Writes the starting values, pausing between blocks. Claims the state's memory too."""
+        table = self._table
+        step = max(_FILL_BYTES // (table.width * table.dtype.itemsize), 1)
+        for start in range(0, len(self._values), step):
+            if start:
+                yield
+            block = slice(start, min(start + step, len(self._values)))
+            if table.spec.init[0] != "array":  # which worker 0 may be writing already
+                keys = table.rows_at(place, np.arange(block.start, block.stop, dtype=np.uint64))
+                starting_rows.fill(self._values[block], keys, table.spec.init)
+            for array in self._arrays[1:]:
+                array[block] = 0
+
+    def _slots(self, keys: Array) -> Array:
+        return (keys // np.uint64(self._table.servers)).view(np.int64)
+
+
+class OpenShard(Shard):
+    """Grows, and so lies in its server's own memory."""
+
+    def __init__(self, table: "StoredTable") -> None:
+        arrays = [np.zeros((0, width), dtype) for width, dtype in table.columns]
+        super().__init__(table, arrays, np.zeros(1, np.int64))
+        self.index = KeyIndex(table.kernels)
+
+    def _slots(self, keys: Array) -> Array:
+        slots, new = self.index.slots(keys)
+        if size := len(new) and self.index.size:
+            for array in self._arrays if size > len(self._values) else ():
+                # In place, where the allocator can: a copy would double the peak. No view of
+                # these arrays outlives a call.
+                array.resize((size + size // 8 + 16, array.shape[1]), refcheck=False)
+            starting_rows.fill(self._values[size - len(new) : size], new, self._table.spec.init)
+        return slots
