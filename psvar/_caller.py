@@ -19,6 +19,10 @@ class OneCaller:
     def is_inherited(self) -> bool:
         return os.getpid() != self._pid
 
+    @property
+    def is_taken(self) -> bool:
+        return self._lock.locked()
+
     def live_member(self) -> Member:
         if self.member is None:
             raise UsageError(

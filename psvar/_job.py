@@ -1,5 +1,6 @@
 """The job, as users call it: checks each call, and hands it to the worker."""
 
+import sys
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -50,21 +51,23 @@ class Job:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if error is None or (isinstance(error, SystemExit) and not exits.is_failure(error.code)):
+        if error is None or not exits.is_failing(error):
             self.shutdown()
             return
         if self._is_live:
-            self._forget().abandon(error)
+            self._forget().abandon(error, is_in_call=self._caller.is_taken)
         if isinstance(error, SystemExit) and (watched := exits.watched(error)) is not error:
             raise watched from None
 
     def shutdown(self) -> None:
         if not self._is_live:
             return
+        # In a `finally`, waiting for the others would hide the exception until they finish.
+        in_haste = exits.is_failing(sys.exc_info()[1])
         with self._caller as member:
-            if member.is_healthy:
+            if member.is_healthy and not in_haste:
                 _guards.warn_of_unsynced_changes(member)
-            self._forget().leave()
+            self._forget().leave(wait=not in_haste or member.layout.size == 1)
 
     def worker_id(self) -> int:
         return self._caller.live_member().worker.id

@@ -18,6 +18,7 @@ class Lifecycle:
         self._member: Member | None = None
         self._joining = threading.Lock()
         self._hooks: set[str] = set()
+        startup.guard_early()
         os.register_at_fork(after_in_child=self._forget_parent)
 
     @property
@@ -49,11 +50,10 @@ class Lifecycle:
             self._hooks.add("exit")
             exits.at_exit(self._end)
         settings = options.resolve(arguments, os.environ)
+        connection = None if use_mpi else startup.alone(settings)  # which may refuse the options
         self._make_way()
-        if not use_mpi:
-            return Member(startup.alone(settings), settings)
-        connection = startup.over_mpi(settings, comm, servers_exit)
-        if "finalize" not in self._hooks:
+        connection = connection or startup.over_mpi(settings, comm, servers_exit)
+        if use_mpi and "finalize" not in self._hooks:
             self._hooks.add("finalize")
             library.before_finalize(self._end)
         return Member(connection, settings)

@@ -39,7 +39,7 @@ class Call(NamedTuple):
         return f"{self.kind}({', '.join(details)})"
 
 
-WaitKind = Literal["step", "barrier", "declaration", "leave", "servers"]
+WaitKind = Literal["step", "barrier", "declaration", "leave", "servers", "serve"]
 
 
 class Wait(NamedTuple):
@@ -170,6 +170,14 @@ class Depart(NamedTuple):
     """Up: all workers below have left."""
 
 
+class LastCall(NamedTuple):
+    """Down, once all have left. A rank that has frozen since can still be found and named."""
+
+
+class Present(NamedTuple):
+    """Up: all ranks below have answered the last call."""
+
+
 class Finish(NamedTuple):
     """Down: the job is over."""
 
@@ -215,7 +223,7 @@ Message = (
     Declare | Declared | Filled | Ready | SetRate
     | Report | Close | Partial | Values | Folded | Closed
     | Clock | Floor | Request | Reply | RowRequest | RowReply
-    | Arrive | Release | Depart | Finish
+    | Arrive | Release | Depart | LastCall | Present | Finish
     | WatchMessage
 )  # fmt: skip
 MESSAGE_TYPES: tuple[Any, ...] = get_args(Message)

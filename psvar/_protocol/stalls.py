@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from psvar._protocol import wording
 from psvar._protocol.layout import Layout
-from psvar._protocol.messages import Status, Wait
+from psvar._protocol.messages import Status, Wait, WaitKind
 
 
 class Limits(NamedTuple):
@@ -34,7 +34,7 @@ class Survey:
         self._waits = {rank: status.wait for rank, status in self._answers.items() if status.wait}
         goals = {(wait.kind, wait.target): wait for wait in self._waits.values()}
         self._awaited = {goal: self._awaited_in(wait) for goal, wait in goals.items()}
-        self._idle = {goal: self._idle_time(ranks) for goal, ranks in self._awaited.items()}
+        self._idle = {goal: self._idle_time(goal) for goal in goals}
 
     def verdict(self, limits: Limits) -> Verdict | None:
         stuck = {
@@ -83,12 +83,20 @@ class Survey:
                 return doing not in ("barrier", "leave") and self._answers[rank].clock < wait.target
             if wait.kind == "declaration":
                 return self._layout.worker_id[rank] == wait.target
-            return wait.kind != "servers" and doing != wait.kind
+            return wait.kind in ("barrier", "leave") and doing != wait.kind
 
         return [rank for rank in self._layout.workers if rank in self._answers and is_awaited(rank)]
 
-    def _idle_time(self, awaited: list[int]) -> float:
-        """How long none of these has moved. Any silent rank may be in the way, as a server."""
+    def _idle_time(self, goal: tuple[WaitKind, int]) -> float:
+        """How long none of those awaited has moved, nor any that they wait for in turn.
+
+        Any silent rank may be in the way too, as a server.
+        """
+        goals, awaited = [goal], []
+        for reached in goals:
+            awaited += self._awaited[reached]
+            waits = (self._waits[rank] for rank in self._awaited[reached] if rank in self._waits)
+            goals += {(wait.kind, wait.target) for wait in waits}.difference(goals)
         if not awaited and not self._silent:
             awaited = list(self._answers)  # only data is on its way
         idle = min((self._answers[rank].idle for rank in awaited), default=0.0)

@@ -2,6 +2,7 @@
 
 Any rank may be the frozen one, so no rank is set aside for this. The first worker whose wait
 grows long probes all ranks, and a rank that is being probed leaves the asking to the prober.
+Dedicated servers probe too, for the case that no worker is left to wait for a silent one.
 """
 
 import math
@@ -22,6 +23,7 @@ class Watch:
         self._layout = layout
         self._rank = rank
         self._limits = limits
+        self._only_serves = rank in layout.dedicated
         # Grows with the job, so that the coordinator hears of at most 1,000 waits a second.
         self._patience = max(0.1, layout.size / 1000)
         self._interval = min(limits.warn_after, limits.timeout / 8)
@@ -34,6 +36,7 @@ class Watch:
         self._reports = 0
         self._left_behind = False
 
+        self._has_probed = False
         self._next_probe = 0.0
         self._probed_at: float | None = None  # while this rank collects answers
         self._answers: dict[int, Status] = {}
@@ -41,15 +44,17 @@ class Watch:
 
     def begin(self, wait: Wait, now: float) -> None:
         self.wait, self._since = wait, now
-        self._told, self._reports, self._left_behind = False, 0, False
+        self._told, self._reports, self._left_behind = self._only_serves, 0, False
+        self._has_probed = False
         self._next_probe = max(self._next_probe, now + self._interval + self._head_start)
 
     def end(self) -> None:
         self.wait = self._probed_at = None
 
     def status(self, now: float, clock: int, site: str, idle: float) -> Status:
-        waited = now - self._since if self.wait else 0.0
-        return Status(clock, site, idle, self.wait, waited, self._reports, self._left_behind)
+        wait = None if self._only_serves else self.wait
+        waited = now - self._since if wait else 0.0
+        return Status(clock, site, idle, wait, waited, self._reports, self._left_behind)
 
     def tick(self, now: float, own_status: Callable[[], Status]) -> list[Action]:
         if self.wait is None:
@@ -67,6 +72,8 @@ class Watch:
 
     def on_probe(self, prober: int, now: float) -> None:
         self._unanswered_since.pop(prober, None)
+        if prober in self._layout.dedicated and not self._only_serves:
+            return
         if self._probed_at is None or prober < self._rank:
             self._probed_at = None
             self._next_probe = now + self._interval + 1.5 * _ANSWER_TIME + self._head_start
@@ -84,9 +91,11 @@ class Watch:
     def _probe(self, now: float) -> list[Action]:
         self._probed_at, self._answers = now, {}
         others = [rank for rank in range(self._layout.size) if rank != self._rank]
+        # A rank that misses the first probe is most likely why this wait began.
+        since = now if self._has_probed or self._only_serves else now - self._interval
+        self._has_probed = True
         for rank in others:
-            # It may have fallen silent at any time since the last look.
-            self._unanswered_since.setdefault(rank, now - self._interval)
+            self._unanswered_since.setdefault(rank, since)
         return [(rank, Probe()) for rank in others]
 
     def _conclude(self, now: float, answers: dict[int, Status]) -> list[Action]:
@@ -95,6 +104,11 @@ class Watch:
             for rank in range(self._layout.size)
             if rank not in answers
         }
+        if self._only_serves:
+            if not silent or any(status.wait for status in answers.values()):
+                return []
+            own = answers[self._rank]
+            answers[self._rank] = own._replace(wait=self.wait, waited=max(silent.values()))
         verdict = Survey(self._layout, answers, silent).verdict(self._limits)
         if verdict is None:
             return []

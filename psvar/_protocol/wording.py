@@ -59,7 +59,7 @@ def goal(wait: Wait) -> str:
         return f"waiting for worker {wait.target} to declare {wait.subject!r}"
     if wait.kind == "leave":
         return "left, and waiting in shutdown for the others"
-    return "waiting for the servers"
+    return "serving" if wait.kind == "serve" else "waiting for the servers"
 
 
 def table(layout: Layout, lines: Mapping[int, str]) -> str:

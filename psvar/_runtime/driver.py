@@ -1,5 +1,6 @@
 """Runs a node: from the user's thread during a call, and from a service thread between calls."""
 
+import contextlib
 import os
 import threading
 import time
@@ -8,7 +9,8 @@ import traceback
 import numpy as np
 
 from psvar._errors import Error, StallError
-from psvar._runtime import exits
+from psvar._protocol.messages import Failure
+from psvar._runtime import exits, sites
 from psvar._runtime.context import POLL, Block, Operation, Result
 from psvar._runtime.node import Node
 from psvar._runtime.process import Process
@@ -54,7 +56,8 @@ class Driver:
         node = self._node
         self._process.thread = threading.get_ident()
         if self.broken:
-            self._raise_failure()
+            if self._node.monitor.stalled:
+                self._raise_failure()
             raise Error("an earlier psvar call was interrupted, so this job cannot go on.")
         with self._turn, np.errstate(all="ignore"):
             try:
@@ -72,12 +75,29 @@ class Driver:
                 return result
             except BaseException as error:
                 if isinstance(error, StallError) or not isinstance(error, Error):
-                    self.broken = self._stopping = True
+                    self.give_up()
+                    with contextlib.suppress(Exception):
+                        self.blame(error)
                 raise
+
+    def give_up(self) -> None:
+        self.broken = self._stopping = True
+
+    def blame(self, error: BaseException) -> None:
+        """Fails the job for an exception on this rank, unless it has failed already."""
+        node = self._node
+        if node.monitor.failure is None and not node.meetings.finished:
+            text = (
+                f"{node.context.layout.describe(self._rank)} left the job with "
+                f"{type(error).__name__} at {sites.of_error(error)}: {error}"
+            )
+            node.monitor.fail_job(Failure("Error", text, self._rank))
 
     def close(self) -> None:
         """Once the job has finished: waits until no message is in flight."""
-        self.stop()
+        self._stopping = True
+        if self._thread:
+            self._thread.join()
         options, began, reports = self._node.context.options, time.monotonic(), 0
         while not self._try_close():
             waited = time.monotonic() - began
@@ -89,11 +109,6 @@ class Driver:
                 reports += 1
                 self._process.warn(f"{self._node.context.layout.describe(self._rank)}: {trouble}.")
             pause(waited)
-
-    def stop(self) -> None:
-        self._stopping = True
-        if self._thread:
-            self._thread.join()
 
     @property
     def _rank(self) -> int:
@@ -126,7 +141,7 @@ class Driver:
                 self._raise_failure()
                 now = time.monotonic()
                 if now >= tick_at:
-                    if not watched and self._thread:
+                    if not watched:
                         watched = True
                         node.monitor.begin_wait(block, self._process.now() - (now - began))
                     node.tick()

@@ -10,6 +10,7 @@ import socket
 import stat
 import sys
 import termios
+import threading
 import time
 from collections.abc import Callable
 from types import TracebackType
@@ -32,23 +33,36 @@ class _Guard:
     pid: int | None = None
     rank = 0
     who = ""
+    is_rank = False  # for certain, and not just a process that has inherited a launcher's variables
     previous_hook: Any = None
+    previous_thread_hook: Any = None
+    calling_thread: Callable[[], int] = int
 
 
-def guard(rank: int, who: str | None = None) -> None:
+def guard(rank: int, who: str | None = None, *, is_rank: bool = True) -> None:
     """From now on, an uncaught exception or a non-zero exit here aborts all ranks."""
     _Guard.rank, _Guard.who = rank, who or f"rank {rank} on {socket.gethostname()}"
+    _Guard.is_rank = _Guard.is_rank or is_rank
     if _Guard.pid is not None:
         return
     _Guard.pid = os.getpid()
     _Guard.previous_hook, sys.excepthook = sys.excepthook, _on_uncaught
+    _Guard.previous_thread_hook, threading.excepthook = threading.excepthook, _on_thread_failure
     for module, name in ((sys, "exit"), (builtins, "exit"), (builtins, "quit")):
         if hasattr(module, name):
             setattr(module, name, _exit)
+    # Where Python allows it, before it waits for the user's threads to end.
+    with contextlib.suppress(RuntimeError):
+        getattr(threading, "_register_atexit", atexit.register)(_check_other_hook)
+
+
+def follow(calling_thread: Callable[[], int]) -> None:
+    """The failure of the thread that calls psvar counts as the rank's."""
+    _Guard.calling_thread = calling_thread
 
 
 def is_guarded() -> bool:
-    return _Guard.pid == os.getpid()
+    return _Guard.pid == os.getpid() and (_Guard.is_rank or library.running() is not None)
 
 
 def at_exit(callback: Callable[[], None]) -> None:
@@ -58,8 +72,6 @@ def at_exit(callback: Callable[[], None]) -> None:
     def finish() -> None:
         if os.getpid() != pid:
             return
-        if is_guarded() and sys.excepthook is not _on_uncaught and hasattr(sys, "last_value"):
-            abort(1, f"psvar: {_Guard.who} failed. Ending the job.")  # another hook has shown it
         try:
             callback()
         except BaseException as error:
@@ -69,6 +81,20 @@ def at_exit(callback: Callable[[], None]) -> None:
         library.finalize()
 
     atexit.register(finish)
+
+
+def _check_other_hook() -> None:
+    """A hook that has replaced psvar's may have shown an exception."""
+    if is_guarded() and sys.excepthook is not _on_uncaught and hasattr(sys, "last_value"):
+        abort(1, f"psvar: {_Guard.who} failed. Ending the job.")
+
+
+def _on_thread_failure(failure: threading.ExceptHookArgs) -> None:
+    error = failure.exc_value
+    is_caller = threading.get_ident() == _Guard.calling_thread()
+    if is_caller and is_guarded() and error and not isinstance(error, SystemExit):
+        _on_uncaught(type(error), error, error.__traceback__)
+    _Guard.previous_thread_hook(failure)
 
 
 class WatchedExit(SystemExit):
@@ -96,6 +122,10 @@ class WatchedExit(SystemExit):
 
 def is_failure(code: object) -> bool:
     return code is not None and not (isinstance(code, int) and code == 0)
+
+
+def is_failing(error: BaseException | None) -> bool:
+    return error is not None and (not isinstance(error, SystemExit) or is_failure(error.code))
 
 
 def watched(error: SystemExit) -> SystemExit:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from psvar._protocol.gather import Gather
-from psvar._protocol.messages import Arrive, Call, Depart, Finish, Release
+from psvar._protocol.messages import Arrive, Call, Depart, Finish, LastCall, Present, Release
 from psvar._runtime import payloads
 from psvar._runtime.clocks import Clocks
 from psvar._runtime.context import Context
@@ -26,6 +26,7 @@ class Meetings:
         self._context = context
         self._clocks = clocks
         self._failed = False
+        self._absent = 1 + len(context.children)
         self._arrivals: Gather[tuple[Call, int, Payload]] = Gather(context.layout, context.rank)
         self._departures: Gather[None] = Gather(context.layout, context.rank)
         context.handle(
@@ -33,6 +34,8 @@ class Meetings:
                 Arrive: self._on_arrive,
                 Release: self._on_release,
                 Depart: self._on_depart,
+                LastCall: self._on_last_call,
+                Present: self._on_present,
                 Finish: self._on_finish,
             }
         )
@@ -62,7 +65,7 @@ class Meetings:
         if (may_pass or self._failed) and self._departures.complete:
             self._departures.take()
             if parent is None:
-                self._on_finish(self._context.rank, Finish(), ())
+                self._on_last_call(self._context.rank, LastCall(), ())
             else:
                 self._context.send(parent, Depart())
 
@@ -98,6 +101,19 @@ class Meetings:
     def _on_depart(self, speaker: int, _message: Depart, _: object) -> None:
         self._departures.add(speaker, None)
         self.pass_on()
+
+    def _on_last_call(self, _parent: int, message: LastCall, _: object) -> None:
+        self._context.send_down(message)
+        self._on_present(self._context.rank, Present(), ())
+
+    def _on_present(self, speaker: int, message: Present, _: object) -> None:
+        self._absent -= 1
+        if self._absent:
+            return
+        if self._context.parent is None:
+            self._on_finish(speaker, Finish(), ())
+        else:
+            self._context.send(self._context.parent, message)
 
     def _on_finish(self, _parent: int, message: Finish, _: object) -> None:
         self._context.send_down(message)

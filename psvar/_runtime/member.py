@@ -8,8 +8,7 @@ import time
 from typing import Any
 
 from psvar._errors import Error
-from psvar._protocol.messages import Failure
-from psvar._runtime import sites
+from psvar._runtime import exits
 from psvar._runtime.context import Block, Context, Operation
 from psvar._runtime.driver import Driver
 from psvar._runtime.headroom import Headroom
@@ -43,6 +42,7 @@ class Member:
         self._is_over = False
 
         process = Process()
+        exits.follow(lambda: process.thread)
         context = Context(self.rank, self.layout, options, connection.transport, connection.memory)
         self.catalog = context.catalog
         self._node = Node(context, connection.transport, process)
@@ -85,19 +85,22 @@ class Member:
             "shard_bytes": list(self._node.context.directory.load.values()),
         }
 
-    def leave(self) -> None:
-        """Serves this rank's shards until all workers have left."""
+    def leave(self, wait: bool = True) -> None:
+        """Serves this rank's shards until all workers have left: here, or in the background."""
         if self.is_worker and switch(os.environ, "PSVAR_PRINT_STATS"):
             sys.stdout.write(f"[psvar stats] {json.dumps(self.stats())}\n")
             sys.stdout.flush()
         self._driver.leaving = True
         if self.is_worker and not self._driver.broken:
-            self.run(self.worker.leave())
-        self.finish()
+            self.run(self.worker.leave() if wait else self.worker.depart())
+        if wait:
+            self.finish()
 
-    def abandon(self, error: BaseException) -> None:
+    def abandon(self, error: BaseException, is_in_call: bool) -> None:
         """Leaves because of an exception. It must reach the user now, so nothing waits here."""
         self._driver.leaving = True
+        if is_in_call:  # another thread has the node
+            self._driver.give_up()
         if not self._driver.broken:
             with contextlib.suppress(Error):
                 self.run(self._fail_and_depart(error))
@@ -108,7 +111,6 @@ class Member:
             return
         self._is_over = True
         if self._driver.broken:
-            self._driver.stop()
             return
         self.run(self._await_end())
         self._driver.close()
@@ -119,14 +121,9 @@ class Member:
             self.worker.replicas.clear()
 
     def _await_end(self) -> Operation[None]:
-        yield Block(lambda: self._node.meetings.finished, "leave")
+        yield Block(lambda: self._node.meetings.finished, "leave" if self.is_worker else "serve")
 
     def _fail_and_depart(self, error: BaseException) -> Operation[None]:
-        if self._node.monitor.failure is None:
-            text = (
-                f"{self.layout.describe(self.rank)} left the job with {type(error).__name__} "
-                f"at {sites.of_error(error)}: {error}"
-            )
-            self._node.monitor.fail_job(Failure("Error", text, self.rank))
+        self._driver.blame(error)
         self._node.meetings.depart()
         yield None

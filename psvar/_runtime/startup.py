@@ -37,23 +37,34 @@ class Connection:
     servers_exit: bool = False  # whether a dedicated server's process ends with the job
 
 
+def _is_child() -> bool:
+    return os.environ.get(_RANK_PID, str(os.getpid())) != str(os.getpid())
+
+
+def guard_early() -> None:
+    """At import: a rank may fail before `init`, and `sys.exit(main())` looks `exit` up early."""
+    launch = launcher.detect(os.environ)
+    if launch and launch.size != 1 and not _is_child():
+        exits.guard(launch.rank, is_rank=False)
+
+
 def wants_mpi(comm: object) -> bool:
     """Also arms the hooks that end the job on a failure, which may be that of `init` itself."""
     forced = switch(os.environ, "PSVAR_MPI")
-    launch, mpi = launcher.detect(os.environ), library.running()
-    is_child = os.environ.get(_RANK_PID, str(os.getpid())) != str(os.getpid())
-    if comm is None and (forced is False or is_child):
+    launch = launcher.detect(os.environ)
+    if comm is None and (forced is False or _is_child()):
         return False
     if launch and launch.size != 1:
         os.environ[_RANK_PID] = str(os.getpid())
         exits.guard(launch.rank)
         return True
-    return comm is not None or mpi is not None or bool(forced)
+    return comm is not None or library.running() is not None or bool(forced)
 
 
 def alone(options: Options) -> Connection:
     host = socket.gethostname()
-    layout = Layout([host], [False], options.servers)
+    # A spawned child runs its parent's script, with options that were meant for the parent's job.
+    layout = Layout([host], [False], None if _is_child() else options.servers)
     return Connection(0, layout, Transport(), PrivateMemory(), {host: headroom.available()})
 
 

@@ -118,6 +118,10 @@ class Worker(abc.ABC):
         yield Block(lambda: declarations.rate_changes > before)
 
     def leave(self) -> Operation[None]:
+        yield from self.depart()
+        yield Block(lambda: self._node.meetings.finished, "leave")
+
+    def depart(self) -> Operation[None]:
         monitor, meetings = self._node.monitor, self._node.meetings
         if monitor.failure is None:
             yield from self._rows.send_held(1.0, self.clock)
@@ -125,7 +129,6 @@ class Worker(abc.ABC):
         if monitor.failure is None:
             self._park()
         meetings.depart()
-        yield Block(lambda: meetings.finished, "leave")
 
     def _before_waiting(self) -> None:  # noqa: B027
         """The worker is about to wait in a barrier, while the others' steps may go on."""

@@ -7,7 +7,7 @@ def test_child_processes_work_and_neither_join_nor_end_the_job(script):
             return x * x
 
         def join():
-            with psvar.init():
+            with psvar.init(servers=1):
                 return psvar.num_workers()
 
         def sync():

@@ -36,6 +36,41 @@ def test_failure_ends_the_job(script, failure, start):
     assert not outcome.survivors
 
 
+OTHER_WAYS_TO_FAIL = {
+    "finally": "psvar.init()\n        try: train()\n        finally: psvar.shutdown()",
+    "main": "sys.exit((psvar.init(), train())[1])",
+    "thread": "import threading; psvar.init(); threading.Thread(target=train).start()",
+    "before init": "from mpi4py import MPI; MPI.COMM_WORLD.rank and 1 / 0; psvar.init()",
+}
+
+
+@pytest.mark.parametrize("start", OTHER_WAYS_TO_FAIL)
+def test_failure_is_not_hidden_by_the_shape_of_the_script(script, start):
+    failure, cause = ("return 3", "status 3") if start == "main" else ("1 / 0", "ZeroDivisionError")
+    outcome = script(TRAINING.format(failure=failure, start=OTHER_WAYS_TO_FAIL[start])).run(2)
+    assert outcome.status != 0
+    assert outcome.stderr.count(cause) == 1
+
+
+def test_interrupt_that_is_caught_is_told_to_the_other_workers(script):
+    program = script(
+        """
+        psvar.init()
+        if psvar.worker_id() == 1:
+            while True:
+                psvar.step()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        try:
+            psvar.barrier()
+        except KeyboardInterrupt:
+            psvar.shutdown()
+            time.sleep(1000)
+        """
+    )
+    assert "left the job with KeyboardInterrupt" in program.run(2).stderr
+
+
 def test_killed_rank_ends_the_job(script):
     kill = "os.kill(os.getpid(), signal.SIGKILL)"
     outcome = script(TRAINING.format(failure=kill, start=STARTS["with"])).run(3)
@@ -119,6 +154,7 @@ def test_exception_that_is_caught_outside_the_job_reaches_the_other_workers(scri
 
 
 def test_failure_ends_the_job_when_the_user_has_replaced_the_hook(script):
-    hook = "sys.excepthook = sys.__excepthook__; raise ValueError"
+    thread = "import threading; threading.Thread(target=time.sleep, args=[1000]).start()"
+    hook = f"{thread}; sys.excepthook = sys.__excepthook__; raise ValueError"
     outcome = script(TRAINING.format(failure=hook, start=STARTS["plain"])).run(2)
     assert outcome.status == 1

@@ -116,6 +116,26 @@ def test_frozen_rank_stalls_the_job(script, mode, frozen):
     assert not outcome.survivors
 
 
+@pytest.mark.parametrize("setting", [{}, {"PSVAR_SERVERS": 1}])
+def test_frozen_rank_is_named_after_it_has_left_or_when_only_a_server_remains(script, setting):
+    program = script(
+        """
+        from mpi4py import MPI
+        psvar.init(timeout=2)
+        if psvar.worker_id() == 0:
+            psvar.num_workers() > 1 and psvar.worker_comm().send(os.getpid(), 1)
+            psvar.num_workers() > 1 or os.kill(os.getpid(), signal.SIGSTOP)
+        else:
+            first = psvar.worker_comm().recv()
+            psvar.step()  # returns once worker 0 has left
+            os.kill(first, signal.SIGSTOP)
+        """
+    )
+    outcome = program.run(2, env=setting)
+    assert outcome.status != 0
+    assert re.search(r"StallError.*\n.*\n  worker 0 on \S+: does not answer", outcome.stderr)
+
+
 def test_worker_stuck_in_its_own_code_stalls_the_job_even_if_the_error_is_caught(script):
     program = script(
         """

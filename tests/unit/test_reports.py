@@ -61,6 +61,13 @@ def test_long_wait_for_workers_that_make_progress_is_no_stall():
     assert Survey(LAYOUT, answers, {5: 1800}).verdict(LIMITS).stalled
 
 
+def test_progress_counts_through_a_chain_of_waits():
+    layout = Layout(["node"] * 3, [True] * 3, None)
+    answers = {rank: waiting(Wait("declaration", rank + 1, "W", 0, ""), 2000) for rank in (0, 1)}
+    assert Survey(layout, answers | {2: running("", 0.1)}, {}).verdict(LIMITS) is None
+    assert Survey(layout, answers | {2: running("", 2000)}, {}).verdict(LIMITS).stalled
+
+
 def test_a_thousand_waiters_leave_the_probing_to_one():
     watches = [Watch(LAYOUT, rank, LIMITS) for rank in range(1000)]
     for watch in watches:
