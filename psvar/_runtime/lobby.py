@@ -37,9 +37,7 @@ def _launched_processes() -> dict[int, _Neighbour]:
         with contextlib.suppress(OSError, ValueError):
             if folder.stat().st_uid != os.getuid():
                 continue
-            entries = (folder / "environ").read_bytes().decode(errors="replace").split("\0")
-            launch = launcher.detect(dict(entry.partition("=")[::2] for entry in entries))
-            if launch:
+            if launch := launcher.detect_in(int(folder.name)):
                 parent = int((folder / "stat").read_text().rpartition(")")[2].split()[1])
                 found[int(folder.name)] = _Neighbour(parent, launch.rank)
     return found

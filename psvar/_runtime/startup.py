@@ -1,5 +1,6 @@
 """Finds the other ranks, checks that all mean the same job, and sets up the data paths."""
 
+import contextlib
 import math
 import os
 import socket
@@ -45,7 +46,11 @@ def guard_early() -> None:
     """At import: a rank may fail before `init`, and `sys.exit(main())` looks `exit` up early."""
     launch = launcher.detect(os.environ)
     if launch and launch.size != 1 and not _is_child():
-        exits.guard(launch.rank, is_rank=False)
+        is_rank = False
+        with contextlib.suppress(OSError, UsageError):
+            is_on = switch(os.environ, "PSVAR_MPI") is not False
+            is_rank = is_on and launcher.detect_in(os.getppid()) is None
+        exits.guard(launch.rank, is_rank=is_rank)
 
 
 def wants_mpi(comm: object) -> bool:

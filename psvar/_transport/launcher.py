@@ -1,6 +1,7 @@
-"""Recognises the launcher that started this process, from its environment alone."""
+"""Recognises the launcher that started this process, from the environment."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -32,3 +33,9 @@ def detect(environ: Mapping[str, str]) -> Launch | None:
                 launcher = "Slurm"
             return Launch(launcher, int(environ[rank]), int(environ[size]) if size else None)
     return None
+
+
+def detect_in(pid: int) -> Launch | None:
+    """For another process of this host. Raises OSError if its environment cannot be read."""
+    entries = Path(f"/proc/{pid}/environ").read_bytes().decode(errors="replace").split("\0")
+    return detect(dict(entry.partition("=")[::2] for entry in entries))

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import stat
 import sys
 import threading
 from collections.abc import Callable
@@ -123,5 +124,8 @@ def abort(status: int) -> NoReturn:
     try:
         if (mpi := running()) and mpi.COMM_WORLD.size > 1:
             mpi.COMM_WORLD.Abort(status)
+        elif "PMI_FD" in os.environ and stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode):
+            # MPICH's launcher lets the other ranks wait for one that exits before MPI has started.
+            os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={status}\n".encode())
     finally:
         os._exit(status)

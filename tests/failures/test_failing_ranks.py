@@ -40,6 +40,7 @@ OTHER_WAYS_TO_FAIL = {
     "finally": "psvar.init()\n        try: train()\n        finally: psvar.shutdown()",
     "main": "sys.exit((psvar.init(), train())[1])",
     "thread": "import threading; psvar.init(); threading.Thread(target=train).start()",
+    "before MPI": "1 / int(os.getenv('PMI_RANK') or os.environ['PMIX_RANK']); psvar.init()",
     "before init": "from mpi4py import MPI; MPI.COMM_WORLD.rank and 1 / 0; psvar.init()",
 }
 
