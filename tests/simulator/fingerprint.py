@@ -21,11 +21,12 @@ from simulator.memory import Island
 from simulator.network import Network
 from simulator.oracle import Oracle
 from simulator.rank import Surroundings
+from simulator.table_ledger import TableLedger
 
 _PLAIN = {type(None), bool, int, float, str, bytes}
 # These never change, or are no part of a rank.
 _LEFT_OUT = {Layout, Options, Oracle, SyncLedger, LooseLedger, Network, Island, Surroundings}
-_LEFT_OUT.add(type(functools.lru_cache(int)))
+_LEFT_OUT |= {TableLedger, types.ModuleType, type(functools.lru_cache(int))}
 
 
 def fingerprint(world, numbers):
@@ -49,7 +50,7 @@ class _Walker:
             words.append(thing)
         elif kind in _LEFT_OUT:
             pass
-        elif kind is types.MethodType:
+        elif kind in (types.MethodType, types.BuiltinMethodType):
             words.append(thing.__name__)
             self.add(thing.__self__)
         elif isinstance(thing, tuple):
@@ -88,7 +89,7 @@ def _parts(thing):
             return [thing.__qualname__, frame.f_lasti, dict(frame.f_locals), thing.gi_yieldfrom]
         case types.FunctionType():
             return [thing.__qualname__, *(cell.cell_contents for cell in thing.__closure__ or ())]
-        case type() | range():
+        case type() | range() | slice():
             return [repr(thing)]
         case functools.partial():
             return [thing.func, thing.args, thing.keywords]

@@ -3,11 +3,14 @@
 import math
 
 from psvar._protocol.placement import Sizes
+from simulator.model import room_for
 from simulator.scenario import Op, Scenario, Variable, make_layout
 
 # So small that a few numbers fill the tree, span servers and overflow the window of parcels.
 _SIZES = [Sizes(16, 16, 16), Sizes(16, 32, 64), Sizes(32, 16, 0), Sizes(64, 64, 256)]
 _LENGTHS = [0, 1, 1, 1, 2, 2, 2, 3, 3, 5, 8, 21]
+_TYPO = Variable(2)
+_TABLE_NAMES = "STUV"
 
 
 def generate(rng):
@@ -15,7 +18,8 @@ def generate(rng):
     sharing = tuple(rng.random() < 0.7 for _ in hosts)
     workers = len(make_layout(hosts, sharing, servers).workers)
     mode = rng.choice(["sync", "sync", "stale", "async"])
-    programs = _Author(rng, workers, has_weights=mode == "sync").write()
+    author = _Author(rng, workers, has_weights=mode == "sync")
+    programs = author.write()
     while rng.random() < 0.25:
         rng.choice(_MISTAKES)(rng, programs)
     names = dict.fromkeys(name for program in programs for op in program for name in op.names)
@@ -26,7 +30,10 @@ def generate(rng):
         mode,
         rng.randrange(3) if mode == "stale" else None,
         rng.choice(_SIZES),
-        {name: _variable(rng, name, programs, mode) for name in names},
+        {
+            name: _with_dtype(rng, name, author.variables.get(name, _TYPO), programs, mode)
+            for name in names
+        },
         tuple((*program, Op("leave")) for program in programs),
         catches_errors=rng.random() < 0.5,
     )
@@ -42,13 +49,14 @@ def _hosts_and_servers(rng):
     return tuple(hosts), rng.choice(choices + ["per-node"] * (len(hosts) < sum(hosts)))
 
 
-def _variable(rng, name, programs, mode):
-    size, dtypes = rng.choice(_LENGTHS), ["float64", "int64"]
+def _with_dtype(rng, name, variable, programs, mode):
+    dtypes = ["float64", "int64"]
     # Outside sync mode a value has a digit for each worker, and all must fit the mantissa.
-    digits = [sum(op.amount for op in program if name in op.names) + 3 for program in programs]
-    if mode == "sync" or 8 * (size + 1) * len(programs) * math.prod(digits) < 2**24:
+    digits = math.prod(room_for(program, name) for program in programs)
+    if mode == "sync" or 8 * (variable.size + variable.rows + 1) * len(programs) * digits < 2**24:
         dtypes += ["float32", "float32", "int32"]
-    return Variable(size, rng.choice(dtypes), rng.choice(["sum", "mean"]))
+    dtype = rng.choice([dtype for dtype in dtypes if "float" in dtype or not variable.rule])
+    return variable._replace(dtype=dtype, reduce=rng.choice(["sum", "mean"]))
 
 
 class _Author:
@@ -60,6 +68,9 @@ class _Author:
         self._programs = [[] for _ in range(workers)]
         self._known = [[] for _ in range(workers)]
         self._roots = {}
+        self._prefetched = [[] for _ in range(workers)]
+        self._table_share = rng.choice([0, 0, 0.5, 1])
+        self.variables = {}
 
     def write(self):
         # Many short schedules find more than a few long ones, and are easier to read.
@@ -77,11 +88,21 @@ class _Author:
         for step in range(max(lengths)):
             active = [worker for worker, length in enumerate(lengths) if length > step]
             while not self._roots or (len(self._roots) < 4 and rng.random() < 0.25):
-                name = "ABCD"[len(self._roots)]
-                self._roots[name] = rng.choice(active)
-                self._declare(self._roots[name], name)
+                self._invent(active)
             for worker in active:
                 self._step(worker, may_stay_open=step == lengths[worker] - 1)
+
+    def _invent(self, active):
+        rng, number = self._rng, len(self._roots)
+        rule = rng.choice(["", "", "", "constant", "schedule"])
+        if 0 in active and rng.random() < self._table_share:  # a table's root is worker 0
+            name, root, kind = _TABLE_NAMES[number], 0, rng.choice(["fixed", "array", "open"])
+            variable = Variable(rng.randint(1, 2), rule=rule, table=kind, rows=rng.randint(1, 5))
+        else:
+            name, root = "ABCD"[number], rng.choice(active)
+            variable = Variable(rng.choice(_LENGTHS), rule=rule)
+        self.variables[name], self._roots[name] = variable, root
+        self._declare(root, name)
 
     def _declare(self, worker, name):
         if name not in self._known[worker]:
@@ -93,36 +114,70 @@ class _Author:
         names = self._some(list(self._roots))
         for name in names:
             self._declare(worker, name)
-        if rng.random() < 0.15:
-            program.append(Op("pull", (rng.choice(names),)))
-        program += [Op("change", (name,), rng.randint(1, 2)) for name in self._some(names)]
-        pushed = rng.choices(names, k=rng.choice([0, 0, 1, 2]))
-        program += [Op("push", (name,), rng.randint(1, 2)) for name in pushed]
+        dense = self._dense(names)
+        if rng.random() < (0.15 if len(dense) == len(names) else 0.4):
+            self._read(worker, rng.choice(names))
+        program += [Op("change", (name,), rng.randint(1, 2)) for name in self._some(dense)]
+        pushed = rng.choices(names, k=rng.choice([0, 0, 1, 2] if dense else [1, 1, 2, 3, 5]))
+        program += [Op("push", (n,), rng.randint(1, 2), rows=self._rows(n)) for n in pushed]
+        self._collect(worker)
         if may_stay_open and rng.random() < 0.3:
             return
         if pushed and rng.random() < 0.4:
-            program.append(Op("pull", (pushed[0],)))
+            self._read(worker, pushed[0])
         else:
-            synced = self._some(names) if rng.random() < 0.85 else ()
+            synced = self._some(dense) if rng.random() < 0.85 else ()
             program.append(Op("sync", synced, weight=rng.choice(self._weights)))
+            for name in names:
+                if name not in dense and rng.random() < 0.6:
+                    self._read(worker, name)
+        self._collect(worker)
+
+    def _read(self, worker, name):
+        kinds = ["pull", "prefetch"] if self.variables[name].table else ["pull"]
+        kind = self._rng.choice(kinds + ["keys", "len"] * (self.variables[name].table == "open"))
+        rows = self._rows(name) if kind in kinds else ()
+        self._programs[worker].append(Op(kind, (name,), rows=rows))
+        if kind == "prefetch":
+            self._prefetched[worker].append(name)
+
+    def _collect(self, worker):
+        """Some results are asked for at once, some steps later, and some never."""
+        while self._prefetched[worker] and self._rng.random() < 0.6:
+            self._programs[worker].append(Op("result", (self._prefetched[worker].pop(0),)))
 
     def _meet(self):
         rng = self._rng
-        kind = rng.choice(["barrier", "sync", "sync", "allreduce", "broadcast", "assign"])
+        with_rate = [name for name, variable in self.variables.items() if variable.rule]
+        kinds = ["barrier", "sync", "sync", "allreduce", "broadcast", "assign", "assign"]
+        kind = rng.choice(kinds + ["set_rate"] * 7 * bool(with_rate))
         root = rng.randrange(len(self._programs)) if kind in ("broadcast", "assign") else 0
-        name = rng.choice(list(self._roots))
+        op = Op("barrier" if kind == "sync" else kind, root=root)
+        if kind == "assign":
+            name = rng.choice(list(self._roots))
+            op = op._replace(names=(name,), rows=self._rows(name))
+        elif kind == "set_rate":
+            op = op._replace(names=self._some(with_rate), amount=rng.choice([64, 256, 1024]))
         for worker, program in enumerate(self._programs):
-            if kind == "assign":
+            for name in op.names:
                 self._declare(worker, name)
-                program.append(Op("assign", (name,), root=root))
-            elif kind == "sync" and self._known[worker]:
-                names, weight = self._some(self._known[worker]), rng.choice(self._weights)
-                program.append(Op("sync", names, weight=weight, barrier=True))
+            if kind == "sync" and self._known[worker]:
+                names = self._some(self._dense(self._known[worker]))
+                program.append(Op("sync", names, weight=rng.choice(self._weights), barrier=True))
             else:
-                program.append(Op("barrier" if kind == "sync" else kind, root=root))
+                program.append(op)
+
+    def _dense(self, names):
+        return [name for name in names if not self.variables[name].table]
+
+    def _rows(self, name):
+        rows = range(self.variables[name].rows)
+        if self._rng.random() < 0.3:
+            return tuple(rows)
+        return tuple(self._rng.choices(rows, k=self._rng.randint(0, 4))) if rows else ()
 
     def _some(self, names):
-        return tuple(self._rng.sample(names, self._rng.randint(1, len(names))))
+        return tuple(self._rng.sample(names, self._rng.randint(1, len(names)))) if names else ()
 
 
 # A mistake need not be fatal. The model says what must come of it.
@@ -172,7 +227,8 @@ def _late_declaration(rng, programs):
 def _different_declaration(rng, programs):
     if found := _declarations(programs):
         program, place = rng.choice(found)
-        change = rng.choice([{"extra_size": 1}, {"root": rng.randrange(len(programs))}])
+        root = 0 if program[place].names[0] in _TABLE_NAMES else rng.randrange(len(programs))
+        change = rng.choice([{"extra_size": 1}, {"root": root}])
         program[place] = program[place]._replace(**change)
 
 

@@ -14,9 +14,10 @@ from simulator.model import GONE, PARKED, START
 from simulator.violation import Violation
 
 
-def make_ledger(scenario, model, name):
+def make_ledger(scenario, model, name, row_name=None, factors=None):
     kind = SyncLedger if scenario.mode == "sync" else LooseLedger
-    return kind(model, name, scenario.variables[name])
+    variable = scenario.variables[name]
+    return kind(model, row_name or name, variable, list(factors or range(1, variable.size + 2)))
 
 
 class _Ledger:
@@ -33,10 +34,10 @@ class _Ledger:
 class SyncLedger(_Ledger):
     """Knows the value after every step. Floats are inexact, so that a sum's order shows."""
 
-    def __init__(self, model, name, variable):
+    def __init__(self, model, name, variable, factors):
         self._is_integer = variable.dtype.startswith("int")
         unit = 1 if self._is_integer else math.pi / 7
-        super().__init__(name, variable, [unit * (i + 1) for i in range(variable.size + 1)])
+        super().__init__(name, variable, [unit * factor for factor in factors])
         self._model = model
         self._bits = {}
         # Where all workers must be for a level to exist, the level, and whether a round made it.
@@ -86,6 +87,9 @@ class SyncLedger(_Ledger):
 
     def check_final(self, first, values):
         self._check_at(GONE, first, values)
+        for index, value in enumerate(values, first):
+            if self._bits.setdefault((GONE, index), value) != value:
+                raise Violation(f"the bits of {self.name} at the end differ between two runs")
 
     def _effect(self, pushes):
         deltas = [self.delta_level(push.worker, push.amount) for push in pushes]
@@ -118,8 +122,8 @@ class LooseLedger(_Ledger):
     assigns, which set the value to one that holds all earlier pushes.
     """
 
-    def __init__(self, model, name, variable):
-        super().__init__(name, variable, list(range(1, variable.size + 2)))
+    def __init__(self, model, name, variable, factors):
+        super().__init__(name, variable, factors)
         self._model = model
         self._assigns = sorted(model.assigns[name])
         self._pushes = [[] for _ in model.programs]
@@ -129,9 +133,10 @@ class LooseLedger(_Ledger):
             list(itertools.accumulate((push.amount for push in pushes), initial=0))
             for pushes in self._pushes
         ]
+        # A table's rows share their units, as they may all start from one number.
         self._units = [1]
-        for totals in self._totals:
-            self._units.append(self._units[-1] * (totals[-1] + 3))  # room for a repeated push
+        for room in model.room(name.partition("[")[0]):
+            self._units.append(self._units[-1] * room)
         self._decoded = {}
 
     def delta_level(self, worker, amount):
@@ -143,16 +148,17 @@ class LooseLedger(_Ledger):
         return sum(digit * unit for digit, unit in zip(digits, self._units, strict=True))
 
     def check_read(self, worker, begun, values):
-        phase, clock = self._model.lines[worker][begun[worker] - 1].reads_at
-        least = self._digits_before((phase, max(clock - self._model.lag, 0)))
+        least = self._digits_before(self._model.visible_before(worker, begun))
         most = self._digits_begun(begun)
         least[worker] = most[worker]
-        for level in {value / (index + 1) for index, value in enumerate(values.tolist())}:
-            self._check_within(least, self._digits(level), most, f"a pull at {phase, clock}")
+        position = self._model.lines[worker][begun[worker] - 1].reads_at
+        for level in self._levels(0, values.tolist()):
+            self._check_within(least, self._digits(level), most, f"a pull at {position}")
 
     def check_write(self, begun, changes):
         most = self._digits_begun(begun)
-        for old, new in {(old / (index + 1), new / (index + 1)) for index, old, new in changes}:
+        factors = self._factors
+        for old, new in {(old / factors[i], new / factors[i]) for i, old, new in changes}:
             before, after = self._digits(old), self._digits(new)
             self._check_within(before, after, most, "a write")
             if before[-1] != after[-1] and before[:-1] != after[:-1]:
@@ -161,8 +167,11 @@ class LooseLedger(_Ledger):
 
     def check_final(self, first, values):
         everything = self._digits_before(GONE)
-        for level in {value / (index + 1) for index, value in enumerate(values, first)}:
+        for level in self._levels(first, values):
             self._check_within(everything, self._digits(level), everything, "the job's end")
+
+    def _levels(self, first, values):
+        return {value / self._factors[index] for index, value in enumerate(values, first)}
 
     def _digits_before(self, position):
         pushed = [sum(p.amount for p in pushes if p.step < position) for pushes in self._pushes]

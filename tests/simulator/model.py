@@ -11,6 +11,7 @@ from typing import NamedTuple
 START = (0, 0)
 PARKED = math.inf
 GONE = (math.inf, PARKED)
+_PULLS = ("pull", "prefetch", "keys", "len")
 
 
 class Push(NamedTuple):
@@ -18,6 +19,7 @@ class Push(NamedTuple):
     index: int  # of the op that makes it
     step: tuple
     amount: int
+    rows: tuple = ()
 
 
 class Line(NamedTuple):
@@ -28,11 +30,21 @@ class Line(NamedTuple):
     reads_at: tuple
 
 
+def room_for(program, name):
+    """More than a program adds to any one element, even if a push is applied twice."""
+    ops = [op for op in program if op.kind in ("change", "push") and name in op.names]
+    return 3 + sum(op.amount * max(map(op.rows.count, op.rows), default=1) for op in ops)
+
+
 class Model:
     def __init__(self, scenario):
         self.programs = scenario.programs
+        self.variables = scenario.variables
+        self.in_rounds = scenario.mode == "sync"
         self.lag = {"sync": 0, "stale": scenario.staleness, "async": math.inf}[scenario.mode]
-        self.pushes = defaultdict(list)  # by name
+        self.pushes = defaultdict(list)  # by name; a table's row is named like T[0]
+        self.visits = defaultdict(list)  # by table: its pulls and assigns, as pushes of amount 0
+        self.rates = defaultdict(set)  # by name: (the phase that ends with a set_rate, the rate)
         self.weights = {}  # by worker and step
         self.assigns = defaultdict(set)  # by name: the phases that end with one
         self._meetings = [[op.meeting for op in ops if op.meeting] for ops in self.programs]
@@ -43,6 +55,18 @@ class Model:
 
     def slowest(self, begun):
         return min(map(list.__getitem__, self._positions, begun))
+
+    def visible_before(self, worker, begun):
+        """The op that this worker began last must see all that was done in steps before this."""
+        phase, clock = self.lines[worker][begun[worker] - 1].reads_at
+        return phase, max(clock - self.lag, 0)
+
+    def room(self, name):
+        return [room_for(program, name) for program in self.programs]
+
+    def abstains(self, name, push):
+        is_mean = self.variables[name].reduce == "mean"
+        return is_mean and self.weights.get((push.worker, push.step)) == 0
 
     def may_return(self, worker, begun):
         """Whether the op that this worker began last has all that it waits for."""
@@ -70,10 +94,12 @@ class Model:
                     unsynced[name] += op.amount
                 elif op.kind in ("push", "sync"):
                     amount = op.amount if op.kind == "push" else unsynced[name]
-                    self.pushes[name].append(Push(worker, index, step, amount))
+                    self._note_push(name, Push(worker, index, step, amount, op.rows))
                     open_step.add(name)
                 elif op.kind == "assign":
-                    self.assigns[name].add(phase)
+                    self._note_assign(name, op, Push(worker, index, (phase, PARKED), 0, op.rows))
+                elif op.kind == "set_rate":
+                    self.rates[name].add((phase, op.amount))
             unsynced.update(dict.fromkeys(op.reads, 0))
             if op.kind == "sync":
                 self.weights[worker, step] = op.weight
@@ -83,12 +109,28 @@ class Model:
             elif op.meeting:
                 yield Line((phase, PARKED), (phase, PARKED), (phase + 1, 0))
                 phase, clock, open_step = phase + 1, 0, set()
-            elif op.kind == "sync" or (op.kind == "pull" and open_step.intersection(op.names)):
+            elif op.kind == "sync" or (op.kind in _PULLS and open_step.intersection(op.names)):
                 clock, open_step = clock + 1, set()
                 needs = (phase, clock - self.lag) if clock > self.lag else START
                 yield Line((phase, clock), needs, (phase, clock))
             else:
                 yield Line(step, START, step)
+            if op.kind in _PULLS and op.rows:
+                self.visits[op.names[0]].append(Push(worker, index, (phase, clock), 0, op.rows))
+
+    def _note_push(self, name, push):
+        self.pushes[name].append(push)
+        # To the rows that it leaves out it is a push of 0, whose weight counts in a mean.
+        for row in range(self.variables[name].rows):
+            amount = push.amount * push.rows.count(row)
+            self.pushes[f"{name}[{row}]"].append(push._replace(amount=amount))
+
+    def _note_assign(self, name, op, visit):
+        self.assigns[name].add(visit.step[0])
+        if op.root == visit.worker:
+            self.visits[name].append(visit)
+            for row in op.rows:
+                self.assigns[f"{name}[{row}]"].add(visit.step[0])
 
     def _run_as_far_as_possible(self):
         """No op takes back what another waits for, so every order ends at the same place."""

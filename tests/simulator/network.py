@@ -4,12 +4,12 @@ import copy
 from collections import Counter, deque
 from typing import Any, NamedTuple
 
-from psvar._protocol.messages import Partial, Reply, Report, Request, Values
+from psvar._protocol.messages import Partial, Reply, Report, Request, RowReply, RowRequest, Values
 from psvar._protocol.placement import WINDOW
 from psvar._transport.base import Transport
 from simulator.violation import Violation
 
-_ANSWERS = {Reply: Request, Values: Partial}
+_ANSWERS = {Reply: Request, RowReply: RowRequest, Values: Partial}
 
 
 class Letter(NamedTuple):
@@ -69,7 +69,7 @@ class SimulatedTransport(Transport):
 
     def send(self, rank, message, arrays=()):
         kind = type(message)
-        if kind is Request or kind is Partial:
+        if kind in _ANSWERS.values():
             self._unanswered[kind, rank] += 1
             if self._unanswered[kind, rank] > WINDOW:
                 raise Violation(

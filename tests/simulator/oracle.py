@@ -1,11 +1,9 @@
 """Judges one run of a scenario: its calls' returns and errors, and every write to a shard."""
 
-from typing import Any, NamedTuple
-
-import numpy as np
-
 from simulator.ledger import make_ledger
 from simulator.model import Model
+from simulator.shard_watch import TableWatch, VariableWatch
+from simulator.table_ledger import TableLedger
 from simulator.violation import Violation
 
 
@@ -15,15 +13,9 @@ class Expectations:
     def __init__(self, scenario):
         self.model = Model(scenario)
         self.ledgers = {
-            name: make_ledger(scenario, self.model, name) for name in scenario.variables
+            name: (TableLedger if variable.table else make_ledger)(scenario, self.model, name)
+            for name, variable in scenario.variables.items()
         }
-
-
-class _Shard(NamedTuple):
-    ledger: Any
-    first: int  # its first element's index in the variable
-    lock_offset: int
-    values: np.ndarray
 
 
 class Oracle:
@@ -32,8 +24,8 @@ class Oracle:
         self.ledgers = expectations.ledgers
         self.begun = [0] * len(scenario.programs)
         self._model = expectations.model
-        self._shards = {}  # by island
-        self._contents = {}  # by island: each shard's bytes after the last event
+        self._watches = {}  # by island, and then by name and server
+        self._declared = {}  # by rank: how many declarations it had heard of after its last event
 
     def begin(self, worker):
         self.begun[worker] += 1
@@ -57,43 +49,32 @@ class Oracle:
             rightful = " or ".join(sorted(self._model.errors)) or "no error"
             raise Violation(f"worker {worker} got {error!r}, where the model has {rightful}")
 
-    def check_shards(self, context, island):
+    def check_shards(self, node, island):
         """After an event on this rank, which can have written only to its island's memory."""
-        shards = self._shards.setdefault(island, [])
-        contents = self._contents.setdefault(island, [])
-        for placed in context.directory.variables[len(shards) :]:
-            shards.append(self._shards_in_island(context, placed))
-            contents.append([bytes(shard.values.nbytes) for shard in shards[-1]])
-        for parts, seen in zip(shards, contents, strict=True):
-            for place, shard in enumerate(parts):
-                if (now := shard.values.tobytes()) != seen[place]:
-                    self._check_write(shard, seen[place], context.rank, island)
-                    seen[place] = now
+        context, watches = node.context, self._watches.setdefault(island, {})
+        for placed in context.directory.variables[self._declared.get(context.rank, 0) :]:
+            self._watch(node, placed, watches)
+        self._declared[context.rank] = len(context.directory.variables)
+        for watch in watches.values():
+            watch.check(self.begun, context.rank, island)
 
     def check_end(self, raised):
         if self._model.errors and not any(raised):
             raise Violation(f"nobody raised {' or '.join(sorted(self._model.errors))}")
         if not self._model.errors:
-            for shard in (s for island in self._shards.values() for parts in island for s in parts):
-                shard.ledger.check_final(shard.first, shard.values.tolist())
+            for watches in self._watches.values():
+                for watch in watches.values():
+                    watch.check_final(self._model)
 
-    def _shards_in_island(self, context, placed):
-        ledger, bank = self.ledgers[placed.spec.name], context.store.banks[placed.span[0]]
-        return [
-            _Shard(ledger, start - placed.span[1], bank.offset + start, bank.values[start:stop])
-            for owner, (_, start, stop) in placed.shards
-            if owner in context.island
-        ]
-
-    def _check_write(self, shard, old_bytes, rank, island):
-        olds, news = np.frombuffer(old_bytes, shard.values.dtype).tolist(), shard.values.tolist()
-        changes = [
-            (index, old, new)
-            for index, (old, new) in enumerate(zip(olds, news, strict=True), shard.first)
-            if old != new
-        ]
-        if shard.ledger.check_write(self.begun, changes):
-            for index, _, _ in changes:
-                if not island.was_locked(rank, shard.lock_offset + index - shard.first):
-                    name = shard.ledger.name
-                    raise Violation(f"rank {rank} wrote {name}[{index}] without its lock")
+    def _watch(self, node, placed, watches):
+        """Adds the shards within this rank's reach that no neighbour has added."""
+        context, name = node.context, placed.spec.name
+        ledger = self.ledgers[name]
+        if table := node.row_server.tables.get(placed.number):
+            for place in table.shards:
+                if (name, place) not in watches:
+                    watches[name, place] = TableWatch(ledger, table, place)
+        for owner, (segment, start, stop) in placed.shards:
+            if owner in context.island and (name, owner) not in watches:
+                bank, first = context.store.banks[segment], start - placed.span[1]
+                watches[name, owner] = VariableWatch(ledger, bank, first, start, stop)

@@ -64,7 +64,7 @@ class Rank:
         if not self._has_left and not is_stuck:
             events.append(("run", self.number))
         if not self.node.meetings.finished:
-            if self.should_retry:
+            if self.should_retry or self.node.row_server.filling:
                 events.append(("retry", self.number))
             if self._has_news or (is_stuck and not self._is_watched):
                 events.append(("timer", self.number))

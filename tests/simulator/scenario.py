@@ -10,16 +10,22 @@ from psvar._runtime.options import Options
 
 
 class Variable(NamedTuple):
+    """A shared variable, or a table whose rows have `size` elements."""
+
     size: int
     dtype: str = "float64"
     reduce: str = "sum"
+    rule: str = ""  # an optimizer's rate: "constant" or "schedule"
+    table: str = ""  # "fixed", "array" (fixed, and streamed in) or "open"
+    rows: int = 0  # how many of a table's rows the programs use
 
 
 class Op(NamedTuple):
     """One line of a program.
 
-    kind: declare, change, push, pull, sync, barrier, allreduce, broadcast, assign or leave.
-    A change is local, and a sync of no variables is a step.
+    kind: declare, change, push, pull, sync, barrier, allreduce, broadcast, assign, set_rate or
+    leave; for tables also prefetch, result, keys and len. A change is local, a sync of no
+    variables is a step, and the amount of a set_rate is its rate.
     """
 
     kind: str
@@ -29,14 +35,15 @@ class Op(NamedTuple):
     barrier: bool = False
     root: int = 0
     extra_size: int = 0  # a declaration's departure from the variable's size
+    rows: tuple[int, ...] = ()  # of a table
 
     @property
     def meeting(self):
         """What the other workers must call to meet this call, if it is a collective one."""
         if self.kind == "barrier" or self.barrier:
             return ("barrier",)
-        if self.kind in ("allreduce", "broadcast", "assign"):
-            return self.kind, self.names, self.root
+        if self.kind in ("allreduce", "broadcast", "assign", "set_rate"):
+            return self.kind, self.names, self.root, self.amount
         return None
 
     @property
@@ -70,7 +77,13 @@ class Scenario:
     def options(self):
         # With no time limit, a wait that nothing ends shows as a hang, not as a StallError.
         return Options(
-            self.mode, self.staleness, self.servers, math.inf, math.inf, sizes=self.sizes
+            self.mode,
+            self.staleness,
+            self.servers,
+            math.inf,
+            math.inf,
+            sizes=self.sizes,
+            fast=False,
         )
 
     def __str__(self):

@@ -9,7 +9,13 @@ from simulator.scenario import Op, Scenario, Variable
 MODES = {"sync": None, "stale": 1, "async": None}
 # W spans two servers. In sync mode, b travels on the tree.
 _SIZES = Sizes(chunk=16, small=16, tree=16)
-_VARIABLES = {"W": Variable(3), "b": Variable(1, reduce="mean")}
+_VARIABLES = {
+    "W": Variable(3),
+    "b": Variable(1, reduce="mean"),
+    "T": Variable(1, table="fixed", rows=2),
+    "U": Variable(1, reduce="mean", rule="schedule", table="open", rows=2),
+    "V": Variable(1, rule="constant", table="array", rows=2),
+}
 
 # The hosts' ranks, whether they share memory, and the dedicated servers.
 LAYOUTS = {
@@ -27,6 +33,14 @@ PROGRAMS = {
     "missed barrier": ("barrier", "step", "barrier"),
     "circle": ("step; step; declare b", "declare b", ""),
 }
+# Setting up a table takes many messages, so these leave out the layout of 3 workers.
+TABLE_PROGRAMS = {
+    "rows": ("declare T; push T; pull T", "declare T; prefetch T; step; result T"),
+    "old rows": ("declare T; push T; step", "declare T; step; step; pull T"),
+    "new rate": ("declare U; set_rate U; push U", "declare U; set_rate U"),
+    "streamed": ("declare V", "declare V; push V"),
+}
+_BUSY_PROGRAMS = ("train", *TABLE_PROGRAMS)
 
 
 class SmallJob(NamedTuple):
@@ -40,11 +54,11 @@ class SmallJob(NamedTuple):
     @property
     def slow_waits(self):
         """News of waits multiplies the states, so it races with all else in few jobs only."""
-        return self.layout == "2 workers, 2 hosts" and self.program != "train"
+        return self.layout == "2 workers, 2 hosts" and self.program not in _BUSY_PROGRAMS
 
     def scenario(self):
         hosts, shares, servers = LAYOUTS[self.layout]
-        texts = PROGRAMS[self.program][: sum(hosts) - (servers or 0)]
+        texts = (PROGRAMS | TABLE_PROGRAMS)[self.program][: sum(hosts) - (servers or 0)]
         return Scenario(
             hosts,
             (shares,) * len(hosts),
@@ -57,13 +71,21 @@ class SmallJob(NamedTuple):
         )
 
 
-SMALL_JOBS = [SmallJob(*choice) for choice in itertools.product(PROGRAMS, LAYOUTS, MODES)]
+SMALL_JOBS = [
+    *itertools.starmap(SmallJob, itertools.product(PROGRAMS, LAYOUTS, MODES)),
+    *itertools.starmap(SmallJob, itertools.product(TABLE_PROGRAMS, list(LAYOUTS)[:3], MODES)),
+]
 
 
 def parse(text):
-    """Each op is written as its kind, then its variable and its root if it has them."""
+    """Each op is written as its kind, then its variable and its root if it has them.
+
+    A call on a table names all of its rows.
+    """
     ops = []
     for kind, *words in map(str.split, filter(None, text.split(";"))):
-        amount, root = int(kind in ("change", "push")), int(words[1]) if words[1:] else 0
-        ops.append(Op("sync" if kind == "step" else kind, tuple(words[:1]), amount, root=root))
+        amount = {"change": 1, "push": 1, "set_rate": 64}.get(kind, 0)
+        names, root = tuple(words[:1]), int(words[1]) if words[1:] else 0
+        rows = range(_VARIABLES[names[0]].rows) if kind in ("push", "pull", "prefetch") else ()
+        ops.append(Op("sync" if kind == "step" else kind, names, amount, root=root, rows=(*rows,)))
     return (*ops, Op("leave"))

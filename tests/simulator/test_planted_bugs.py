@@ -1,20 +1,27 @@
 """Each test breaks the shipped code in one realistic way, and the simulator must say so."""
 
+import math
 import re
 
 import pytest
 
 from psvar._protocol import deadlock
 from psvar._protocol.gather import Gather
+from psvar._protocol.messages import Ready
 from psvar._protocol.steps import Round
-from psvar._runtime import fold, shards
+from psvar._runtime import fold, row_client, row_server, shards
 from psvar._runtime.clocks import StaleClocks
+from psvar._runtime.context import Block
+from psvar._runtime.declarations import Declarations
+from psvar._runtime.loose_worker import LooseWorker
 from psvar._runtime.node import Node
 from psvar._runtime.rounds import Rounds
+from psvar._runtime.row_server import RowServer
 from psvar._runtime.sync_worker import SyncWorker
 from psvar._runtime.tree_sum import TreeSum
 from psvar._runtime.worker import Worker
 from psvar._store.bank import Store
+from psvar._store.table_shards import FixedShard
 from simulator.explore import explore
 from simulator.schedules import run_seed
 from simulator.small_jobs import SmallJob
@@ -33,9 +40,9 @@ def send_blocks_until_received(patch):
 
 def barrier_overtakes_push(patch):
     def meet(shipped, worker, *args):
-        worker._flush = lambda: iter(())
+        worker._settle = lambda: iter(())
         result = yield from shipped(worker, *args)
-        del worker._flush
+        del worker._settle
         return result
 
     wrap(patch, Worker, "meet", meet)
@@ -115,6 +122,55 @@ def different_calls_meet(patch):
     wrap(patch, Gather, "take", take)
 
 
+def server_answers_before_its_floor(patch):
+    patch.setattr(Node, "_floor", lambda node: math.inf)
+
+
+def clock_overtakes_row_pushes(patch):
+    def flush(worker):
+        yield Block(worker._shards.is_idle)
+
+    patch.setattr(LooseWorker, "_flush", flush)
+
+
+def request_overtakes_rate_change(patch):
+    def on_set_rate(shipped, declarations, *delivery):
+        shipped(declarations, *delivery)
+        declarations._context.directory.version -= 1
+
+    wrap(patch, Declarations, "_on_set_rate", on_set_rate)
+
+
+def rows_fold_in_order_of_arrival(patch):
+    patch.setattr(row_server, "sorted", list, raising=False)
+
+
+def rule_runs_once_for_each_worker(patch):
+    def fold_each(shipped, server, groups):
+        staged = server._staged
+        for worker in sorted({worker for pushes in staged.values() for worker in pushes}) or [0]:
+            server._staged = {n: {worker: p[worker]} for n, p in staged.items() if worker in p}
+            shipped(server, groups)
+
+    wrap(patch, RowServer, "fold", fold_each)
+
+
+def table_is_used_before_it_is_filled(patch):
+    def on_filled(declarations, sender, message, _):
+        declarations._on_ready(sender, Ready(message.number), ())
+
+    patch.setattr(Declarations, "_on_filled", on_filled)
+
+
+def rows_are_written_without_lock(patch):
+    patch.setattr(FixedShard, "try_lock", lambda shard: True)
+    patch.setattr(FixedShard, "unlock", lambda shard: None)
+
+
+def row_window_is_ignored(patch):
+    patch.setattr(row_client, "WINDOW", 1000)
+
+
 BUGS = {
     send_blocks_until_received: "hangs in silence",
     barrier_overtakes_push: "after a pull .* must hold from",
@@ -131,7 +187,17 @@ BUGS = {
     old_news_of_wait_is_believed: "Error.* where the model has no error",
     circle_of_waits_goes_unnoticed: "hangs in silence",
     different_calls_meet: "before what it must wait for",
+    server_answers_before_its_floor: r"\]\[\d\] is .* exactly the earlier pushes",
+    clock_overtakes_row_pushes: r"after a pull .*\] holds a total",
+    request_overtakes_rate_change: "the rates on .* add up to",
+    rows_fold_in_order_of_arrival: r"the bits of .*\] at .* differ",
+    rule_runs_once_for_each_worker: "the rule ran",
+    table_is_used_before_it_is_filled: r"[STUV]\[\d\]",
+    rows_are_written_without_lock: r"wrote [STUV]\[\d\] without its lock",
+    row_window_is_ignored: "unanswered parcels",
 }
+# These need a rare job and a rare order. Exploration finds them sooner than seeds do.
+_RARE = (clock_overtakes_row_pushes, request_overtakes_rate_change)
 
 
 def failures(seeds):
@@ -142,7 +208,7 @@ def failures(seeds):
             yield seed, str(violation)
 
 
-@pytest.mark.parametrize("plant", BUGS)
+@pytest.mark.parametrize("plant", [plant for plant in BUGS if plant not in _RARE])
 def test_seeds_catch_the_bug_and_replay_it(plant, monkeypatch):
     plant(monkeypatch)
     caught = (case for case in failures(range(2000)) if re.search(BUGS[plant], case[1]))
@@ -163,6 +229,9 @@ def test_seeds_catch_the_bug_and_replay_it(plant, monkeypatch):
         (barrier_overtakes_push, SmallJob("barrier", "2 workers, 2 servers", "async")),
         (leaver_holds_clock_back, SmallJob("train", "2 workers, 2 servers", "sync")),
         (circle_of_waits_goes_unnoticed, SmallJob("circle", "2 workers, 2 hosts", "sync")),
+        (server_answers_before_its_floor, SmallJob("rows", "2 workers, 2 servers", "sync")),
+        (clock_overtakes_row_pushes, SmallJob("old rows", "2 workers, 2 servers", "stale")),
+        (request_overtakes_rate_change, SmallJob("new rate", "2 workers, 2 servers", "async")),
     ],
 )
 def test_exploration_catches_the_bug_and_shows_the_way_there(plant, job, monkeypatch):

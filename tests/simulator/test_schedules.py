@@ -1,3 +1,4 @@
+import itertools
 import random
 import sys
 
@@ -7,7 +8,7 @@ from launching import ROOT, run
 from simulator.generate import generate
 from simulator.model import Model
 from simulator.schedules import run_seed
-from simulator.small_jobs import SmallJob
+from simulator.small_jobs import MODES, SmallJob
 
 SEEDS = range(600)
 
@@ -26,8 +27,16 @@ def test_the_seeds_vary_the_job():
     assert {len(layout.hosts) for layout in layouts} == {1, 2, 3, 6, 7}
     assert {len(island) for layout in layouts for island in layout.island} == {1, 2, 3}
     kinds = "declare change push pull sync barrier allreduce broadcast assign leave"
+    kinds += " set_rate prefetch result keys len"
     assert {op.kind for op in ops} == set(kinds.split())
     assert {op.weight for op in ops} == {0, 1, 2, 3}
+
+
+def test_the_seeds_try_each_kind_of_table_with_each_rule_in_each_mode():
+    scenarios = [generate(random.Random(seed)) for seed in SEEDS]
+    seen = {(s.mode, each.table, each.rule) for s in scenarios for each in s.variables.values()}
+    tables, rules = ["", "fixed", "array", "open"], ["", "constant", "schedule"]
+    assert seen == set(itertools.product(MODES, tables, rules))
 
 
 @pytest.mark.parametrize(

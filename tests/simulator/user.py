@@ -9,6 +9,8 @@ from psvar._runtime.context import Block
 from psvar._runtime.member import make_worker
 from psvar._runtime.replica import select
 from psvar._runtime.worker import BARRIER
+from simulator.table_user import TableUser
+from simulator.tally import Tally
 from simulator.violation import Violation
 
 
@@ -21,6 +23,7 @@ class User:
         self._worker = make_worker(node)
         self._id = self._worker.id
         self._replicas = {}
+        self._tables = TableUser(node, self._worker, oracle)
 
     def next_call(self):
         """Runs the program up to its next call of psvar, and returns that as an operation."""
@@ -46,8 +49,12 @@ class User:
         yield Block(lambda: node.meetings.finished, "leave")
 
     def _checked(self, op):
-        yield from getattr(self, f"_{op.kind}")(op)
-        values = {name: self._replicas[name].value for name in op.reads}
+        variables = self._oracle.scenario.variables
+        if op.kind not in ("declare", "set_rate") and any(variables[n].table for n in op.names):
+            yield from getattr(self._tables, op.kind)(op)
+        else:
+            yield from getattr(self, f"_{op.kind}")(op)
+        values = {n: self._replicas[n].value for n in op.reads if not variables[n].table}
         self._oracle.check_return(self._id, values)
 
     def _delta(self, op):
@@ -60,10 +67,16 @@ class User:
     def _declare(self, op):
         (name,) = op.names
         variable, ledger = self._oracle.scenario.variables[name], self._oracle.ledgers[name]
-        level = ledger.set_level(None) if op.root == self._id else -1
-        value = ledger.array(level, variable.size + op.extra_size)
-        spec = Spec(name, value.shape, variable.dtype, value.itemsize, variable.reduce, op.root)
-        self._replicas[name] = yield from self._worker.declare(spec, value)
+        size, itemsize = variable.size + op.extra_size, np.dtype(variable.dtype).itemsize
+        spec = Spec(name, (size,), variable.dtype, itemsize, variable.reduce, op.root)
+        if variable.rule:
+            recipe = self._node.context.catalog.describe(Tally(variable.rule))
+            spec = spec._replace(optimizer=recipe, slots=Tally.slots)
+        if variable.table:
+            yield from self._tables.declare(spec)
+        else:
+            value = ledger.array(ledger.set_level(None) if op.root == self._id else -1, size)
+            self._replicas[name] = yield from self._worker.declare(spec, value)
 
     def _push(self, op):
         delta = self._delta(op)
@@ -98,6 +111,11 @@ class User:
         ledger, replica = self._oracle.ledgers[op.names[0]], self._replicas[op.names[0]]
         value = ledger.array(ledger.set_level(self._oracle.phase(self._id)), replica.value.size)
         return self._worker.assign(replica, value if op.root == self._id else None, op.root)
+
+    def _set_rate(self, op):
+        declared = self._node.context.directory.by_name
+        mask = sum(1 << declared[name].number for name in op.names)
+        return self._worker.set_rate(Call("set_learning_rate", rate=float(op.amount), mask=mask))
 
     def _leave(self, _):
         return self._worker.leave()

@@ -9,6 +9,8 @@ from unittest import mock
 
 import numpy as np
 
+from psvar._runtime import row_client
+from psvar._store import table_shards
 from simulator.memory import Island
 from simulator.network import Network
 from simulator.oracle import Oracle
@@ -18,7 +20,10 @@ from simulator.violation import Violation
 
 @contextlib.contextmanager
 def simulating():
-    """Fills fresh arrays with one absurd pattern, so that even a stray read replays alike."""
+    """Fills fresh arrays with one absurd pattern, so that even a stray read replays alike.
+
+    It also lowers the tables' thresholds, so that a few rows take the paths of many.
+    """
     empty = np.empty
 
     def poisoned(*args, **options):
@@ -29,7 +34,12 @@ def simulating():
     thresholds = gc.get_threshold()
     gc.set_threshold(50_000)  # a world then dies young, which is much the cheapest
     try:
-        with mock.patch.object(np, "empty", poisoned), np.errstate(all="ignore"):
+        with (
+            mock.patch.object(np, "empty", poisoned),
+            mock.patch.multiple(table_shards, _FILL_BYTES=16, _BLOCK_BYTES=32),
+            mock.patch.object(row_client, "_SLACK_BYTES", 2500),
+            np.errstate(all="ignore"),
+        ):
             yield
     finally:
         gc.set_threshold(*thresholds)
@@ -76,7 +86,7 @@ class World:
                     neighbour.should_retry = True
         if rank.can_poll and any(holder == rank.number for holder, _, _ in island.locks):
             raise Violation(f"rank {rank.number} waits or polls while it holds a lock")
-        self.oracle.check_shards(rank.context, island)
+        self.oracle.check_shards(rank.node, island)
         return outcome is not False
 
     def check_end(self):
@@ -107,5 +117,5 @@ class World:
         if kind == "receive":
             show(f"rank {number} <- rank {event[2]}: {self.network.links[event[2], number][0]}")
         else:
-            show(f"rank {number}: {'time passes' if kind == 'timer' else 'retries its requests'}")
+            show(f"rank {number}: {'time passes' if kind == 'timer' else 'polls again'}")
         return self.apply(event)

@@ -1,0 +1,78 @@
+"""Looks into the shards of one island after each event, and shows the ledgers every change."""
+
+import numpy as np
+
+from simulator.tally import check_record
+from simulator.violation import Violation
+
+
+def _changes(olds, news, first=0):
+    pairs = enumerate(zip(olds, news, strict=True), first)
+    return [(index, old, new) for index, (old, new) in pairs if old != new]
+
+
+class VariableWatch:
+    def __init__(self, ledger, bank, first, start, stop):
+        """`first` is the index in the variable of the shard's first element."""
+        self._ledger, self._first = ledger, first
+        self._lock = bank.offset + start
+        self._values = bank.values[start:stop]
+        self._state = [array[start:stop] for array in bank._state]
+        self._seen = bytes(self._values.nbytes)
+
+    def check(self, begun, rank, island):
+        if (now := self._values.tobytes()) == self._seen:
+            return
+        olds = np.frombuffer(self._seen, self._values.dtype).tolist()
+        changes, self._seen = _changes(olds, self._values.tolist(), self._first), now
+        if self._ledger.check_write(begun, changes):
+            for index, _, _ in changes:
+                if not island.was_locked(rank, self._lock + index - self._first):
+                    name = self._ledger.name
+                    raise Violation(f"rank {rank} wrote {name}[{index}] without its lock")
+
+    def check_final(self, model):
+        self._ledger.check_final(self._first, self._values.tolist())
+        if model.variables[self._ledger.name].rule:
+            check_record(model, self._ledger.name, None, self._state)
+
+
+class TableWatch:
+    def __init__(self, ledger, table, place):
+        self._ledger, self._table, self._shard = ledger, table, table.shards[place]
+        servers = table.servers_of(ledger.keys_of(range(len(ledger.rows)))).tolist()
+        self._own_rows = [row for row, server in enumerate(servers) if server == place]
+        is_array = ledger.variable.table == "array"
+        # What a server writes by itself, with no lock, before anybody may use a row.
+        self._start = None if is_array else [ledger.starting_number()] * table.width
+        blank = self._start if table.is_open else [0] * table.width
+        self._rows = dict.fromkeys(self._own_rows, blank)
+        self._seen = b""
+
+    def check(self, begun, rank, island):
+        if (now := self._shard._values.tobytes()) == self._seen:
+            return
+        self._seen, values = now, self._shard._values.tolist()
+        for row, slot in self._slots().items():
+            old, new, ledger = self._rows[row], values[slot], self._ledger.rows[row]
+            self._rows[row] = new
+            if old == new or (new == self._start and not any(old)):
+                continue
+            needs_lock = ledger.check_write(begun, _changes(old, new)) and not self._table.is_open
+            if needs_lock and not island.was_locked(rank, self._shard._lock):
+                raise Violation(f"rank {rank} wrote {ledger.name} without its lock")
+
+    def check_final(self, model):
+        slots = self._slots()
+        for row, values in self._rows.items():
+            self._ledger.rows[row].check_final(0, values)
+            if self._ledger.variable.rule:
+                state = [a[slots[row]] if row in slots else np.zeros(1) for a in self._shard._state]
+                check_record(model, self._ledger.name, row, state)
+
+    def _slots(self):
+        """Where the shard has each row that exists. It asks in a way that makes no row."""
+        if not self._table.is_open:
+            return {row: row // self._table.servers for row in self._own_rows}
+        cells, keys = self._shard.index._cells.tolist(), self._ledger.keys
+        return {keys.index(key % 2**64): slot for key, slot in cells if slot >= 0}
