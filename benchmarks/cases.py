@@ -29,10 +29,11 @@ class Case:
     speed:  at least this many times as fast as the fastest of `peers`
     idle:   at most this share of a core, while waiting
     memory: at most this share of the allowance for a host
+    growth: at most this share of the growth that counts as flat
     """
 
     name: str
-    kind: Literal["speed", "idle", "memory"]
+    kind: Literal["speed", "idle", "memory", "growth"]
     layout: Layout
     variable_bytes: int
     target: float
@@ -65,5 +66,6 @@ CASES = {
         Case("idle", "idle", PAIR, 1 * KiB, target=0.05),
         Case("memory", "memory", PAIR, 256 * MiB, target=1),
         Case("memory-hosts", "memory", CLUSTER, 128 * MiB, target=1),
+        Case("million", "growth", PAIR, 1 * KiB, target=1, rounds=1_000_000),
     ]
 }

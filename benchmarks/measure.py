@@ -1,7 +1,6 @@
 """The ranks' side of one case: `measure.py CASE TURNS RESULT.json`, started by run.py."""
 
 import json
-import socket
 import statistics
 import sys
 import time
@@ -9,16 +8,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import measure_tables
 import numpy as np
-from cases import CASES, Case, KiB, MiB
+from cases import CASES, Case, MiB
 from contenders import CONTENDERS, wait_yielding, with_psvar
+from memory_use import peak_bytes, proc_bytes, sum_by_host
 from mpi4py import MPI
+from table_cases import TABLE_CASES
 
 import psvar
 
 WORLD = MPI.COMM_WORLD
 WARM_UP_ROUNDS = 2
 IDLE_SECONDS = 5
+FLAT_BYTES = 1 * MiB  # About a byte for each of a million syncs.
 
 Result = dict[str, Any]  # "figure" is held against the target; "summary" is for the table.
 
@@ -26,8 +29,8 @@ Result = dict[str, Any]  # "figure" is held against the target; "summary" is for
 class Model:
     """Arrays whose elements all change in every round, with totals that float32 holds exactly."""
 
-    def __init__(self, case: Case) -> None:
-        self._pattern = (np.arange(case.variable_bytes // 4) % 7 + 1).astype(np.float32)
+    def __init__(self, case: Case, period: int = 7) -> None:
+        self._pattern = (np.arange(case.variable_bytes // 4) % period + 1).astype(np.float32)
         self._my_change = self._pattern * (WORLD.rank + 1)
         self._rounds = 0
         self.arrays = [self._pattern + index for index in range(case.variables)]
@@ -89,20 +92,6 @@ def idle(case: Case, turns: int) -> Result:
     return {"figure": cpu / wall, "summary": f"{cpu * 1e3:.0f} ms of CPU in a wait of {wall:.1f} s"}
 
 
-def proc_bytes(file: str, field: str) -> int:
-    lines = Path("/proc/self", file).read_text().splitlines()
-    return next(int(line.split()[1]) * KiB for line in lines if line.startswith(f"{field}:"))
-
-
-def peak_bytes() -> int:
-    """This rank's share of its host's memory (PSS), plus all it has freed since its peak."""
-    wait_yielding(WORLD.Ibarrier())  # A page's share depends on how many ranks have it mapped.
-    freed = proc_bytes("status", "VmHWM") - proc_bytes("status", "VmRSS")
-    share = proc_bytes("smaps_rollup", "Pss")
-    wait_yielding(WORLD.Ibarrier())
-    return share + freed
-
-
 def memory(case: Case, turns: int) -> Result:
     model = Model(case)
     Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
@@ -115,9 +104,7 @@ def memory(case: Case, turns: int) -> Result:
         added = peak_bytes() - before
     model.check("psvar")
 
-    by_host: dict[str, int] = {}
-    for host, size in WORLD.allgather((socket.gethostname(), added)):
-        by_host[host] = by_host.get(host, 0) + size
+    by_host = sum_by_host(added)
     most, ranks = max(by_host.values()), case.layout.per_host
     allowance = (2 * ranks + 2) * case.variables * case.variable_bytes + ranks * 64 * MiB
     return {
@@ -127,15 +114,38 @@ def memory(case: Case, turns: int) -> Result:
     }
 
 
-MEASURES: dict[str, Callable[[Case, int], Result]] = {
+def growth(case: Case, turns: int) -> Result:
+    model = Model(case, period=3)
+    resident = []
+    with with_psvar(case, model.arrays) as exchange:
+        for rounds in (case.rounds // 100, case.rounds):  # The first is the warm-up.
+            for _ in range(rounds):
+                model.change()
+                exchange()
+            resident.append(proc_bytes("status", "VmRSS"))
+    model.check("psvar")
+    by_rank = WORLD.allgather(resident)
+    warm, end = max(by_rank, key=lambda sizes: sizes[1] - sizes[0])
+    return {
+        "figure": (end - warm) / FLAT_BYTES,
+        "summary": f"RSS {warm / MiB:.2f} MiB after the warm-up, {end / MiB:.2f} at the end",
+        "resident_bytes_by_rank": by_rank,
+    }
+
+
+MEASURES: dict[str, Callable[[Any, int], Result]] = {
     "speed": speed,
     "idle": idle,
     "memory": memory,
+    "growth": growth,
+    "row speed": measure_tables.speed,
+    "row cost": measure_tables.cost,
+    "table memory": measure_tables.memory,
 }
 
 
 def main(name: str, turns: str, path: str) -> None:
-    case = CASES[name]
+    case = (CASES | TABLE_CASES)[name]
     result = MEASURES[case.kind](case, int(turns))
     if WORLD.rank == 0:
         library = " ".join(MPI.Get_library_version().splitlines()[0].split(",")[0].split())

@@ -21,13 +21,20 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from cases import CASES, Case
+import cases
+from table_cases import TABLE_CASES, TableCase
+
+Case = cases.Case | TableCase
+CASES: dict[str, Case] = {**cases.CASES, **TABLE_CASES}
+# By kind: on which side of its target a figure must lie, and how both are written.
+SPEED_UP, SLOW_DOWN, SHARE = (">=", "{:.2f}×"), ("<=", "{:.2f}×"), ("<=", "{:.1%}")
+TARGETS = {"speed": SPEED_UP, "row speed": SPEED_UP, "row cost": SLOW_DOWN}
 
 HERE = Path(__file__).resolve().parent
 TESTCLUSTER = HERE.parent / "tests" / "testcluster"
 CORES = len(os.sched_getaffinity(0))
 LIMIT_SECONDS = 600
-ROW = "{:<13} {:<19} {:<12} {:<46} {:>7} {:>9}  {}"
+ROW = "{:<25} {:<19} {:<12} {:<54} {:>7} {:>9}  {}"
 
 
 def command(case: Case, script: list[str]) -> list[str]:
@@ -53,12 +60,12 @@ def measure(case: Case, turns: int) -> dict[str, Any]:
             return {"verdict": "FAILED", "summary": f"the job ended with status {job.returncode}"}
         result = json.loads(path.read_text())
     figure = result["figure"]
-    met = figure >= case.target if case.kind == "speed" else figure <= case.target
+    met = figure >= case.target if TARGETS.get(case.kind) == SPEED_UP else figure <= case.target
     return {"verdict": "pass" if met else "MISS", **result}
 
 
 def row(case: Case, result: dict[str, Any]) -> str:
-    sign, number = (">=", "{:.2f}×") if case.kind == "speed" else ("<=", "{:.1%}")
+    sign, number = TARGETS.get(case.kind, SHARE)
     figure = number.format(result["figure"]) if "figure" in result else ""
     target = f"{sign} {number.format(case.target)}"
     cells = case.name, str(case.layout), case.model, result["summary"], figure, target
