@@ -14,6 +14,30 @@ from psvar._protocol.placement import Recipe
 REGISTERED: dict[str, Any] = {}
 
 
+def _is_importable(definition: Any) -> bool:
+    found: Any = sys.modules.get(definition.__module__)
+    for name in definition.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return found is definition and definition.__module__ != "__main__"
+
+
+def _is_made_of_attributes(kind: type) -> bool:
+    """Not so an array, an enum or a partial: their attributes would not rebuild them."""
+    try:
+        object.__new__(kind)
+    except TypeError:
+        return False
+    return inspect.getattr_static(kind, "__new__") is vars(object)["__new__"]
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    """Those in its `__dict__`, and those in `__slots__`."""
+    members = (member for kind in type(item).__mro__ for member in vars(kind).values())
+    slots = [member.__name__ for member in members if inspect.ismemberdescriptor(member)]
+    in_slots = {name: getattr(item, name) for name in slots if hasattr(item, name)}
+    return in_slots | dict(getattr(item, "__dict__", {}))
+
+
 class Catalog:
     """The definitions that all ranks have: importable ones, and those made before `init`.
 
@@ -23,10 +47,11 @@ class Catalog:
     def __init__(self, alone: bool) -> None:
         script = vars(sys.modules["__main__"]) if "__main__" in sys.modules else {}
         self._alone = alone
+        # What the script merely imports keeps its own name, as a server may run another script.
         self._known = {
             f"__main__:{name}": item
             for name, item in list(script.items())
-            if inspect.isclass(item) or inspect.isfunction(item)
+            if (inspect.isclass(item) or inspect.isfunction(item)) and not _is_importable(item)
         } | REGISTERED
 
     def describe(self, item: Any) -> Any:
@@ -34,18 +59,18 @@ class Catalog:
             item = item.item()
         if type(item) in (type(None), bool, int, float, str):
             return item
-        if isinstance(item, tuple | list):
+        if type(item) in (tuple, list):
             return tuple(map(self.describe, item))
         if inspect.isroutine(item) or inspect.isclass(item):
             return Recipe(self._name_of(item), None)
-        if isinstance(item, functools.partial) or not hasattr(item, "__dict__"):
+        if not _is_made_of_attributes(type(item)):
             if any(item is known for known in self._known.values()):
                 return Recipe(self._name_of(item), None)
             raise UsageError(
                 f"the optimizer holds a {type(item).__name__}, which cannot be sent to the "
                 "servers. Its attributes must be numbers, strings, tuples of them, or schedules."
             )
-        arguments = tuple((name, self.describe(value)) for name, value in vars(item).items())
+        arguments = tuple((name, self.describe(value)) for name, value in _attributes(item).items())
         return Recipe(self._name_of(type(item)), arguments)
 
     def build(self, data: Any) -> Any:
@@ -60,7 +85,8 @@ class Catalog:
         if data.arguments is None:
             return definition
         item = object.__new__(definition)
-        vars(item).update((name, self.build(value)) for name, value in data.arguments)
+        for name, value in data.arguments:
+            object.__setattr__(item, name, self.build(value))  # also on a frozen dataclass
         return item
 
     def _name_of(self, definition: Any) -> str:

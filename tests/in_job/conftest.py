@@ -3,8 +3,10 @@
     mpiexec -n 4 python -m pytest --with-mpi tests/in_job
 
 A test that takes `job` is the code of a worker: it runs inside `psvar.run`, once for each
-setup. A test that takes `setup` starts its jobs itself. `@pytest.mark.only(mode="sync")`
-narrows the setups. A test that fails on one rank fails on all, and rank 0 reports it.
+of a few setups that together have every mode, role layout and data path. A test that takes
+`setup` starts its jobs itself. `@pytest.mark.only(mode="sync")` narrows the setups, and
+`@pytest.mark.every_setup` runs all combinations, as the option `--every-setup` does for all tests.
+A test that fails on one rank fails on all, and rank 0 reports it.
 """
 
 import inspect
@@ -18,14 +20,19 @@ from mpi4py import MPI
 pytest.register_assert_rewrite("helpers")
 
 from helpers import wait_for  # noqa: E402
-from setups import RANKS, SETUPS  # noqa: E402
+from setups import RANKS, SETUPS, covering  # noqa: E402
 
 # A copy, so that these messages never meet those of a test that uses COMM_WORLD.
 _RANKS = MPI.COMM_WORLD.Dup()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-setup", action="store_true", help="run each test in all its setups")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
+    config.addinivalue_line("markers", "every_setup: runs in all combinations, not in a few")
     config.addinivalue_line("markers", "only(**fields): the setups that a test runs in")
     if _RANKS.size != RANKS:
         raise pytest.UsageError(f"tests/in_job needs a job of {RANKS} ranks, not {_RANKS.size}")
@@ -39,6 +46,9 @@ def pytest_generate_tests(metafunc):
         for field, wanted in mark.kwargs.items():
             allowed = wanted if isinstance(wanted, tuple) else (wanted,)
             setups = [setup for setup in setups if getattr(setup, field) in allowed]
+    in_all = metafunc.definition.get_closest_marker("every_setup")
+    if not (in_all or metafunc.config.getoption("--every-setup", False)):
+        setups = covering(setups, seed=metafunc.definition.name)
     if "setup" in metafunc.fixturenames:
         metafunc.parametrize("setup", setups, ids=str, indirect=True)
 

@@ -1,5 +1,6 @@
 """The kinds of job that the behaviour suite runs in: modes × role layouts × data paths."""
 
+import random
 from dataclasses import dataclass
 
 import psvar
@@ -49,3 +50,20 @@ SETUPS = [
     for servers in (None, 1)
     for path in _PATHS
 ]
+
+
+def covering(setups, seed):
+    """A few of these setups, which have each pair of a mode and a role layout, and each path.
+
+    The seed varies the choice, so that the suite as a whole meets every combination often.
+    """
+
+    def traits(setup):
+        return {(setup.mode, setup.servers), setup.path}
+
+    shuffled = random.Random(seed).sample(setups, len(setups))
+    chosen, missing = [], set().union(*map(traits, setups))
+    while missing:
+        chosen.append(max(shuffled, key=lambda setup: len(traits(setup) & missing)))
+        missing -= traits(chosen[-1])
+    return [setup for setup in setups if setup in chosen]

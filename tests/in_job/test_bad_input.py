@@ -39,12 +39,12 @@ MISTAKES = {
 }
 
 
-def make_mistakes(job, mistakes):
+def test_each_mistake_is_named_and_the_job_goes_on(job):
     floats, ints = psvar.shared(np.zeros(LARGE), "floats"), psvar.shared([0, 0, 0], "ints")
     psvar.barrier()
     add([floats, ints], 1)
     if psvar.worker_id() == 1:
-        for mistake, message in mistakes:
+        for mistake, message in MISTAKES.values():
             with pytest.raises(psvar.UsageError, match=f"(?s){message}"):
                 mistake(floats, ints)
     assert_all([floats, ints], 1)
@@ -52,16 +52,6 @@ def make_mistakes(job, mistakes):
     psvar.sync(barrier=True)
     assert_all([floats, ints], job.workers)
     assert_all([psvar.shared([2.0], "new")], 2)
-
-
-@pytest.mark.parametrize("name", MISTAKES)
-@pytest.mark.only(mode="sync", servers=None, path="shared_memory")
-def test_a_mistake_is_named(job, name):
-    make_mistakes(job, [MISTAKES[name]])
-
-
-def test_the_job_goes_on_after_every_mistake(job):
-    make_mistakes(job, MISTAKES.values())
 
 
 @pytest.mark.only(mode=("stale", "async"))

@@ -22,6 +22,7 @@ def pull(variables):
     return variables
 
 
+@pytest.mark.every_setup
 def test_the_defining_case(job):
     counter = psvar.shared(np.zeros((10, 10), np.float32), "counter")
     delta = np.arange(1, 101, dtype=np.float32).reshape(10, 10)
@@ -37,6 +38,7 @@ def test_the_defining_case(job):
 
 
 @pytest.mark.only(mode="sync")
+@pytest.mark.every_setup
 def test_a_sync_pull_has_exactly_the_pushes_of_earlier_steps(job):
     variables = counters()
     for step in range(job.workers):
@@ -131,6 +133,7 @@ def test_a_pull_ends_the_step_only_if_its_variable_was_pushed_in_it(job):
     assert psvar.stats()["steps"] == 1
 
 
+@pytest.mark.every_setup
 def test_a_plain_push_then_pull_loop_stays_within_its_modes_bounds(job):
     steps, others = 8, job.workers - 1
     lag = {"sync": 0, "stale": STALENESS, "async": steps}[job.mode]
@@ -172,6 +175,7 @@ def test_a_barrier_ends_the_open_step_and_pulls_nothing(job):
     assert_all(pull(variables), job.workers)
 
 
+@pytest.mark.every_setup
 def test_workers_with_different_numbers_of_batches_all_finish(job):
     variables = counters()
     for _ in range(3 * psvar.worker_id()):

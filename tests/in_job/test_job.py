@@ -193,6 +193,7 @@ def test_stats_count_steps_bytes_and_waits(job):
     assert (after["worker"], after["workers"]) == (psvar.worker_id(), job.workers)
 
 
+@pytest.mark.every_setup
 def test_the_setup_takes_the_data_path_it_is_named_for(job):
     variables = counters()
     add(variables, 1)
