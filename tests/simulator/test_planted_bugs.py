@@ -1,6 +1,7 @@
 """Each test breaks the shipped code in one realistic way, and the simulator must say so."""
 
 import math
+import random
 import re
 
 import pytest
@@ -23,6 +24,7 @@ from psvar._runtime.worker import Worker
 from psvar._store.bank import Store
 from psvar._store.table_shards import FixedShard
 from simulator.explore import explore
+from simulator.generate import generate
 from simulator.schedules import run_seed
 from simulator.small_jobs import SmallJob
 from simulator.violation import Violation
@@ -198,6 +200,22 @@ BUGS = {
 }
 # These need a rare job and a rare order. Exploration finds them sooner than seeds do.
 _RARE = (clock_overtakes_row_pushes, request_overtakes_rate_change)
+# These show only in some modes, and best between three islands or more. Other jobs are skipped.
+_MODES = {
+    barrier_overtakes_push: ("stale", "async"),
+    barrier_overtakes_last_step: ("sync",),
+    staleness_is_off_by_one: ("stale",),
+    sum_follows_order_of_arrival: ("sync",),
+    server_answers_before_its_floor: ("sync",),
+    rows_fold_in_order_of_arrival: ("sync",),
+}
+
+
+def seeds_for(plant):
+    for seed in range(5000):
+        job = generate(random.Random(seed))
+        if plant not in _MODES or (job.mode in _MODES[plant] and len(set(job.layout().island)) > 2):
+            yield seed
 
 
 def failures(seeds):
@@ -211,7 +229,7 @@ def failures(seeds):
 @pytest.mark.parametrize("plant", [plant for plant in BUGS if plant not in _RARE])
 def test_seeds_catch_the_bug_and_replay_it(plant, monkeypatch):
     plant(monkeypatch)
-    caught = (case for case in failures(range(2000)) if re.search(BUGS[plant], case[1]))
+    caught = (case for case in failures(seeds_for(plant)) if re.search(BUGS[plant], case[1]))
     seed, message = next(caught, (None, None))
     assert message, "no seed showed the bug's symptom"
     assert message.endswith(f"replay {seed}")

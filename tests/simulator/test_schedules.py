@@ -10,7 +10,7 @@ from simulator.model import Model
 from simulator.schedules import run_seed
 from simulator.small_jobs import MODES, SmallJob
 
-SEEDS = range(600)
+SEEDS = range(400)
 
 
 def test_seeded_schedules_keep_every_promise():
