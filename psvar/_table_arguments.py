@@ -119,15 +119,15 @@ def keys(rows: Any, spec: Spec) -> Array:
     """The rows as contiguous uint64, in their own shape. A negative key keeps its 64 bits."""
     array = _integers(rows, spec)
     low, high = (-(2**63), 2**64 - 1) if spec.open else (0, spec.shape[0] - 1)
-    is_checked = array.size and (not spec.open or array.dtype.hasobject)
-    if is_checked and (int(array.min()) < low or int(array.max()) > high):
+    if not array.dtype.hasobject:
+        unsigned = array.astype(np.uint64, order="C")
+        if spec.open or not array.size or int(unsigned.max()) <= high:  # a negative row is huge
+            return unsigned
+    if int(array.min()) < low or int(array.max()) > high:
         is_bad = (array.astype(object) < low) | (array.astype(object) > high)
         allowed = "keys must fit 64 bits" if spec.open else f"its rows are 0 to {high}"
         raise UsageError(f"{_offender(array, is_bad)} is outside {spec.label}: {allowed}.")
-    if array.dtype.hasobject:
-        flat = [int(key) % 2**64 for key in array.flat]
-        return np.array(flat, np.uint64).reshape(array.shape)
-    return array.astype(np.uint64, order="C")
+    return np.array([int(key) % 2**64 for key in array.flat], np.uint64).reshape(array.shape)
 
 
 def _integers(rows: Any, spec: Spec) -> Array:

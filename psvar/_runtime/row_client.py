@@ -23,25 +23,26 @@ _BYTES_FOR_A_PUSH = 1 << 10  # of Python objects
 
 
 class Fetch:
-    """A pull under way."""
+    """A pull under way. Each key's row lands where the key first comes, and is repeated last."""
 
     def __init__(self, table: StoredTable, route: Route) -> None:
         self.missing = 0
-        self.distinct = np.empty((len(route.keys), table.width), table.dtype)
-        self._table = table
-        self._places = route.places
+        self.out = np.empty((len(route.places), table.width), table.dtype)
+        self.nbytes = len(route.keys) * table.width * table.dtype.itemsize
+        self._kernels = table.kernels
+        self._route = route
 
     def is_done(self) -> bool:
         return not self.missing
 
     def receive(self, part: slice, buffer: Buffer) -> None:
-        self.distinct[part].reshape(-1)[...] = np.frombuffer(buffer, self.distinct.dtype)
+        rows = np.frombuffer(buffer, self.out.dtype).reshape(-1, self.out.shape[1])
+        self._kernels.put_rows(self.out, self._route.first[part], rows)
         self.missing -= 1
 
     def rows(self) -> Array:
-        rows = np.empty((len(self._places), self._table.width), self._table.dtype)
-        self._table.kernels.take_rows(self.distinct, self._places, rows)
-        return rows
+        self._kernels.repeat_rows(self.out, self._route.first, self._route.places)
+        return self.out
 
 
 class RowClient:
@@ -71,7 +72,7 @@ class RowClient:
             if part.start == part.stop:
                 continue
             if place in table.shards:
-                errands.append((place, [route.keys[part], fetch.distinct[part]], None))
+                errands.append((place, [route.keys[part], fetch.out, route.first[part]], None))
             else:
                 fetch.missing += 1
                 errands.append((place, [route.keys[part]], functools.partial(fetch.receive, part)))

@@ -75,12 +75,11 @@ class RowServer:
     ) -> Array | None:
         """Carries out a request on a shard of this island, whose lock the caller holds."""
         shard = table.shards[place]
+        if action == GET and len(arrays) == 1:
+            return shard.read(*arrays)
         if action == GET:
-            keys, *target = arrays
-            out = target[0] if target else np.empty((len(keys), table.width), table.dtype)
-            shard.read(keys, out)
-            return out
-        if action == ADD:
+            shard.read_into(*arrays)
+        elif action == ADD:
             shard.apply(arrays[0], arrays[1], len(self._context.layout.workers))
         elif action == SET:
             shard.overwrite(*arrays)

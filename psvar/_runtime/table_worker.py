@@ -39,7 +39,7 @@ class TableWorker:
     def start_pull(self, table: StoredTable, keys: Array) -> Operation[Fetch]:
         yield from self._worker.end_step_if_pushed(table.number)
         fetch = yield from self._rows.fetch(table, keys, self._floor())
-        self._worker.bytes_pulled += fetch.distinct.nbytes
+        self._worker.bytes_pulled += fetch.nbytes
         return fetch
 
     def finish_pull(self, fetch: Fetch) -> Operation[Array]:

@@ -9,6 +9,13 @@ import numpy as np
 from psvar._store.dtypes import Array
 
 EMPTY = -1
+_BLOCK_BYTES = 128 << 10
+
+
+def row_blocks(count: int, like: Array) -> list[slice]:
+    """Cuts rows into blocks that stay in the cache from one pass to the next."""
+    step = max(_BLOCK_BYTES // (like.shape[1] * like.itemsize), 1)
+    return [slice(start, start + step) for start in range(0, count, step)]
 
 
 def mix(keys: Array) -> Array:
@@ -22,34 +29,67 @@ def mix(keys: Array) -> Array:
     return mixed
 
 
-def distinct(keys: Array) -> tuple[Array, Array]:
-    """The distinct keys in any order, and each key's place among them."""
-    order = np.argsort(keys)
-    ordered = keys[order]
+def servers_of(keys: Array, count: np.uint64, is_open: bool) -> Array:
+    """Each key's server, among `count`.
+
+    A fixed table deals out each run of `count` rows, starting with a server picked by hash. So
+    its shards are equal and dense, and no stride hits one server.
+    """
+    if is_open:
+        return ((mix(keys) >> np.uint64(32)) * count) >> np.uint64(32)
+    turned = keys + (mix(keys // count) >> np.uint64(32))
+    places: Array = turned - turned // count * count  # faster than %
+    return places
+
+
+def arrange(keys: Array, servers: int, is_open: bool) -> tuple[Array, Array, Array, Array]:
+    """Returns the distinct keys, grouped by server; the position where each first comes; each
+    position's place among them; and where each server's keys end.
+    """
+    by_key = np.argsort(keys)
+    ordered = keys[by_key]
     is_new = np.ones(len(keys), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=is_new[1:])
-    places = np.empty(len(keys), np.intp)
-    places[order] = np.cumsum(is_new) - 1
-    return ordered[is_new], places
+    starts = np.flatnonzero(is_new)
+    distinct = ordered[starts]
+    # numpy sorts 16-bit numbers by radix.
+    owners = servers_of(distinct, np.uint64(servers), is_open).astype(np.min_scalar_type(servers))
+    order = np.argsort(owners, kind="stable")
+    moved_to = np.empty_like(order)
+    moved_to[order] = np.arange(len(order))
+    places = np.empty_like(by_key)
+    places[by_key] = moved_to[np.cumsum(is_new) - 1]
+    first = np.full(len(order), len(keys))
+    np.minimum.at(first, places, np.arange(len(keys)))
+    return distinct[order], first, places, np.cumsum(np.bincount(owners, minlength=servers))
 
 
-def sum_rows(rows: Array, places: Array, count: int) -> Array:
+def _repeats(first: Array, places: Array) -> Array:
+    return np.flatnonzero(first[places] != np.arange(len(places)))
+
+
+def sum_rows(rows: Array, first: Array, places: Array) -> Array:
     """Row i of the result is the sum, from first to last, of the rows whose place is i."""
-    positions = np.arange(len(places))
-    first = np.full(count, len(places))
-    np.minimum.at(first, places, positions)
     sums: Array = rows.take(first, axis=0)
-    if count < len(places):
-        repeats = np.flatnonzero(first[places] != positions)
-        width = rows.shape[1]
+    if len(first) < len(places):
+        repeats, width = _repeats(first, places), rows.shape[1]
         # `at` is several times faster on flat indices than on rows.
         flat = places[repeats, None] * width + np.arange(width)
         np.add.at(sums.reshape(-1), flat.reshape(-1), rows.take(repeats, axis=0).reshape(-1))
     return sums
 
 
-def take_rows(table: Array, slots: Array, out: Array) -> None:
-    table.take(slots, axis=0, out=out, mode="clip")  # "raise" would go through a buffer
+def repeat_rows(rows: Array, first: Array, places: Array) -> None:
+    """Copies each key's row from its first position to its others."""
+    if len(first) < len(places):
+        repeats = _repeats(first, places)
+        move_rows(rows, first[places[repeats]], rows, repeats)
+
+
+def move_rows(table: Array, slots: Array, out: Array, positions: Array) -> None:
+    """out[positions] = table[slots]"""
+    for block in row_blocks(len(slots), table):
+        put_rows(out, positions[block], table.take(slots[block], axis=0))
 
 
 def put_rows(table: Array, slots: Array, rows: Array) -> None:
@@ -59,9 +99,10 @@ def put_rows(table: Array, slots: Array, rows: Array) -> None:
 
 def add_rows(table: Array, slots: Array, rows: Array) -> None:
     """The slots are distinct."""
-    sums = table.take(slots, axis=0)
-    sums += rows
-    put_rows(table, slots, sums)
+    for block in row_blocks(len(slots), table):
+        sums = table.take(slots[block], axis=0)
+        sums += rows[block]
+        put_rows(table, slots[block], sums)
 
 
 def find(cells: Array, keys: Array, homes: Array) -> Array:

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from psvar._store.dtypes import Array
-from psvar._store.row_kernels import EMPTY
+from psvar._store.row_kernels import EMPTY, mix, servers_of
 
 _numba = importlib.import_module("numba")
+for _shared in (mix, servers_of):  # they work on one key as on an array
+    importlib.import_module("numba.extending").register_jitable(_shared)
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -20,43 +22,71 @@ def _compiled(function: Callable[..., Any]) -> Any:
 
 
 @_compiled
-def distinct(keys: Array) -> tuple[Array, Array]:
+def _first_positions(keys: Array) -> Array:
+    """For each position, the first one with the same key."""
     bits = 2
-    while (1 << bits) < 2 * len(keys):
+    while (1 << bits) < 4 * len(keys):
         bits += 1
-    cells = np.full(1 << bits, EMPTY)
-    found, places, count = np.empty_like(keys), np.empty(len(keys), np.intp), 0
-    for position, key in enumerate(keys):
-        folded = (key ^ (key >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
-        cell = np.intp(folded >> np.uint64(64 - bits))
-        while cells[cell] != EMPTY and found[cells[cell]] != key:
+    cells, earliest = np.full(1 << bits, EMPTY), np.empty(len(keys), np.intp)
+    for position in range(len(keys)):
+        cell = np.intp(mix(keys[position]) >> np.uint64(64 - bits))
+        while cells[cell] != EMPTY and keys[cells[cell]] != keys[position]:
             cell = (cell + 1) & (len(cells) - 1)
         if cells[cell] == EMPTY:
-            cells[cell], found[count] = count, key
-            count += 1
-        places[position] = cells[cell]
-    return found[:count], places
+            cells[cell] = position
+        earliest[position] = cells[cell]
+    return earliest
 
 
 @_compiled
-def sum_rows(rows: Array, places: Array, count: int) -> Array:
-    sums, seen = np.empty((count, rows.shape[1]), rows.dtype), np.zeros(count, np.bool_)
-    for position, place in enumerate(places):
-        if seen[place]:
-            for column in range(rows.shape[1]):
-                sums[place, column] += rows[position, column]
+def arrange(keys: Array, servers: int, is_open: bool) -> tuple[Array, Array, Array, Array]:
+    earliest = _first_positions(keys)
+    places, ends = np.empty(len(keys), np.intp), np.zeros(servers + 1, np.intp)
+    for position in range(len(keys)):
+        if earliest[position] == position:
+            places[position] = servers_of(keys[position], np.uint64(servers), is_open)
+            ends[places[position] + 1] += 1
+    ends = np.cumsum(ends)  # for now, where each server's keys begin
+    distinct, first = np.empty(ends[-1], np.uint64), np.empty(ends[-1], np.intp)
+    for position in range(len(keys)):
+        if earliest[position] == position:
+            server = places[position]
+            places[position] = place = ends[server]
+            distinct[place], first[place] = keys[position], position
+            ends[server] += 1
         else:
-            seen[place] = True
+            places[position] = places[earliest[position]]
+    return distinct, first, places, ends[:-1]
+
+
+@_compiled
+def sum_rows(rows: Array, first: Array, places: Array) -> Array:
+    sums = np.empty((len(first), rows.shape[1]), rows.dtype)
+    for position, place in enumerate(places):
+        if first[place] == position:
             for column in range(rows.shape[1]):
                 sums[place, column] = rows[position, column]
+        else:
+            for column in range(rows.shape[1]):
+                sums[place, column] += rows[position, column]
     return sums
 
 
 @_compiled
-def take_rows(table: Array, slots: Array, out: Array) -> None:
-    for position, slot in enumerate(slots):
-        for column in range(table.shape[1]):
-            out[position, column] = table[slot, column]
+def repeat_rows(rows: Array, first: Array, places: Array) -> None:
+    for position, place in enumerate(places):
+        if first[place] != position:
+            source, target = rows[first[place]], rows[position]
+            for column in range(len(source)):
+                target[column] = source[column]
+
+
+@_compiled
+def move_rows(table: Array, slots: Array, out: Array, positions: Array) -> None:
+    for index, slot in enumerate(slots):
+        source, target = table[slot], out[positions[index]]
+        for column in range(len(source)):
+            target[column] = source[column]
 
 
 @_compiled

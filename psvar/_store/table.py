@@ -32,6 +32,7 @@ class Route(NamedTuple):
     """The distinct keys of a call, sorted by server."""
 
     keys: Array
+    first: Array  # for each key, its first row in the call
     places: Array  # for each row of the call, where its key stands in `keys`
     parts: list[slice]  # of `keys`, for each server
 
@@ -55,7 +56,7 @@ class StoredTable:
         kinds = [self.dtype, *state_dtypes(self.dtype, update.mean, spec.slots)]
         self.columns = [(self.width, kind) for kind in kinds]
         self.columns += [(1, np.dtype(np.int64))] if update.optimizer else []
-        self._last: tuple[Array, Route] | None = None
+        self._last: tuple[bytes, Route] | None = None
 
     def place_shards(self, allocator: Allocator, in_island: Sequence[int], own: int | None) -> None:
         if self.is_open:
@@ -71,19 +72,8 @@ class StoredTable:
             ]
             self.shards[place] = FixedShard(self, shaped, updates, allocator.memory, offset + order)
 
-    def servers_of(self, keys: Array) -> Array:
-        """A fixed table deals out each run of as many rows as there are servers, starting with a
-        server picked by hash. So its shards are equal and dense, and no stride hits one server.
-        """
-        count = np.uint64(self.servers)
-        if self.is_open:
-            return ((mix(keys) >> _HALF) * count) >> _HALF
-        turned = keys + (mix(keys // count) >> _HALF)
-        places: Array = turned - turned // count * count  # faster than %
-        return places
-
     def rows_at(self, place: int, slots: Array) -> Array:
-        """The rows that a fixed table's shard holds in these slots."""
+        """The rows that a fixed table's shard holds in these slots: `servers_of` in reverse."""
         count = np.uint64(self.servers)
         turns = (mix(slots) >> _HALF) % count
         rows: Array = slots * count + (np.uint64(place) + count - turns) % count
@@ -91,20 +81,13 @@ class StoredTable:
 
     def route(self, keys: Array) -> Route:
         # A push usually names the rows of the pull before it.
-        if self._last and np.array_equal(self._last[0], keys):
+        raw = keys.tobytes() if keys.nbytes <= 1 << 22 else None
+        if self._last and self._last[0] == raw:
             return self._last[1]
-        distinct, places = self.kernels.distinct(keys)
-        route = Route(distinct, places, [slice(0, len(distinct))])
-        if self.servers > 1:
-            # numpy sorts 16-bit numbers by radix.
-            servers = self.servers_of(distinct).astype(np.min_scalar_type(self.servers))
-            order = np.argsort(servers, kind="stable")
-            moved_to = np.empty_like(order)
-            moved_to[order] = np.arange(len(order))
-            ends = np.cumsum(np.bincount(servers, minlength=self.servers)).tolist()
-            parts = [slice(*bounds) for bounds in itertools.pairwise([0, *ends])]
-            route = Route(distinct[order], moved_to[places], parts)
-        self._last = (keys.copy(), route) if keys.nbytes <= 1 << 22 else None
+        distinct, first, places, ends = self.kernels.arrange(keys, self.servers, self.is_open)
+        parts = [slice(*bounds) for bounds in itertools.pairwise([0, *ends.tolist()])]
+        route = Route(distinct, first, places, parts)
+        self._last = None if raw is None else (raw, route)
         return route
 
     def merge(self, pushes: Sequence[tuple[Array, Array]]) -> tuple[Route, Array]:
@@ -113,4 +96,4 @@ class StoredTable:
             pushes[0] if len(pushes) == 1 else map(np.concatenate, zip(*pushes, strict=True))
         )
         route = self.route(keys)
-        return route, self.kernels.sum_rows(rows, route.places, len(route.keys))
+        return route, self.kernels.sum_rows(rows, route.first, route.places)

@@ -10,11 +10,11 @@ from psvar._store import starting_rows
 from psvar._store.dtypes import Array
 from psvar._store.key_index import KeyIndex
 from psvar._store.region import Memory
+from psvar._store.row_kernels import row_blocks
 
 if TYPE_CHECKING:
     from psvar._store.table import StoredTable
 
-_BLOCK_BYTES = 128 << 10  # rows are updated in blocks that stay in the cache
 _FILL_BYTES = 1 << 20
 
 
@@ -44,8 +44,12 @@ class Shard(abc.ABC):
             self.unlock()
         return free
 
-    def read(self, keys: Array, out: Array) -> None:
-        self._table.kernels.take_rows(self._values, self._slots(keys), out)
+    def read(self, keys: Array) -> Array:
+        slots = self._slots(keys)
+        return self._values.take(slots, axis=0)
+
+    def read_into(self, keys: Array, out: Array, positions: Array) -> None:
+        self._table.kernels.move_rows(self._values, self._slots(keys), out, positions)
 
     def overwrite(self, keys: Array, rows: Array) -> None:
         slots = self._slots(keys)
@@ -56,13 +60,11 @@ class Shard(abc.ABC):
         """One update of the table, even with no keys."""
         table, slots, done = self._table, self._slots(keys), int(self._updates[0])
         self._updates[0] = done + 1
-        step = max(_BLOCK_BYTES // (table.width * totals.itemsize), 1)
-        for start in range(0, len(slots), step):
-            block = slice(start, start + step)
-            if table.only_adds:
-                table.kernels.add_rows(self._values, slots[block], totals[block])
-            else:
-                self._update(slots[block], totals[block], divisor, done)
+        if table.only_adds:
+            table.kernels.add_rows(self._values, slots, totals)
+            return
+        for block in row_blocks(len(slots), totals):
+            self._update(slots[block], totals[block], divisor, done)
 
     def _update(self, slots: Array, totals: Array, divisor: float, done: int) -> None:
         copies = [array.take(slots, axis=0) for array in self._arrays]

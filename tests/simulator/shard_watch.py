@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from psvar._store.row_kernels import servers_of
 from simulator.tally import check_record
 from simulator.violation import Violation
 
@@ -40,7 +41,8 @@ class VariableWatch:
 class TableWatch:
     def __init__(self, ledger, table, place):
         self._ledger, self._table, self._shard = ledger, table, table.shards[place]
-        servers = table.servers_of(ledger.keys_of(range(len(ledger.rows)))).tolist()
+        keys = ledger.keys_of(range(len(ledger.rows)))
+        servers = servers_of(keys, np.uint64(table.servers), table.is_open).tolist()
         self._own_rows = [row for row, server in enumerate(servers) if server == place]
         is_array = ledger.variable.table == "array"
         # What a server writes by itself, with no lock, before anybody may use a row.
