@@ -26,7 +26,7 @@ GCIDE = Path("/usr/share/dictd/gcide.dict.dz")
 LIMIT_SECONDS = 1800
 STALENESS = 2
 SIMILARITY_SETS = {"WordSim-353": "wordsim353.tsv", "SimLex-999": "simlex999.txt"}
-ROW = "{:<8} {:<12} {:<22} {:>7}  {:<16} {}"
+ROW = "{:<8} {:<12} {:<22} {:>7}  {:<20} {}"
 
 
 @dataclass
