@@ -12,7 +12,8 @@ RANKS = 4
 
 def run_suite(folder, *options, **launch):
     pytest_command = ["-m", "pytest", "--with-mpi", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    return run_job(RANKS, *pytest_command, *options, folder, **launch)
+    plain = "--color=no"  # Open MPI gives the ranks a terminal.
+    return run_job(RANKS, *pytest_command, plain, *options, folder, **launch)
 
 
 def test_the_behaviour_suite_passes_on_every_rank():

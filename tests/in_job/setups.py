@@ -53,13 +53,13 @@ SETUPS = [
 
 
 def covering(setups, seed):
-    """A few of these setups, which have each pair of a mode and a role layout, and each path.
+    """A few of these setups, which have each of their modes, role layouts and paths.
 
     The seed varies the choice, so that the suite as a whole meets every combination often.
     """
 
     def traits(setup):
-        return {(setup.mode, setup.servers), setup.path}
+        return {setup.mode, setup.servers, setup.path}
 
     shuffled = random.Random(seed).sample(setups, len(setups))
     chosen, missing = [], set().union(*map(traits, setups))

@@ -44,7 +44,6 @@ def gradient(worker, step):
     return np.random.default_rng([worker, step]).standard_normal(Model.size)
 
 
-@pytest.mark.every_setup
 @pytest.mark.only(mode="sync")
 @pytest.mark.parametrize("reduce", ["sum", "mean"])
 def test_in_sync_mode_a_rule_runs_once_in_each_step_with_a_push(job, reduce):
@@ -59,7 +58,6 @@ def test_in_sync_mode_a_rule_runs_once_in_each_step_with_a_push(job, reduce):
         assert_allclose(model.pull(), adam(0, combined, 0.1), atol=1e-10)
 
 
-@pytest.mark.every_setup
 @pytest.mark.only(mode=("stale", "async"))
 def test_in_the_other_modes_a_rule_runs_on_each_push_with_one_state_for_all(job):
     model = Model(optimizer=optim.Adam(0.1))

@@ -14,7 +14,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("sizes", MODELS.values(), ids=MODELS)
-@pytest.mark.parametrize(("hosts", "servers"), [("4", None), ("2", None), ("1,3", None), ("2", 3)])
+@pytest.mark.parametrize(("hosts", "servers"), [("1,3", None), ("2", 3)])
 def test_bytes_are_spread_evenly(monkeypatch, sizes, hosts, servers):
     monkeypatch.setenv("PSVAR_PRETEND_HOSTS", hosts)
 

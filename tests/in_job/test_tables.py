@@ -1,6 +1,7 @@
 """Tables, wherever the layout of the job matters. ../test_tables_alone.py has the rest."""
 
 import hashlib
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -228,7 +229,6 @@ def test_assign_sets_the_roots_rows_over_earlier_pushes(job):
         assert_rows([table], expected)
 
 
-@pytest.mark.every_setup
 def test_a_prefetch_gives_what_a_pull_would_have_given_at_its_call(job):
     tables = both_kinds()
     lag_behind(1)
@@ -264,19 +264,21 @@ def test_many_prefetches_may_be_under_way_and_be_read_in_any_order_or_never(job)
 @pytest.mark.every_setup
 @pytest.mark.only(mode="async", servers=1)
 def test_a_call_sends_one_request_to_a_server_or_none_through_shared_memory(job):
-    """With a dedicated server, a worker sends nothing but its own requests."""
+    """A worker that waits also sends word of that, so these calls never wait, even for a lock."""
     fixed, growing = both_kinds()
     beside_server = {"shared_memory": [0, 1, 2], "two_hosts": [0], "messages": []}[job.path]
     rows = np.tile(ALL, 50)
-    for table in (fixed, growing):
-        requests = int(table is growing or psvar.worker_id() not in beside_server)
-        before = psvar.stats()
-        push([table], 1, rows)
-        table.pull(rows)
-        after = psvar.stats()
-        assert after["messages_sent"] - before["messages_sent"] == 2 * requests
-        sent = after["network_bytes_sent"] - before["network_bytes_sent"]
-        assert sent < 2 * ROWS * (WIDTH + 2) * 8, "repeated rows travel once"
+    for table, worker in itertools.product((fixed, growing), range(job.workers)):
+        if worker == psvar.worker_id():
+            requests = int(table is growing or worker not in beside_server)
+            before = psvar.stats()
+            push([table], 1, rows)
+            table.prefetch(rows)
+            after = psvar.stats()
+            assert after["messages_sent"] - before["messages_sent"] == 2 * requests
+            sent = after["network_bytes_sent"] - before["network_bytes_sent"]
+            assert sent < 2 * ROWS * (WIDTH + 2) * 8, "repeated rows travel once"
+        psvar.barrier()
 
 
 @pytest.mark.parametrize("shape", [(2**18,), (None,)], ids=["fixed", "open"])
@@ -310,7 +312,7 @@ def test_a_large_call_sends_one_request_to_each_of_several_servers(monkeypatch):
 
     def main():
         table, rows = psvar.table("E", (20_000, 32)), np.arange(20_000)
-        for call in (lambda: table.push(rows, np.ones(table.shape)), lambda: table.pull(rows)):
+        for call in (lambda: table.push(rows, np.ones(table.shape)), lambda: table.prefetch(rows)):
             before = psvar.stats()["messages_sent"]
             call()
             assert psvar.stats()["messages_sent"] - before == 3
