@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 from psvar._runtime import row_client
-from psvar._store import table_shards
+from psvar._store import row_kernels, table_shards
 from simulator.memory import Island
 from simulator.network import Network
 from simulator.oracle import Oracle
@@ -36,7 +36,8 @@ def simulating():
     try:
         with (
             mock.patch.object(np, "empty", poisoned),
-            mock.patch.multiple(table_shards, _FILL_BYTES=16, _BLOCK_BYTES=32),
+            mock.patch.object(table_shards, "_FILL_BYTES", 16),
+            mock.patch.object(row_kernels, "_BLOCK_BYTES", 32),
             mock.patch.object(row_client, "_SLACK_BYTES", 2500),
             np.errstate(all="ignore"),
         ):
