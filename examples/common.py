@@ -52,7 +52,7 @@ count = number(int, "a whole number above 0", lambda value: value > 0)
 natural = number(int, "a whole number of 0 or more", lambda value: value >= 0)
 positive = number(float, "a number above 0", lambda value: 0 < value < math.inf)
 not_negative = number(float, "a number of 0 or more", lambda value: 0 <= value < math.inf)
-fraction = number(float, "a number between 0 and 1", lambda value: 0 < value < 1)
+fraction = number(float, "a number above 0 and below 1", lambda value: 0 < value < 1)
 
 
 def parser_for(summary: str, epochs: int, batch: int, held_out: float) -> argparse.ArgumentParser:

@@ -52,7 +52,7 @@ def read(args: argparse.Namespace) -> tuple[Examples, Examples]:
     training, held_out = map(training.take, common.split(len(training), args.held_out, args.seed))
     if any(len(np.unique(part.labels)) < 2 for part in (training, held_out)):
         raise InputError(
-            "a class is too rare to be both trained on and held out. Change --held-out, or give "
+            "a class is too rare to be both trained on and held out. Try --held-out 0.5, or give "
             "a --test file."
         )
     return training, held_out

@@ -26,8 +26,8 @@ class OneCaller:
     def live_member(self) -> Member:
         if self.member is None:
             raise UsageError(
-                "this job has been shut down. Its variables keep their last values; to go on, "
-                "call psvar.init() and share them again."
+                "this job has been shut down. Its variables keep their last values, but its "
+                "tables are gone: pull their rows before the end. To go on, call psvar.init()."
             )
         return self.member
 

@@ -9,10 +9,12 @@ from psvar._protocol import wording
 from psvar._protocol.placement import Spec
 from psvar._runtime import process, sites
 from psvar._runtime.member import Member
+from psvar._runtime.replica import Replica
 from psvar._store import kernels
 from psvar._store.dtypes import Array
 
 IDLE_SYNCS_BEFORE_WARNING = 5
+_IN_PLACE = "`W = W - d` makes a plain array that is not shared: write `W -= d`."
 
 
 def check_finite(member: Member, spec: Spec, blocks: Iterable[Array]) -> None:
@@ -28,8 +30,18 @@ def check_finite(member: Member, spec: Spec, blocks: Iterable[Array]) -> None:
 def warn_of_idle_syncs() -> None:
     process.warn(
         f"the first {IDLE_SYNCS_BEFORE_WARNING} syncs found nothing changed, at {sites.caller()}. "
-        "`W = W - d` makes a plain array that is not shared: write `W -= d`."
+        f"If that is a surprise: {_IN_PLACE}"
     )
+
+
+def warn_if_replaced(member: Member, replica: Replica) -> None:
+    """For a variable that the script has let go of, after using it only as an operand."""
+    if member.worker.id == 0 and not kernels.differ(replica.value, replica.last):
+        member.worker.has_seen_change = True  # this says more than the warning of idle syncs
+        process.warn(
+            f"the sync at {sites.caller()} found nothing changed in {replica.spec.label}, which "
+            f"seems to have been replaced. {_IN_PLACE}"
+        )
 
 
 def warn_of_unsynced_changes(member: Member) -> None:

@@ -44,6 +44,7 @@ class Job:
         self._tables: dict[str, StoredTable] = {}
         self._with_rate: dict[str, int] = {}
         self._idle_syncs = 0
+        self._dropped: list[str] = []
 
     def __enter__(self) -> "Job":
         return self
@@ -165,6 +166,8 @@ class Job:
                 for replica in selection.replicas:
                     changes = kernels.changes(replica.value, replica.last)
                     _guards.check_finite(member, replica.spec, (change for (change,) in changes))
+            while self._dropped:
+                _guards.warn_if_replaced(member, self._replicas[self._dropped.pop()])
             member.run(member.worker.sync(selection, weight, bool(barrier)))
             if not member.worker.has_seen_change and selection.nbytes:
                 self._idle_syncs += 1

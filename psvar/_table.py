@@ -115,6 +115,12 @@ class Table:
     def __bool__(self) -> bool:
         return True
 
+    def __getitem__(self, _: object) -> Array:
+        return self.__array__()
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        raise UsageError(f"{self._spec.label} has no local copy. Read its rows with pull(rows).")
+
     def __repr__(self) -> str:
         return f"psvar.table({self.name!r}, {self.shape}, {self._spec.dtype!r})"
 

@@ -147,7 +147,7 @@ def _integers(rows: Any, spec: Spec) -> Array:
     if is_bad.any():
         raise UsageError(
             f"{_offender(array, is_bad)} is not an integer, as rows of {spec.label} must be. "
-            "Convert them with .astype(np.int64), or a mask with np.flatnonzero."
+            "Convert numbers with .astype(np.int64) and a mask with np.flatnonzero; hash strings."
         )
     return array
 

@@ -27,12 +27,18 @@ class SharedVariable(NDArrayOperatorsMixin):
     """
 
     __module__ = "psvar"
-    __slots__ = ("__weakref__", "_job", "_name", "_value")
+    __slots__ = ("__weakref__", "_job", "_name", "_uses", "_value")
 
     def __init__(self, job: "Job", name: str, value: Array) -> None:
         self._job = job
         self._name = name
         self._value = value
+        self._uses: set[str] = set()
+
+    def __del__(self) -> None:
+        # What `W = W - d` leaves behind: added to, never written, and then let go.
+        if self._uses == {"operand"}:
+            self._job._dropped.append(self._name)
 
     @property
     def name(self) -> str:
@@ -63,6 +69,7 @@ class SharedVariable(NDArrayOperatorsMixin):
 
     def push(self, delta: ArrayLike | None = None, *, grad: ArrayLike | None = None) -> None:
         """Sends a change, or a gradient for the optimizer. Leaves the local array alone."""
+        self._uses.add("target")
         self._job._push(self, delta, grad)
 
     def pull(self) -> Array:
@@ -86,6 +93,10 @@ class SharedVariable(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         targets = options.get("out", ())
+        if any(target is self for target in targets):
+            self._uses.add("target")
+        elif ufunc in (np.add, np.subtract) and inputs[0] is self:
+            self._uses.add("operand")
         options = {name: _unwrapped(option) for name, option in options.items()}
         result = getattr(ufunc, method)(*_unwrapped(inputs), **options)
         # `W += d` must leave W bound to the variable.

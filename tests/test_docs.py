@@ -1,9 +1,10 @@
-"""Every Python example in the manual runs, as a job of two."""
+"""Every Python example in the manual runs, alone and as a job of two."""
 
 import re
+import sys
 
 import pytest
-from launching import ROOT, run_job, write_script
+from launching import ROOT, run, run_job, write_script
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLES = {
@@ -15,5 +16,6 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_runs_without_a_warning(tmp_path, name):
-    outcome = run_job(2, write_script(tmp_path, EXAMPLES[name]), cwd=tmp_path).check()
-    assert "psvar:" not in outcome.stderr
+    script = write_script(tmp_path, EXAMPLES[name])
+    assert run([sys.executable, script]).check().stderr == ""
+    assert "psvar:" not in run_job(2, script).check().stderr

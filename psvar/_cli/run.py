@@ -16,6 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "psvar run [options] script.py [argument ...]"
     parser.add_argument(
         "-n",
+        "-np",
         dest="ranks",
         type=options.count,
         metavar="N",

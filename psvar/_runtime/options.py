@@ -59,8 +59,8 @@ def resolve(arguments: Mapping[str, Any], environ: Mapping[str, str]) -> Options
     staleness, source = pick("staleness")
     if mode == "stale" and not (is_integer(staleness) and staleness >= 0):
         raise UsageError(
-            f"mode 'stale' needs staleness (or PSVAR_STALENESS): how many steps, 0 or more, a "
-            f"worker may run ahead. It is {staleness!r}."
+            f"mode 'stale' needs staleness (or PSVAR_STALENESS, or --staleness): how many steps, "
+            f"0 or more, a worker may run ahead. It is {staleness!r}."
         )
     # The environment may switch a script's mode, or offer a staleness that it has no use for.
     overridden = source.startswith("PSVAR") or pick("mode")[1].startswith("PSVAR")

@@ -15,16 +15,30 @@ from psvar._transport import launcher
 
 def main() -> None:
     del sys.argv[0]
-    sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+    path = sys.argv[0]
+    sys.path[0] = os.path.dirname(os.path.realpath(path))
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Under a launcher this is a pipe, and a job would print nothing for minutes.
         sys.stdout.reconfigure(line_buffering=True)
     if (launch := launcher.detect(os.environ)) and launch.size != 1:
         exits.guard(launch.rank)
     try:
-        runpy.run_path(sys.argv[0], run_name="__main__")
+        runpy.run_path(path, run_name="__main__")
     except SystemExit as error:
         raise exits.watched(error) from None
+    except BaseException as error:
+        _hide_own_frames(error, path)
+        sys.excepthook(type(error), error, error.__traceback__)
+        raise exits.watched(
+            SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1)
+        ) from None
+
+
+def _hide_own_frames(error: BaseException, path: str) -> None:
+    trace = error.__traceback__
+    while trace and trace.tb_frame.f_code.co_filename != path:
+        trace = trace.tb_next
+    error.__traceback__ = trace
 
 
 if __name__ == "__main__":
