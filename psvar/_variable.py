@@ -27,7 +27,7 @@ class SharedVariable(NDArrayOperatorsMixin):
     """
 
     __module__ = "psvar"
-    __slots__ = ("__weakref__", "_job", "_name", "_uses", "_value")
+    __slots__ = ("_job", "_name", "_uses", "_value")
 
     def __init__(self, job: "Job", name: str, value: Array) -> None:
         self._job = job

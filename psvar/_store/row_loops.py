@@ -10,8 +10,15 @@ from psvar._store.dtypes import Array
 from psvar._store.row_kernels import EMPTY, mix, servers_of
 
 _numba = importlib.import_module("numba")
+_extending = importlib.import_module("numba.extending")
+_ir = importlib.import_module("llvmlite.ir")
 for _shared in (mix, servers_of):  # they work on one key as on an array
-    importlib.import_module("numba.extending").register_jitable(_shared)
+    _extending.register_jitable(_shared)
+
+# Scattered rows come from main memory. Asking for them this many rows early hides the delay.
+_AHEAD = 8
+_CACHE_LINE = 64
+_MOST_PREFETCHED_BYTES = 512  # of a row; the processor foresees the rest
 
 
 def _compiled(function: Callable[..., Any]) -> Any:
@@ -19,6 +26,28 @@ def _compiled(function: Callable[..., Any]) -> Any:
         return _numba.njit(cache=True)(function)
     except RuntimeError:  # no folder for the cache is writable
         return _numba.njit(function)
+
+
+def _prefetch_instruction(_typing: Any, address: Any) -> Any:
+    def generate(_context: Any, builder: Any, _signature: Any, arguments: Any) -> None:
+        pointer, flag = _ir.IntType(8).as_pointer(), _ir.IntType(32)
+        kind = _ir.FunctionType(_ir.VoidType(), [pointer, flag, flag, flag])
+        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        read, keep_close, data = flag(0), flag(3), flag(1)
+        builder.call(prefetch, [builder.inttoptr(arguments[0], pointer), read, keep_close, data])
+
+    return _numba.void(_numba.intp), generate
+
+
+_prefetch = _extending.intrinsic(_prefetch_instruction)
+
+
+@_numba.njit(inline="always")  # type: ignore[untyped-decorator]
+def _look_ahead(rows: Array, indices: Array, done: int) -> None:
+    if done + _AHEAD < len(indices):
+        start = np.intp(rows.ctypes.data) + indices[done + _AHEAD] * rows.strides[0]
+        for offset in range(0, min(rows.strides[0], _MOST_PREFETCHED_BYTES), _CACHE_LINE):
+            _prefetch(start + offset)
 
 
 @_compiled
@@ -84,6 +113,8 @@ def repeat_rows(rows: Array, first: Array, places: Array) -> None:
 @_compiled
 def move_rows(table: Array, slots: Array, out: Array, positions: Array) -> None:
     for index, slot in enumerate(slots):
+        _look_ahead(table, slots, index)
+        _look_ahead(out, positions, index)
         source, target = table[slot], out[positions[index]]
         for column in range(len(source)):
             target[column] = source[column]
@@ -92,6 +123,7 @@ def move_rows(table: Array, slots: Array, out: Array, positions: Array) -> None:
 @_compiled
 def put_rows(table: Array, slots: Array, rows: Array) -> None:
     for position, slot in enumerate(slots):
+        _look_ahead(table, slots, position)
         for column in range(table.shape[1]):
             table[slot, column] = rows[position, column]
 
@@ -99,6 +131,7 @@ def put_rows(table: Array, slots: Array, rows: Array) -> None:
 @_compiled
 def add_rows(table: Array, slots: Array, rows: Array) -> None:
     for position, slot in enumerate(slots):
+        _look_ahead(table, slots, position)
         for column in range(table.shape[1]):
             table[slot, column] += rows[position, column]
 
@@ -107,6 +140,7 @@ def add_rows(table: Array, slots: Array, rows: Array) -> None:
 def find(cells: Array, keys: Array, homes: Array) -> Array:
     slots = np.empty(len(keys), np.intp)
     for position, key in enumerate(keys):
+        _look_ahead(cells, homes, position)
         cell = homes[position]
         while cells[cell, 1] != EMPTY and cells[cell, 0] != np.int64(key):
             cell = (cell + 1) & (len(cells) - 1)
