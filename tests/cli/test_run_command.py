@@ -193,7 +193,7 @@ def test_no_launcher_fits(machine_with, library, cause):
         ("run", "name the script"),
         ("run absent.py", "no script 'absent.py'"),
         ("run python3 train.py", "leave out 'python3'"),
-        ("run -n 0 train.py", "-n: '0' is not a whole number"),
+        ("run -n 0 train.py", "-n/-np: '0' is not a whole number"),
         ("run --mode fast train.py", "--mode: invalid choice"),
         ("run --staleness=-1 train.py", "--staleness: '-1'"),
         ("run --servers all train.py", "--servers: 'all'"),
