@@ -98,7 +98,9 @@ class Monitor:
         for action in self._watch.tick(now, self._status):
             if isinstance(action, str):
                 self._surroundings.warn(action)
-            else:
+            # News that this worker has left a failed job could reach the coordinator before the
+            # failure does, and be taken for the cause.
+            elif not (self.failure and isinstance(action[1], Waiting)):
                 self._context.post(*action)
         if self._judge_at is not None and now >= self._judge_at:
             self._judge_at = None

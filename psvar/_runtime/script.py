@@ -18,8 +18,9 @@ def main() -> None:
     path = sys.argv[0]
     sys.path[0] = os.path.dirname(os.path.realpath(path))
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # Under a launcher this is a pipe, and a job would print nothing for minutes.
-        sys.stdout.reconfigure(line_buffering=True)
+        # Under a launcher this is a pipe, and a job would print nothing for minutes. Whole
+        # lines also keep the ranks' output apart.
+        sys.stdout.reconfigure(line_buffering=True, write_through=False)
     if (launch := launcher.detect(os.environ)) and launch.size != 1:
         exits.guard(launch.rank)
     try:

@@ -3,7 +3,10 @@ import textwrap
 import pytest
 from launching import run_job, write_script
 
-PRELUDE = "import os, signal, sys, time; import numpy as np, psvar\n"
+# Each line of output is one write, or the launcher may mix two ranks' lines.
+PRELUDE = """import os, signal, sys, time; import numpy as np, psvar
+sys.stdout.reconfigure(line_buffering=True, write_through=False)
+"""
 
 
 class Script:

@@ -60,3 +60,8 @@ def test_a_seed_replays_alike_in_another_process():
     replay = run([sys.executable, "-m", "simulator", "replay", 7], cwd=ROOT / "tests").check()
     assert len(lines) > 20
     assert replay.stdout.startswith("\n".join(lines))
+
+
+def test_leaving_a_failed_job_is_not_taken_for_a_deadlock():
+    """In this schedule a worker leaves for a failure that has not yet reached the coordinator."""
+    assert run_seed(87644).ending != "DeadlockError"
