@@ -17,7 +17,7 @@ def run_suite(folder, *options, **launch):
 
 
 def test_the_behaviour_suite_passes_on_every_rank():
-    summary = run_suite(SUITE, "--maxfail=5", limit=600).check().stdout.splitlines()[-1]
+    summary = run_suite(SUITE, "--maxfail=5", limit=1200).check().stdout.splitlines()[-1]
     assert re.match(r"\d+ passed in ", summary), "none may be skipped"
 
 

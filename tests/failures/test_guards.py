@@ -34,7 +34,7 @@ def test_check_finite_refuses_before_any_value_changes(script):
         """
     )
     stdout = program.run(2).check().stdout
-    assert len(re.findall(r"worker 1 on \S+ would push a NaN .* to variable 'W'", stdout)) == 6
+    assert len(re.findall(r"worker 1 on \S+ would push a NaN .*? to variable 'W'", stdout)) == 6
 
 
 def test_variable_too_large_for_memory_is_refused_with_the_sizes(script):
@@ -61,9 +61,11 @@ def test_variable_too_large_for_memory_is_refused_with_the_sizes(script):
         """
     )
     stdout = program.run(2).check().stdout
-    too_large = r"'W' of 65536.00 GiB does not fit .* needs 458752.00 GiB on \S+, where .* is avail"
+    too_large = (
+        r"'W' of 65536.00 GiB does not fit .*? needs 458752.00 GiB on \S+, where .*? is avail"
+    )
     assert len(re.findall(too_large, stdout)) == 2
-    assert len(re.findall(r"'W' of 256.0 MiB does not fit .*ulimit -v", stdout)) == 2
+    assert len(re.findall(r"'W' of 256.0 MiB does not fit .*?ulimit -v", stdout)) == 2
 
 
 def test_memory_stays_level_when_workers_outpace_a_server(script):
