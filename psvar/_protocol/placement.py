@@ -126,6 +126,7 @@ class Directory:
         self.tree_mask = 0
         self.mean_mask = 0
         self.table_mask = 0
+        self.has_open_table = False
         self.version = 0  # counts the changes, so that a server can tell that it is behind
         self.load = dict.fromkeys(layout.servers, 0)  # bytes
         self._coordinator = layout.coordinator
@@ -151,6 +152,7 @@ class Directory:
     def _place_table(self, number: int, spec: Spec) -> Placed:
         """Its rows lie outside the segments, spread over all servers."""
         self.table_mask |= 1 << number
+        self.has_open_table |= spec.open
         for server in self.load:
             self.load[server] += spec.nbytes // len(self.load)
         return Placed(number, spec, (0, 0, 0), ())

@@ -174,8 +174,11 @@ class Driver:
         """Short where other workers' calls wait for this rank while its own worker computes."""
         context = self._node.context
         mode = context.options.mode
-        is_asked = mode == "stale" or (mode == "async" and len(context.layout.worker_islands) > 1)
-        longest = _SERVING_REST if is_asked or context.directory.table_mask else _LONGEST_REST
+        if mode == "async":
+            is_asked = len(context.layout.worker_islands) > 1 or context.directory.has_open_table
+        else:
+            is_asked = mode == "stale" or context.directory.table_mask != 0
+        longest = _SERVING_REST if is_asked else _LONGEST_REST
         time.sleep(min(max(quiet_seconds / 4, _SHORTEST_REST), longest))
 
     def _serve_between_calls(self) -> None:

@@ -24,6 +24,9 @@ class Memory(Protocol):
 
     def map(self, offset: int, nbytes: int) -> Array: ...
 
+    def use_huge_pages(self, array: Array, start: int, stop: int) -> None:
+        """A hint, before these bytes of a mapped array are first written."""
+
     def try_lock(self, offset: int, nbytes: int) -> bool: ...
 
     def unlock(self, offset: int, nbytes: int) -> None: ...

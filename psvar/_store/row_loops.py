@@ -16,7 +16,7 @@ for _shared in (mix, servers_of):  # they work on one key as on an array
     _extending.register_jitable(_shared)
 
 # Scattered rows come from main memory. Asking for them this many rows early hides the delay.
-_AHEAD = 8
+_AHEAD = 16
 _CACHE_LINE = 64
 _MOST_PREFETCHED_BYTES = 512  # of a row; the processor foresees the rest
 
@@ -51,40 +51,44 @@ def _look_ahead(rows: Array, indices: Array, done: int) -> None:
 
 
 @_compiled
-def _first_positions(keys: Array) -> Array:
-    """For each position, the first one with the same key."""
+def _distinct(keys: Array) -> tuple[Array, Array]:
+    """The position where each distinct key first comes, and each position's key among them."""
     bits = 2
     while (1 << bits) < 4 * len(keys):
         bits += 1
-    cells, earliest = np.full(1 << bits, EMPTY), np.empty(len(keys), np.intp)
-    for position in range(len(keys)):
-        cell = np.intp(mix(keys[position]) >> np.uint64(64 - bits))
-        while cells[cell] != EMPTY and keys[cells[cell]] != keys[position]:
-            cell = (cell + 1) & (len(cells) - 1)
-        if cells[cell] == EMPTY:
-            cells[cell] = position
-        earliest[position] = cells[cell]
-    return earliest
+    cells, count = np.zeros(1 << bits, np.uint32), 0  # a key's number, from 1
+    first, numbers = np.empty(len(keys) + 1, np.intp), np.empty(len(keys), np.intp)
+    seen = np.empty(len(keys) + 1, np.uint64)
+    for position, key in enumerate(keys):
+        # Repeats come at random, so no branch depends on them: an empty cell matches any key.
+        seen[0] = key
+        cell = mix(key) >> np.uint64(64 - bits)
+        while seen[cells[cell]] != key:
+            cell = (cell + np.uint64(1)) & np.uint64(len(cells) - 1)
+        is_new = cells[cell] == 0
+        first[count], seen[count + 1] = position, key
+        count += is_new
+        cells[cell] += count * is_new
+        numbers[position] = cells[cell] - 1
+    return first[:count], numbers
 
 
 @_compiled
 def arrange(keys: Array, servers: int, is_open: bool) -> tuple[Array, Array, Array, Array]:
-    earliest = _first_positions(keys)
-    places, ends = np.empty(len(keys), np.intp), np.zeros(servers + 1, np.intp)
-    for position in range(len(keys)):
-        if earliest[position] == position:
-            places[position] = servers_of(keys[position], np.uint64(servers), is_open)
-            ends[places[position] + 1] += 1
+    positions, places = _distinct(keys)
+    moved_to, ends = np.empty(len(positions), np.intp), np.zeros(servers + 1, np.intp)
+    for number, position in enumerate(positions):
+        moved_to[number] = servers_of(keys[position], np.uint64(servers), is_open)
+        ends[moved_to[number] + 1] += 1
     ends = np.cumsum(ends)  # for now, where each server's keys begin
-    distinct, first = np.empty(ends[-1], np.uint64), np.empty(ends[-1], np.intp)
+    distinct, first = np.empty(len(positions), np.uint64), np.empty(len(positions), np.intp)
+    for number, position in enumerate(positions):
+        server = moved_to[number]
+        moved_to[number] = place = ends[server]
+        distinct[place], first[place] = keys[position], position
+        ends[server] += 1
     for position in range(len(keys)):
-        if earliest[position] == position:
-            server = places[position]
-            places[position] = place = ends[server]
-            distinct[place], first[place] = keys[position], position
-            ends[server] += 1
-        else:
-            places[position] = places[earliest[position]]
+        places[position] = moved_to[places[position]]
     return distinct, first, places, ends[:-1]
 
 
@@ -92,12 +96,13 @@ def arrange(keys: Array, servers: int, is_open: bool) -> tuple[Array, Array, Arr
 def sum_rows(rows: Array, first: Array, places: Array) -> Array:
     sums = np.empty((len(first), rows.shape[1]), rows.dtype)
     for position, place in enumerate(places):
+        source, target = rows[position], sums[place]
         if first[place] == position:
-            for column in range(rows.shape[1]):
-                sums[place, column] = rows[position, column]
+            for column in range(len(source)):
+                target[column] = source[column]
         else:
-            for column in range(rows.shape[1]):
-                sums[place, column] += rows[position, column]
+            for column in range(len(source)):
+                target[column] += source[column]
     return sums
 
 
@@ -132,8 +137,9 @@ def put_rows(table: Array, slots: Array, rows: Array) -> None:
 def add_rows(table: Array, slots: Array, rows: Array) -> None:
     for position, slot in enumerate(slots):
         _look_ahead(table, slots, position)
-        for column in range(table.shape[1]):
-            table[slot, column] += rows[position, column]
+        source, target = rows[position], table[slot]
+        for column in range(len(source)):
+            target[column] += source[column]
 
 
 @_compiled

@@ -107,6 +107,9 @@ class FixedShard(Shard):
             if start:
                 yield
             block = slice(start, min(start + step, len(self._values)))
+            for array in self._arrays:
+                row_bytes = array.shape[1] * array.itemsize
+                self._memory.use_huge_pages(array, start * row_bytes, block.stop * row_bytes)
             if table.spec.init[0] != "array":  # which worker 0 may be writing already
                 keys = table.rows_at(place, np.arange(block.start, block.stop, dtype=np.uint64))
                 starting_rows.fill(self._values[block], keys, table.spec.init)

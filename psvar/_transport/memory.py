@@ -11,6 +11,7 @@ import weakref
 import numpy as np
 
 from psvar._store.dtypes import Array
+from psvar._transport import huge_pages
 
 Address = tuple[int, int, str]  # process, file descriptor, the file's name
 
@@ -20,6 +21,9 @@ class PrivateMemory:
 
     def map(self, offset: int, nbytes: int) -> Array:
         return np.zeros(nbytes, np.uint8)
+
+    def use_huge_pages(self, array: Array, start: int, stop: int) -> None:
+        pass  # numpy has asked for them
 
     def try_lock(self, offset: int, nbytes: int) -> bool:
         return True
@@ -67,7 +71,14 @@ class SharedMemory:
     def map(self, offset: int, nbytes: int) -> Array:
         # Unlike ftruncate, this never shrinks a file that another rank has grown further.
         os.posix_fallocate(self._descriptor, offset + nbytes - 1, 1)
+        if nbytes >= huge_pages.HUGE_PAGE:
+            aligned = huge_pages.map_aligned(self._descriptor, offset, nbytes)
+            if aligned is not None:
+                return aligned
         return np.frombuffer(mmap.mmap(self._descriptor, nbytes, offset=offset), np.uint8)
+
+    def use_huge_pages(self, array: Array, start: int, stop: int) -> None:
+        huge_pages.collapse(array, start, stop)
 
     def try_lock(self, offset: int, nbytes: int) -> bool:
         """The kernel frees the lock if its holder dies. It keeps out other processes only."""

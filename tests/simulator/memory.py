@@ -26,6 +26,9 @@ class SimulatedMemory:
             regions[offset] = np.zeros(nbytes, np.uint8)
         return regions[offset]
 
+    def use_huge_pages(self, array, start, stop):
+        pass
+
     def try_lock(self, offset, nbytes):
         island, end = self._island, offset + nbytes
         for holder, start, stop in island.locks:

@@ -1,0 +1,49 @@
+"""Huge pages for shared memory, which make scattered rows of a large table cheaper to reach.
+
+Linux 6.1 gives them on request, whatever the host's settings, to a mapping whose addresses line
+up with the file's offsets. Where any of this fails, small pages serve.
+"""
+
+import ctypes
+import functools
+import mmap
+from typing import Any
+
+import numpy as np
+
+from psvar._store.dtypes import Array
+
+HUGE_PAGE = 2 << 20
+_MAP_FIXED = 0x10
+_MADV_COLLAPSE = 25
+
+
+@functools.cache
+def _libc() -> Any:
+    libc, pointer, size, flag = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mmap.argtypes = pointer, size, flag, flag, flag, ctypes.c_long
+    libc.mmap.restype = pointer
+    libc.madvise.argtypes = pointer, size, flag
+    return libc
+
+
+def map_aligned(descriptor: int, offset: int, nbytes: int) -> Array | None:
+    """Lays the file over a reservation, so that it is unmapped when the array is let go."""
+    reserved = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    room = np.frombuffer(reserved, np.uint8)
+    address = room.ctypes.data + (offset - room.ctypes.data) % HUGE_PAGE
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED | _MAP_FIXED
+    if _libc().mmap(address, nbytes, access, flags, descriptor, offset) != address:
+        return None
+    window: Any = (ctypes.c_uint8 * nbytes).from_address(address)
+    window.owner = room
+    return np.frombuffer(window, np.uint8)
+
+
+def collapse(array: Array, start: int, stop: int) -> None:
+    """Claims the huge pages that begin within these bytes of the array, and end within it."""
+    raw = array.reshape(-1).view(np.uint8)
+    first = start + -(raw.ctypes.data + start) % HUGE_PAGE
+    for page in range(first, min(stop, len(raw) - HUGE_PAGE + 1), HUGE_PAGE):
+        raw.item(page)  # the kernel declines a range with no page in it
+        _libc().madvise(raw.ctypes.data + page, HUGE_PAGE, _MADV_COLLAPSE)
