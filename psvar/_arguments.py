@@ -10,14 +10,13 @@ import numpy as np
 from psvar._errors import UsageError
 from psvar._protocol.placement import Spec
 from psvar._runtime.options import is_integer
-from psvar._store.dtypes import SUPPORTED, Array, DType
+from psvar._store.dtypes import SUPPORTED, Array, DType, refuse_mask
 from psvar._store.recipes import Catalog
 from psvar.optim import DelayCompensation, Optimizer
 
 
 def as_array(x: Any, what: str) -> Array:
-    if isinstance(x, np.ma.MaskedArray):
-        raise UsageError(f"{what} is a masked array, whose mask would be lost. Pass x.filled().")
+    refuse_mask(x, what)
     try:
         return np.asarray(x)
     except (ValueError, TypeError, RuntimeError) as error:

@@ -1,6 +1,7 @@
 """The job, as users call it: checks each call, and hands it to the worker."""
 
 import sys
+from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -9,13 +10,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from psvar import _arguments, _guards, _table_arguments
 from psvar._caller import OneCaller
+from psvar._declared import Declared, Mirror
 from psvar._errors import UsageError
 from psvar._protocol import wording
 from psvar._protocol.messages import Call
 from psvar._protocol.placement import Spec
 from psvar._runtime import exits, payloads, sites
 from psvar._runtime.member import Member
-from psvar._runtime.replica import Replica, Selection, select
+from psvar._runtime.replica import Selection, select
 from psvar._runtime.worker import BARRIER, NO_VARIABLES
 from psvar._store import kernels
 from psvar._store.table import StoredTable
@@ -38,11 +40,7 @@ class Job:
 
     def __init__(self, member: Member) -> None:
         self._caller = OneCaller(member)
-        self._replicas: dict[str, Replica] = {}
-        self._everything: Selection | None = None
-        self._claims = _arguments.Claims()
-        self._tables: dict[str, StoredTable] = {}
-        self._with_rate: dict[str, int] = {}
+        self._declared = Declared(self)
         self._idle_syncs = 0
         self._dropped: list[str] = []
 
@@ -67,6 +65,7 @@ class Job:
         in_haste = exits.is_failing(sys.exc_info()[1])
         with self._caller as member:
             if member.is_healthy and not in_haste:
+                self._declared.before_push(self._declared.select())
                 _guards.warn_of_unsynced_changes(member)
             self._forget().leave(wait=not in_haste or member.layout.size == 1)
 
@@ -101,22 +100,20 @@ class Job:
         root: int = 0,
     ) -> SharedVariable:
         with self._caller as member:
-            name, reduce = self._new_name(name), _arguments.reduce(reduce)
+            name, reduce = self._declared.new_name(name), _arguments.reduce(reduce)
             root = _arguments.root(root, len(member.layout.workers))
             if isinstance(value, SharedVariable):
                 value = value.value
             if isinstance(value, np.ndarray) and not value.flags.writeable:  # before it is copied
-                member.headroom.check(Spec(name, value.shape, "", value.itemsize, reduce, root))
+                member.headroom.check(Spec(name, value.shape, "", value.itemsize, reduce))
             array = _arguments.starting_value(value, name)
             plain = np.asarray(array).view()  # safe from a subclass's arithmetic, or a reshape
-            self._claims.check(plain, name)
+            self._declared.claims.check(plain, name)
             spec = Spec(name, plain.shape, plain.dtype.name, plain.itemsize, reduce, root)
             spec = _arguments.with_optimizer(spec, optimizer, member.catalog)
             member.headroom.check(spec)
-            replica = self._replicas[name] = member.run(member.worker.declare(spec, plain))
-            self._claims.add(plain, name)
-            self._everything = None
-            self._note_declared(member, spec, replica.number, optimizer)
+            self._declared.add(member.run(member.worker.declare(spec, plain)), optimizer)
+            member.headroom.add(spec)
             return SharedVariable(self, name, array)
 
     def table(
@@ -130,45 +127,40 @@ class Job:
         optimizer: Optimizer | None = None,
     ) -> Table:
         with self._caller as member:
-            name, reduce = self._new_name(name), _arguments.reduce(reduce)
+            name, reduce = self._declared.new_name(name), _arguments.reduce(reduce)
             sizes, is_open = _table_arguments.shape(shape)
             kind = _table_arguments.dtype(dtype)
-            spec = Spec(name, sizes, kind.name, kind.itemsize, reduce, 0, init=("",), open=is_open)
+            spec = Spec(name, sizes, kind.name, kind.itemsize, reduce, is_table=True, open=is_open)
             start, array = _table_arguments.init(init, spec)
             spec = _arguments.with_optimizer(spec._replace(init=start), optimizer, member.catalog)
             member.headroom.check(spec)
             blocks = () if array is None else _table_arguments.stream(array, spec)
-            stored = self._tables[name] = member.run(member.tables.declare(spec, blocks))
-            self._note_declared(member, spec, stored.number, optimizer)
+            self._declared.add(member.run(member.tables.declare(spec, blocks)), optimizer)
+            member.headroom.add(spec)
             return Table(self, spec)
 
     def set_learning_rate(self, lr: float, *targets: SharedVariable | Table) -> None:
         with self._caller as member:
             rate = _arguments.rate(lr)
-            names = sorted({self._name_of(target) for target in targets} or self._with_rate)
-            lacking = [repr(name) for name in names if name not in self._with_rate]
-            if lacking or not names:
-                subject = lacking[0] if lacking else "this job"
-                raise UsageError(f"{subject} has no optimizer with an lr. Declare it with one.")
-            mask = sum(1 << self._with_rate[name] for name in names)
-            call = Call("set_learning_rate", wording.some(names, 5), rate=rate, mask=mask)
+            numbers = self._declared.with_rates(targets)
+            mask = sum(1 << number for number in numbers.values())
+            call = Call("set_learning_rate", wording.some(list(numbers), 5), rate=rate, mask=mask)
             member.run(member.worker.set_rate(call))
 
     def sync(self, *variables: SharedVariable, weight: float = 1, barrier: bool = False) -> None:
         with self._caller as member:
-            if variables:
-                selection = select(*map(self._replica_of, variables))
-            else:
-                selection = self._everything = self._everything or select(*self._replicas.values())
+            selection = self._declared.select(variables)
             if type(weight) is not int or weight != 1:
                 weight = self._checked_weight(member, weight, selection)
+            self._declared.before_push(selection)
             if member.options.check_finite:
                 for replica in selection.replicas:
                     changes = kernels.changes(replica.value, replica.last)
                     _guards.check_finite(member, replica.spec, (change for (change,) in changes))
             while self._dropped:
-                _guards.warn_if_replaced(member, self._replicas[self._dropped.pop()])
+                _guards.warn_if_replaced(member, self._declared.replicas[self._dropped.pop()])
             member.run(member.worker.sync(selection, weight, bool(barrier)))
+            self._declared.after_pull(selection)
             if not member.worker.has_seen_change and selection.nbytes:
                 self._idle_syncs += 1
                 if self._idle_syncs == _guards.IDLE_SYNCS_BEFORE_WARNING:
@@ -200,7 +192,7 @@ class Job:
         self, variable: SharedVariable, delta: ArrayLike | None, grad: ArrayLike | None
     ) -> None:
         with self._caller as member:
-            replica = self._replica_of(variable)
+            replica = self._declared.replica_of(variable)
             dtype = replica.pulled.dtype
             change = _arguments.change(delta, grad, replica.value.shape, dtype, replica.spec)
             if member.options.check_finite:
@@ -210,16 +202,23 @@ class Job:
 
     def _pull(self, variable: SharedVariable) -> None:
         with self._caller as member:
-            member.run(member.worker.pull(select(self._replica_of(variable))))
+            selection = self._declared.select([variable])
+            member.run(member.worker.pull(selection))
+            self._declared.after_pull(selection)
 
     def _assign(self, variable: SharedVariable, x: ArrayLike | None, root: int) -> None:
         with self._caller as member:
-            replica = self._replica_of(variable)
+            replica = self._declared.replica_of(variable)
             root = _arguments.root(root, len(member.layout.workers))
             value, array = replica.value, None
             if root == member.worker.id:
                 array = _arguments.fitting(x, value.shape, value.dtype, "x", replica.spec.label)
             member.run(member.worker.assign(replica, array, root))
+            self._declared.after_pull(select(replica))
+
+    def _mirror(self, variable: SharedVariable, *hooks: Callable[[], None]) -> None:
+        with self._caller:
+            self._declared.mirrors[self._declared.replica_of(variable)] = Mirror(*hooks)
 
     @property
     def _is_live(self) -> bool:
@@ -228,43 +227,11 @@ class Job:
     def _forget(self) -> Member:
         """Variables outlive the job, and must not keep its memory alive."""
         member, self._caller.member = self._caller.live_member(), None
-        self._replicas, self._everything, self._claims = {}, None, _arguments.Claims()
+        self._declared = Declared(self)
         return member
 
-    def _replica_of(self, variable: SharedVariable) -> Replica:
-        if not isinstance(variable, SharedVariable):
-            hint = "`W = W - d` makes a plain array: write `W -= d`."
-            if isinstance(variable, Table):
-                hint = "Any sync or step also sends a table's pushes, and it has no copy to pull."
-            elif isinstance(variable, list | tuple):
-                hint = "To sync a list of them, write psvar.sync(*variables)."
-            raise UsageError(
-                f"sync takes variables from psvar.shared, not a {type(variable).__name__}. {hint}"
-            )
-        return self._replicas[self._name_of(variable)]
-
     def _stored(self, table: Table) -> StoredTable:
-        return self._tables[table.name]
-
-    def _name_of(self, target: SharedVariable | Table) -> str:
-        if not isinstance(target, SharedVariable | Table):
-            raise UsageError(f"a {type(target).__name__} is no variable or table of psvar.")
-        if target._job is not self:
-            raise UsageError(f"{target.name!r} belongs to a job that has ended. Declare it again.")
-        return target.name
-
-    def _new_name(self, name: str) -> str:
-        if (name := _arguments.name(name)) in self._replicas or name in self._tables:
-            raise UsageError(
-                f"name={name!r} is already declared on this worker. Use what the first call "
-                "returned, or pick another name."
-            )
-        return name
-
-    def _note_declared(self, member: Member, spec: Spec, number: int, optimizer: object) -> None:
-        member.headroom.add(spec)
-        if getattr(optimizer, "lr", None) is not None:
-            self._with_rate[spec.name] = number
+        return self._declared.tables[table.name]
 
     @staticmethod
     def _call_name(name: str | None) -> str:
@@ -274,7 +241,9 @@ class Job:
         weight, mode = _arguments.weight(weight), member.options.mode
         if weight != 1 and mode != "sync":
             pushed = [
-                each for each in self._tables.values() if member.worker.has_pushed(each.number)
+                each
+                for each in self._declared.tables.values()
+                if member.worker.has_pushed(each.number)
             ]
             for spec in [each.spec for each in selection.replicas] + [each.spec for each in pushed]:
                 if spec.reduce == "mean":

@@ -1,6 +1,6 @@
 """The shared variable, as users hold it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -80,6 +80,10 @@ class SharedVariable(NDArrayOperatorsMixin):
     def assign(self, x: ArrayLike | None, root: int = 0) -> None:
         """A barrier that sets the value everywhere to the `x` of worker `root`."""
         self._job._assign(self, x, root)
+
+    def _mirror(self, before_push: Callable[[], None], after_pull: Callable[[], None]) -> None:
+        """For adapters: psvar calls these before it reads the array, and after it has written."""
+        self._job._mirror(self, before_push, after_pull)
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_"):

@@ -49,15 +49,12 @@ class Spec(NamedTuple):
     dtype: str
     itemsize: int
     reduce: str
-    root: int
+    root: int = 0
     optimizer: Recipe | None = None
     slots: int | None = None  # the optimizer's state arrays
-    init: tuple[Any, ...] = ()  # how a table's rows start; a variable has none
+    is_table: bool = False
+    init: tuple[Any, ...] = ()  # how a table's rows start
     open: bool = False
-
-    @property
-    def is_table(self) -> bool:
-        return bool(self.init)
 
     @property
     def label(self) -> str:

@@ -8,7 +8,7 @@ from psvar._protocol.gather import Gather
 from psvar._protocol.messages import Arrive, Call, Depart, Finish, LastCall, Present, Release
 from psvar._runtime import payloads
 from psvar._runtime.clocks import Clocks
-from psvar._runtime.context import Context
+from psvar._runtime.context import Block, Context, Operation
 from psvar._runtime.payloads import NOTHING, Payload
 from psvar._transport.base import Buffer
 
@@ -50,6 +50,10 @@ class Meetings:
 
     def depart(self) -> None:
         self._on_depart(self._context.rank, Depart(), ())
+
+    def await_end(self) -> Operation[None]:
+        is_worker = self._context.rank in self._context.layout.worker_id
+        yield Block(lambda: self.finished, "leave" if is_worker else "serve")
 
     def fail(self) -> None:
         """The open step may never close, and the job's end must not wait for it."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from psvar._errors import Error
 from psvar._runtime import exits
-from psvar._runtime.context import Block, Context, Operation
+from psvar._runtime.context import Context, Operation
 from psvar._runtime.driver import Driver
 from psvar._runtime.headroom import Headroom
 from psvar._runtime.loose_worker import LooseWorker
@@ -112,16 +112,13 @@ class Member:
         self._is_over = True
         if self._driver.broken:
             return
-        self.run(self._await_end())
+        self.run(self._node.meetings.await_end())
         self._driver.close()
         if self._worker_comm is not None and not self._comm_is_users:
             self._worker_comm.Free()
         self._node.release_memory()
         if self.is_worker:
             self.worker.replicas.clear()
-
-    def _await_end(self) -> Operation[None]:
-        yield Block(lambda: self._node.meetings.finished, "leave" if self.is_worker else "serve")
 
     def _fail_and_depart(self, error: BaseException) -> Operation[None]:
         self._driver.blame(error)

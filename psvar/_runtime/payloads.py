@@ -11,7 +11,7 @@ import numpy as np
 
 from psvar._errors import UsageError
 from psvar._protocol.messages import Call
-from psvar._store.dtypes import Array, DType, dtype_named, sum_dtype
+from psvar._store.dtypes import Array, DType, dtype_named, refuse_mask, sum_dtype
 
 _ARRAY_OPS = {"sum": np.add, "mean": np.add, "min": np.minimum, "max": np.maximum}
 _NUMBER_OPS: dict[str, Callable[[Any, Any], Any]] = {
@@ -49,15 +49,10 @@ def _working_dtype(dtype: DType, op: str) -> DType:
     return sum_dtype(dtype, mean=False)
 
 
-def _refuse_mask(x: Any) -> None:
-    if isinstance(x, np.ma.MaskedArray):
-        raise UsageError("x is a masked array, whose mask would be lost. Pass x.filled().")
-
-
 def pack_allreduce(x: Any, op: str, name: str) -> tuple[Call, Payload]:
     if not isinstance(op, str) or op not in _ARRAY_OPS:
         raise UsageError(f"op={op!r} is not known. Use 'sum', 'mean', 'min' or 'max'.")
-    _refuse_mask(x)
+    refuse_mask(x, "x")
     x = x.item() if isinstance(x, np.generic) else x
     is_number = isinstance(x, numbers.Complex)
     try:
@@ -88,7 +83,7 @@ def unpack_allreduce(call: Call, result: Payload, workers: int) -> Any:
 
 
 def pack_broadcast(x: Any) -> Payload:
-    _refuse_mask(x)
+    refuse_mask(x, "x")
     if not isinstance(x, np.generic) and hasattr(x, "__array__"):
         x = np.array(np.asarray(x), order="C")
     _check_plain(x)

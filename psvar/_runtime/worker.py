@@ -119,7 +119,7 @@ class Worker(abc.ABC):
 
     def leave(self) -> Operation[None]:
         yield from self.depart()
-        yield Block(lambda: self._node.meetings.finished, "leave")
+        yield from self._node.meetings.await_end()
 
     def depart(self) -> Operation[None]:
         monitor, meetings = self._node.monitor, self._node.meetings

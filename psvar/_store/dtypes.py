@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from psvar._errors import UsageError
+
 Array = NDArray[Any]
 DType = np.dtype[Any]
 
@@ -27,6 +29,11 @@ def sum_dtype(dtype: DType, mean: bool) -> DType:
     if mean and dtype.kind in "iu":
         return np.dtype(np.longdouble)
     return dtype
+
+
+def refuse_mask(x: object, what: str) -> None:
+    if type(x) is not np.ndarray and isinstance(x, np.ma.MaskedArray):
+        raise UsageError(f"{what} is a masked array, whose mask would be lost. Pass x.filled().")
 
 
 def as_real(array: Array) -> Array:

@@ -32,6 +32,7 @@ class TableUser:
                 blocks.append((keys[block], rows[block]))
         spec = spec._replace(
             shape=(0 if kind == "open" else len(ledger.rows), *spec.shape),
+            is_table=True,
             init=("array",) if kind == "array" else ("constant", ledger.starting_number()),
             open=kind == "open",
         )
