@@ -31,6 +31,7 @@ from psvar._errors import DeadlockError, Error, LaunchError, MismatchError, Stal
 from psvar._job import Job
 from psvar._table import Prefetch, Table
 from psvar._table_arguments import normal, uniform
+from psvar._tree import SharedTree, share
 from psvar._variable import SharedVariable
 from psvar._version import __version__
 
@@ -41,6 +42,7 @@ __all__ = [
     "LaunchError",
     "MismatchError",
     "Prefetch",
+    "SharedTree",
     "SharedVariable",
     "StallError",
     "Table",
@@ -57,6 +59,7 @@ __all__ = [
     "optim",
     "run",
     "set_learning_rate",
+    "share",
     "shared",
     "shutdown",
     "stats",
