@@ -1,0 +1,64 @@
+"""Trains a convolutional network on handwritten digits with PyTorch, on any number of workers.
+
+    python examples/torch_digits.py
+    psvar run -n 4 examples/torch_digits.py
+
+It is an ordinary training loop: the lines that matter to psvar are marked. The data are the 1,797
+digits by E. Alpaydin and C. Kaynak that scikit-learn ships.
+"""
+
+import argparse
+
+import common
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import psvar.torch
+
+BATCH_SIZE = 32  # Of each worker.
+
+
+def network() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, bias=False),
+        nn.BatchNorm2d(16),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(16 * 6 * 6, 10),
+    )
+
+
+def main(epochs: int) -> None:
+    torch.manual_seed(0)
+    device = psvar.torch.device()  # psvar
+    digits = load_digits()
+    images = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32, device=device)
+    labels = torch.tensor(digits.target, device=device)
+    training, held_out = map(torch.tensor, common.split(len(labels), held_out=0.2, seed=0))
+    mine = training[psvar.worker_id() :: psvar.num_workers()]  # psvar
+
+    model = network().to(device)
+    psvar.torch.share(model)  # psvar
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+    for _ in range(epochs):
+        for batch in mine[torch.randperm(len(mine))].split(BATCH_SIZE):
+            optimizer.zero_grad()
+            cross_entropy(model(images[batch]), labels[batch]).backward()
+            optimizer.step()
+            psvar.sync()  # psvar
+    psvar.sync(barrier=True)  # psvar: some workers may have had fewer batches
+
+    if psvar.worker_id() == 0:
+        with torch.no_grad():
+            guesses = model.eval()(images[held_out]).argmax(dim=1)
+        accuracy = (guesses == labels[held_out]).float().mean()
+        print(f"held-out accuracy {accuracy:.1%} with {psvar.num_workers()} workers")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--epochs", type=common.count, default=10)
+    args = parser.parse_args()
+    psvar.run(lambda: main(args.epochs))

@@ -1,0 +1,15 @@
+"""PyTorch models, optimizers and embeddings on psvar.
+
+>>> import torch, psvar.torch
+>>> with psvar.init():
+...     model = torch.nn.Linear(3, 1)
+...     shared = psvar.torch.share(model)
+...     psvar.sync()  # after each optimizer.step()
+"""
+
+from psvar.torch._embedding import Embedding
+from psvar.torch._local_sgd import LocalSGD
+from psvar.torch._memory import device
+from psvar.torch._module import SharedModule, share
+
+__all__ = ["Embedding", "LocalSGD", "SharedModule", "device", "share"]

@@ -1,0 +1,124 @@
+"""An embedding whose rows live on the servers."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import psvar
+from psvar.optim import Optimizer
+from psvar.torch._memory import FLOATS, Array, Shuttle, as_array
+
+_STANDARD_NORMAL = psvar.normal(1)
+
+
+class Embedding(nn.Module):
+    """Like `nn.Embedding`, over a table: forward pulls the rows, backward pushes their gradients.
+
+    With `num_embeddings=None`, ids are any 64-bit keys. `optimizer` is a psvar optimizer, which
+    runs on the servers, or None for rows that never change. `init` may also be a tensor. It, and
+    further `options`, go to `psvar.table`. The id `padding_idx` gives zeros, and gets no gradient.
+    """
+
+    __module__ = "psvar.torch"
+
+    def __init__(
+        self,
+        num_embeddings: int | None,
+        embedding_dim: int,
+        name: str,
+        *,
+        optimizer: Optimizer | None,
+        init: Any = _STANDARD_NORMAL,
+        reduce: str = "mean",
+        padding_idx: int | None = None,
+        dtype: torch.dtype = torch.float32,
+        device: torch.device | str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        if dtype not in FLOATS:
+            allowed = ", ".join(map(str, FLOATS))
+            raise psvar.UsageError(f"dtype={dtype!r} is not valid. Use one of {allowed}.")
+        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.padding_idx = _checked_padding(padding_idx, num_embeddings)
+        # Stands in for the weight: .to() and requires_grad_() act on it, and autograd follows it.
+        self._anchor = nn.Parameter(
+            torch.empty(0, dtype=dtype, device=device), requires_grad=optimizer is not None
+        )
+        self._shuttle = Shuttle(dtype)
+        self.table = psvar.table(
+            name,
+            (num_embeddings, embedding_dim),  # type: ignore[unused-ignore]
+            str(dtype).removeprefix("torch."),
+            init=as_array(init.cpu()) if isinstance(init, torch.Tensor) else init,
+            reduce=reduce,
+            optimizer=optimizer,
+            **options,
+        )
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if not isinstance(input, torch.Tensor) or input.dtype not in (torch.int32, torch.int64):
+            kind = input.dtype if isinstance(input, torch.Tensor) else type(input).__name__
+            raise psvar.UsageError(
+                f"the ids for table {self.table.name!r} must be a tensor of int64 or int32, "
+                f"not {kind}."
+            )
+        # A copy, as the caller may reuse its tensor before the backward pass.
+        rows: torch.Tensor = _Lookup.apply(self._anchor, self, input.cpu().numpy().astype(np.int64))
+        return rows
+
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, {self.table.name!r}"
+
+    def _pull(self, ids: Array) -> torch.Tensor:
+        rows = self.table.pull(ids)
+        if self.padding_idx is not None:
+            rows[ids == self.padding_idx] = 0
+        return self._shuttle.to_device(rows, self._anchor)
+
+    def _push(self, ids: Array, gradient: torch.Tensor) -> None:
+        grad = self._shuttle.to_host(gradient)
+        if self.padding_idx is not None:
+            ids, grad = ids[ids != self.padding_idx], grad[ids != self.padding_idx]
+        self.table.push(ids, grad=grad)
+
+    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
+        """The rows are the servers' state, and the anchor has none."""
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        _metadata: object,
+        _strict: bool,
+        _missing: list[str],
+        unexpected: list[str],
+        _errors: list[str],
+    ) -> None:
+        unexpected.extend(key for key in state_dict if key.startswith(prefix))
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _anchor: torch.Tensor, embedding: Embedding, ids: Array) -> torch.Tensor:
+        ctx.embedding, ctx.ids = embedding, ids
+        return embedding._pull(ids)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
+        ctx.embedding._push(ctx.ids, gradient.detach())
+        return None, None, None
+
+
+def _checked_padding(padding_idx: Any, rows: int | None) -> int | None:
+    if padding_idx is None:
+        return None
+    limit = rows if isinstance(rows, numbers.Integral) else 2**63
+    if not isinstance(padding_idx, numbers.Integral) or not -limit <= int(padding_idx) < limit:
+        raise psvar.UsageError(
+            f"padding_idx={padding_idx!r} is no id. Pass an integer from {-limit} to {limit - 1}."
+        )
+    return int(padding_idx) if rows is None else int(padding_idx) % limit

@@ -1,0 +1,105 @@
+"""An optimizer that syncs its model every few steps."""
+
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+import psvar
+from psvar.optim import Optimizer
+from psvar.torch._module import SharedModule, share
+
+
+class LocalSGD(torch.optim.Optimizer):
+    """Shares `model`, and syncs it after each `every` steps of `optimizer`, whose state is local.
+
+    The servers average the workers' changes, and give them to `outer` if there is one: with
+    `psvar.optim.SGD(0.7, momentum=0.9, nesterov=True)` that is DiLoCo. Further `options` go to
+    `psvar.torch.share`. End the training with `flush()`.
+    """
+
+    __module__ = "psvar.torch"
+    # Keeps GradScaler from leaving the unscaling to this class, if `optimizer` is a fused one.
+    _step_supports_amp_scaling = False
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        model: nn.Module,
+        every: int,
+        *,
+        outer: Optimizer | None = None,
+        **options: Any,
+    ) -> None:
+        if not (isinstance(optimizer, torch.optim.Optimizer) and isinstance(model, nn.Module)):
+            raise psvar.UsageError(
+                "LocalSGD takes a torch optimizer and then its model, not a "
+                f"{type(optimizer).__name__} and a {type(model).__name__}. A psvar optimizer "
+                "goes in outer=."
+            )
+        if isinstance(every, bool) or not isinstance(every, numbers.Integral) or every < 1:
+            raise psvar.UsageError(f"every={every!r} is not valid. Pass a number of steps, from 1.")
+        own = set(model.parameters())
+        if any(each not in own for group in optimizer.param_groups for each in group["params"]):
+            raise psvar.UsageError(
+                "the optimizer has a parameter that is not in the model, and would never be "
+                "synced. Put all its modules in one nn.ModuleDict, and pass that."
+            )
+        # Optimizer.__init__ is left out: the groups, state and hooks are those of `optimizer`.
+        self._inner = optimizer
+        self._every = int(every)
+        self._steps, self._weight = 0, 0.0  # since the last sync
+        self._shared = share(model, optimizer=outer, **options)
+
+    @property
+    def shared(self) -> SharedModule:
+        """What `psvar.torch.share` returned for the model."""
+        return self._shared
+
+    def step(self, closure: Callable[[], Any] | None = None, *, weight: float = 1) -> Any:
+        """A local step. In a sync, a worker counts by the sum of its steps' `weight`."""
+        if not isinstance(weight, numbers.Real) or not 0 <= weight < math.inf:
+            raise psvar.UsageError(
+                f"weight={weight!r} is not valid. Pass a finite number, 0 or more, such as the "
+                "size of this worker's batch."
+            )
+        loss = self._inner.step() if closure is None else self._inner.step(closure)
+        self._steps += 1
+        self._weight += float(weight)
+        if self._steps >= self._every:
+            self._shared.sync(weight=self._weight / self._steps)
+            self._steps, self._weight = 0, 0.0
+        return loss
+
+    def flush(self) -> None:
+        """A barrier that syncs the steps that are left, after which all hold the same model."""
+        if not self._steps:  # even a change of zero would make the outer optimizer take a step
+            psvar.barrier()
+            self._shared.pull()
+            return
+        try:
+            self._shared.sync(weight=self._weight / self._every, barrier=True)
+        except psvar.UsageError:  # Only sync mode takes weights. Any other cause comes again.
+            self._shared.sync(barrier=True)
+        self._steps, self._weight = 0, 0.0
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._inner.zero_grad(set_to_none)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        self._inner.add_param_group(param_group)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._inner.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._inner.load_state_dict(state_dict)
+
+    def __getattr__(self, attribute: str) -> Any:
+        return getattr(object.__getattribute__(self, "_inner"), attribute)
+
+    def __reduce__(self) -> Any:
+        raise psvar.UsageError("LocalSGD cannot be pickled or copied. Save its state_dict().")

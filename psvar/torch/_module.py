@@ -1,0 +1,180 @@
+"""Shares the parameters and buffers of a module."""
+
+import functools
+import logging
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+import psvar
+from psvar.optim import Optimizer
+from psvar.torch._frozen import Frozen
+from psvar.torch._link import Link
+from psvar.torch._survey import Entry, Survey
+
+_CHECKSUM = "frozen checksum"
+_CURE = "call assign() of what share returned, on every worker"
+
+
+def share(
+    model: nn.Module,
+    name: str | None = None,
+    *,
+    reduce: str = "mean",
+    optimizer: Optimizer | None = None,
+    root: int = 0,
+    exclude: str | Sequence[str] = (),
+    **options: Any,
+) -> "SharedModule":
+    """Shares a model, starting from worker `root`'s. From now on `psvar.sync()` covers it.
+
+    Variables are named as in `model.state_dict()`, after `name` and a dot if you give one.
+    `reduce`, `optimizer` and further `options` go to `psvar.shared` for the trained parameters.
+    Buffers are always averaged, and frozen parameters are sent only once. `exclude` names the
+    parameters, buffers or submodules that stay local.
+    """
+    if not isinstance(model, nn.Module):
+        raise psvar.UsageError(
+            f"share takes a torch.nn.Module, not a {type(model).__name__}. Pass the model itself, "
+            "or put loose parameters in an nn.ParameterDict."
+        )
+    if name is not None and not (isinstance(name, str) and name):
+        raise psvar.UsageError(f"name={name!r} is not valid. Pass a string that is not empty.")
+    options |= {"reduce": reduce, "optimizer": optimizer}
+    return SharedModule(model, f"{name}." if name else "", Survey(model, exclude), root, options)
+
+
+class SharedModule:
+    """The variables of a model. Made by `psvar.torch.share`."""
+
+    __module__ = "psvar.torch"
+
+    def __init__(
+        self, model: nn.Module, prefix: str, survey: Survey, root: int, options: dict[str, Any]
+    ) -> None:
+        self._model, self._prefix, self._survey, self._options = model, prefix, survey, options
+        self._is_alone = psvar.num_workers() == 1
+        self._variables: dict[str, psvar.SharedVariable] = {}
+        self._links: dict[str, Link] = {}  # under each name of a tied tensor
+        self._warned: set[str] = set()
+        self._take_in(survey.entries(), root)
+
+    @property
+    def variables(self) -> Mapping[str, psvar.SharedVariable]:
+        """The variables, by their names within the model."""
+        return MappingProxyType(self._variables)
+
+    def sync(self, **options: Any) -> Any:
+        """`psvar.sync` of this model alone, with the same options."""
+        sync: Any = psvar.sync
+        return sync(*self._variables.values(), **options)
+
+    def pull(self) -> None:
+        """Overwrites the model, unsynced changes included, with the shared values."""
+        for variable in self._variables.values():
+            variable.pull()
+
+    def assign(self, root: int = 0) -> None:
+        """A barrier that makes every worker's model that of worker `root`, as it is now.
+
+        Call it after `load_state_dict`, and after replacing, adding or unfreezing parameters.
+        """
+        entries = self._survey.entries()
+        for link in self._links.values():
+            link.read()
+        for name, variable in self._variables.items():
+            if name in self._links:
+                variable.assign(variable.value, root)
+        self._take_in(entries, root)
+        self._warned.clear()
+
+    def _take_in(self, entries: list[Entry], root: int) -> None:
+        """Declares what has no variable yet, and sends the frozen parameters."""
+        frozen = []
+        for entry in entries:
+            if link := next(filter(None, map(self._links.get, entry.names)), None):
+                self._links = dict.fromkeys(entry.names, link) | self._links
+            elif entry.is_frozen:
+                frozen.append(entry)
+            else:
+                self._declare(entry, root)
+        self._frozen = Frozen(frozen, self._prefix, root)
+
+        # A checkpoint has no frozen parameters, but this tells whether it was made with these.
+        # It also gives a model of tables alone something to sync: no variables would mean all.
+        checksum = np.array(self._frozen.checksum, np.int64)
+        if _CHECKSUM in self._variables:
+            self._variables[_CHECKSUM].assign(checksum, root)
+        elif frozen or not self._variables:
+            variable = psvar.shared(checksum, self._prefix + _CHECKSUM, root=root)
+            self._add(_CHECKSUM, variable, lambda: None, self._compare_checksums)
+
+    def _declare(self, entry: Entry, root: int) -> None:
+        link, name = Link(self._model, entry), entry.names[0]
+        # A sum, an optimizer or compression could make a running variance negative.
+        options = self._options if entry.is_trained else {"reduce": "mean"}
+        variable = psvar.shared(link.array, self._prefix + name, root=root, **options)
+        link.write()
+        self._links.update(dict.fromkeys(entry.names, link))
+        is_averaged = options["reduce"] == "mean" and options.get("optimizer") is None
+        self._add(name, variable, functools.partial(self._read, link, is_averaged), link.write)
+
+    def _add(self, name: str, variable: psvar.SharedVariable, read: Any, write: Any) -> None:
+        def check_and_read() -> None:
+            self._look_for_strays()
+            read()
+
+        variable._mirror(read if self._variables else check_and_read, write)
+        self._variables[name] = variable
+
+    def _read(self, link: Link, is_averaged: bool) -> None:
+        link.read()
+        if not link.is_overwritten:
+            return
+        cause = f"{link.names[0]!r} was replaced, or set by load_state_dict, after it was shared"
+        if not is_averaged:
+            raise psvar.UsageError(
+                f"{cause}. A sync would take the jump for a training step, and add it up or give "
+                f"it to the servers' optimizer. To go on from the new values, {_CURE}."
+            )
+        if not self._is_alone:
+            self._warn_once(
+                "overwritten",
+                f"{cause}. A sync averages that with the other workers' changes, which is right "
+                f"only if all did the same. To give all one worker's values, {_CURE}.",
+            )
+
+    def _look_for_strays(self) -> None:
+        """Tensors that change on this worker, but that no variable covers."""
+        for name, tensor, is_parameter in self._survey.tensors():
+            if name in self._links:
+                continue
+            event = "unfrozen" if name in self._frozen else "added"
+            if is_parameter and tensor.requires_grad:
+                raise psvar.UsageError(
+                    f"{name!r} was {event} after the model was shared, so each worker would "
+                    f"train its own. Right after such a change, {_CURE}."
+                )
+            if name not in self._frozen or self._frozen.has_changed(name, tensor):
+                event = "is frozen, but was changed" if name in self._frozen else "was added"
+                self._warn_once(
+                    event,
+                    f"{name!r} {event} after the model was shared, and no sync covers it. Unless "
+                    f"all workers did the same, {_CURE}.",
+                )
+
+    def _compare_checksums(self) -> None:
+        if int(self._variables[_CHECKSUM]) != self._frozen.checksum:
+            self._warn_once(
+                "checksum",
+                "the checkpoint was saved with other frozen parameters than this model has, and "
+                "does not hold them. Give the model the same ones before sharing it.",
+            )
+
+    def _warn_once(self, kind: str, text: str) -> None:
+        if kind not in self._warned:
+            self._warned.add(kind)
+            logging.getLogger("psvar").warning("psvar: %s", text)

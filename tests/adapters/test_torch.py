@@ -1,0 +1,500 @@
+"""psvar.torch in a job of one worker."""
+
+import copy
+import importlib
+import os
+import pickle
+import re
+import runpy
+import sys
+import warnings
+
+import numpy as np
+import pytest
+from launching import ROOT, run
+
+import psvar
+
+torch = (importlib.import_module if os.environ.get("CI") else pytest.importorskip)("torch")
+importlib.import_module("psvar.torch")
+nn, assert_close = torch.nn, torch.testing.assert_close
+share, LocalSGD = psvar.torch.share, psvar.torch.LocalSGD
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
+@pytest.fixture(autouse=True)
+def job(_no_settings_from_the_shell, monkeypatch):
+    monkeypatch.setenv("PSVAR_FAST", "0")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    with psvar.init() as started:
+        yield started
+
+
+@pytest.fixture(params=["staged on the CPU", pytest.param("cuda", marks=needs_gpu)])
+def far_device(request, monkeypatch):
+    """A device whose memory psvar must copy."""
+    if request.param == "cuda":
+        return psvar.torch.device()
+    monkeypatch.setattr("psvar.torch._memory.is_on_host", lambda _: False)
+    return torch.device("cpu")
+
+
+@pytest.fixture
+def buffers_made(monkeypatch):
+    made, make = [], psvar.torch._memory.host_buffer
+
+    def record(*arguments):
+        made.append(make(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr("psvar.torch._memory.host_buffer", record)
+    return made
+
+
+def network():
+    return nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
+
+
+def with_buffer(tensor):
+    model = nn.Linear(2, 2)
+    model.register_buffer("extra", tensor)
+    return model
+
+
+def assert_changes_go_both_ways(variable, get_tensor):
+    """Adds 1 here and 2 as if elsewhere."""
+    start = get_tensor().detach().clone()
+    get_tensor().detach().add_(1)
+    variable.push(np.full(variable.shape, 2, variable.dtype))
+    psvar.sync()
+    assert_close(get_tensor().detach(), start + 3)
+
+
+def refused(message):
+    return pytest.raises(psvar.UsageError, match=re.escape(message))
+
+
+def test_importing_psvar_does_not_import_torch():
+    run([sys.executable, "-c", "import sys, psvar; assert 'torch' not in sys.modules"]).check()
+
+
+class TestShare:
+    def test_variables_have_the_names_of_the_state_dict(self):
+        assert set(share(network()).variables) == set(network().state_dict())
+        assert share(network(), "critic").variables["0.bias"].name == "critic.0.bias"
+
+    @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64", "complex64"])
+    def test_cpu_tensors_stay_where_they_are(self, dtype):
+        model = nn.Conv2d(2, 3, 2, dtype=getattr(torch, dtype))
+        model.to(memory_format=torch.channels_last)
+        address = model.weight.detach().fill_(1).data_ptr()
+        variable = share(model).variables["weight"]
+        assert variable.dtype.name == dtype
+        assert variable.value.ctypes.data == model.weight.data_ptr() == address
+        assert model.weight.is_contiguous(memory_format=torch.channels_last)
+        assert_changes_go_both_ways(variable, lambda: model.weight)
+
+    @pytest.mark.parametrize("tie", [lambda weight: weight, lambda weight: nn.Parameter(weight.T)])
+    def test_tied_weights_are_shared_once(self, tie):
+        model = network()
+        model[2].weight = tie(model[0].weight)
+        variables = share(model, reduce="sum").variables
+        assert "2.weight" not in variables
+        assert_changes_go_both_ways(variables["0.weight"], lambda: model[2].weight)
+
+    def test_booleans_and_excluded_names_stay_local(self):
+        model = nn.Sequential(*network(), *(nn.ReLU() for _ in range(7)), nn.Linear(3, 3))
+        model.register_buffer("mask", torch.ones(2, dtype=torch.bool))
+        shared = share(model, exclude=["1", "0.bias", "2"])
+        assert set(shared.variables) == {"0.weight", "10.weight", "10.bias"}
+
+    def test_frozen_parameters_cost_a_sync_only_a_checksum(self):
+        model = nn.Sequential(nn.Linear(100, 100).requires_grad_(False), nn.Linear(3, 1))
+        share(model)
+        psvar.sync()
+        assert psvar.stats()["bytes_sent"] == 4 * 4 + 8
+
+    def test_only_trained_parameters_get_the_options(self, monkeypatch):
+        seen, declare = {}, psvar.shared
+
+        def record(value, name, novel=None, **options):
+            seen[name] = novel, options["reduce"], options.get("optimizer")
+            return declare(value, name, **options)
+
+        monkeypatch.setattr(psvar, "shared", record)
+        share(network(), reduce="sum", optimizer=(outer := psvar.optim.SGD(2)), novel=1)
+        assert seen["1.weight"] == (1, "sum", outer)
+        assert seen["1.running_var"] == (None, "mean", None)
+
+    def test_a_model_syncs_and_pulls_alone(self):
+        models = [nn.Linear(1, 1), nn.Linear(1, 1)]
+        handles = [share(model, name) for model, name in zip(models, "ab", strict=True)]
+        for model in models:
+            nn.init.constant_(model.bias, 5)
+        handles[0].sync()
+        for handle in handles:
+            handle.pull()
+        assert [model.bias.item() == pytest.approx(5) for model in models] == [True, False]
+
+    def test_a_sync_between_forward_and_backward_is_an_error(self):
+        share(model := network())
+        loss = model(torch.randn(4, 3)).sum()
+        psvar.sync()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+    @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+    def test_a_copy_of_the_model_is_not_shared(self, duplicate):
+        share(model := network(), reduce="sum")
+        assert b"psvar" not in pickle.dumps(model)
+        duplicate(model).load_state_dict(network().state_dict())
+        psvar.sync()
+
+    @pytest.mark.parametrize(
+        ("call", "message"),
+        [
+            (lambda: share(network().parameters()), "torch.nn.Module, not a generator"),
+            (lambda: share(network(), ""), "name='' is not valid"),
+            (lambda: share(network(), exclude=["0.wait"]), "exclude holds '0.wait'"),
+            (lambda: share(network(), exclude=[nn.ReLU()]), "exclude holds ReLU()"),
+            (lambda: share(network(), reduce="max"), "reduce='max'"),
+            (lambda: share(nn.LazyLinear(2)), "'weight' is lazy"),
+            (lambda: share(network().to("meta")), "'0.weight' is on the meta device"),
+            (lambda: share(with_buffer(torch.eye(2).to_sparse())), "'extra' has layout"),
+            (lambda: share(with_buffer(torch.ones(1).expand(3))), "'extra' is expanded"),
+            (lambda: share(with_buffer(torch.ones(1, dtype=torch.uint64))), "'extra' has dtype"),
+        ],
+    )
+    def test_bad_input_is_refused_and_declares_nothing(self, call, message):
+        with refused(message):
+            call()
+        psvar.sync()
+        assert psvar.stats()["bytes_sent"] == 0
+
+    def test_bfloat16_says_what_to_install(self, monkeypatch):
+        monkeypatch.setitem(sys.modules, "ml_dtypes", None)
+        with refused("pip install ml_dtypes"):
+            share(network().bfloat16())
+
+
+class TestLaterChanges:
+    @pytest.mark.parametrize(
+        "change",
+        [
+            lambda model: model.to(memory_format=torch.channels_last),
+            lambda model: model.double().float(),
+            lambda model: model.share_memory(),
+            pytest.param(lambda model: model.cuda(), marks=needs_gpu),
+        ],
+    )
+    def test_a_moved_model_is_followed(self, change):
+        variable = share(model := nn.Conv2d(2, 3, 2), reduce="sum").variables["weight"]
+        change(model)
+        assert model.weight.data_ptr() != variable.value.ctypes.data
+        assert_changes_go_both_ways(variable, lambda: model.weight)
+
+    def test_the_old_memory_outlives_share_memory(self):
+        variable = share(model := nn.Linear(2, 2)).variables["weight"]
+        model.share_memory()
+        assert variable.value.base.data_ptr() == variable.value.ctypes.data
+
+    def test_a_replaced_layer_is_followed_and_the_old_one_left_alone(self):
+        variable = share(model := network()).variables["2.weight"]
+        old, model[2] = model[2], nn.Linear(3, 3)
+        before = old.weight.detach().clone()
+        assert_changes_go_both_ways(variable, lambda: model[2].weight)
+        assert_close(old.weight.detach(), before)
+
+    def test_buffers_may_be_updated_by_replacing_them(self):
+        model = with_buffer(torch.ones(1))
+        model.register_buffer("previous", torch.zeros(1))
+        share(model, reduce="sum")
+        for step in (1, 2):
+            model.previous, model.extra = model.extra, model.extra + 1
+            psvar.sync()
+            assert (model.previous.item(), model.extra.item()) == (step, step + 1)
+
+    @pytest.mark.parametrize("options", [{"reduce": "sum"}, {"optimizer": psvar.optim.SGD(0.5)}])
+    @pytest.mark.parametrize(
+        "overwrite",
+        [
+            lambda model, new: model.load_state_dict(new.state_dict()),
+            lambda model, new: model.load_state_dict(new.state_dict(), assign=True),
+            lambda model, new: model[2].load_state_dict(new[2].state_dict()),
+            lambda model, new: model.add_module("2", new[2]),
+        ],
+    )
+    def test_new_weights_are_never_taken_for_a_training_step(self, options, overwrite):
+        shared = share(model := network(), **options)
+        for _ in range(2):
+            overwrite(model, new := network())
+            expected = new[2].weight.detach().clone()
+            with refused("was replaced, or set by load_state_dict"):
+                psvar.sync()
+            shared.assign()
+            psvar.sync()
+            assert_close(model[2].weight.detach(), expected)
+
+    def test_a_load_of_only_local_tensors_is_no_matter(self):
+        share(model := network(), reduce="sum", exclude="0.bias")
+        model.load_state_dict({"0.bias": torch.ones(3)}, strict=False)
+        psvar.sync()
+        assert model[0].bias.tolist() == [1, 1, 1]
+
+    @pytest.mark.parametrize(
+        ("change", "name", "event"),
+        [
+            (lambda model: model.requires_grad_(), "0.weight", "unfrozen"),
+            (lambda model: model.append(nn.Linear(3, 3)), "3.weight", "added"),
+        ],
+    )
+    def test_a_newly_trained_parameter_needs_assign(self, change, name, event):
+        model = network()
+        model[0].requires_grad_(False)
+        shared = share(model)
+        change(model)
+        with refused(f"{name!r} was {event} after the model was shared"):
+            psvar.sync()
+        shared.assign()
+        assert_changes_go_both_ways(shared.variables[name], lambda: model.get_parameter(name))
+
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            (lambda model: model[0].bias.add_(1), "'0.bias' is frozen, but was changed"),
+            (lambda model: model.register_buffer("cache", torch.ones(1)), "'cache' was added"),
+        ],
+    )
+    def test_a_change_that_no_sync_covers_gets_one_warning(self, caplog, change, message):
+        model = network()
+        model[0].requires_grad_(False)
+        shared = share(model)
+        psvar.sync()
+        assert not caplog.messages
+        change(model)
+        psvar.sync()
+        psvar.sync()
+        shared.assign()
+        psvar.sync()
+        [warning] = caplog.messages
+        assert message in warning
+
+    def test_a_checksum_of_other_frozen_parameters_gets_a_warning(self, caplog):
+        saved = share(nn.Linear(2, 2).requires_grad_(False), "saved").variables["frozen checksum"]
+        ours = share(nn.Linear(2, 2).requires_grad_(False)).variables["frozen checksum"]
+        ours.assign(saved.value)  # as loading a checkpoint does
+        assert "saved with other frozen parameters" in caplog.text
+
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            (lambda model: model.half(), "is now torch.float16"),
+            (lambda model: model.add_module("1", nn.BatchNorm1d(5)), "of shape (5,)"),
+            (lambda model: model.add_module("1", nn.ReLU()), "'1.weight' was shared, but has been"),
+            (lambda model: nn.utils.parametrizations.weight_norm(model[1]), "after the model was"),
+            (lambda model: model.add_module("2", nn.Linear(3, 3)), "'2.weight' was shared as one"),
+        ],
+    )
+    def test_a_change_that_cannot_be_followed_is_refused(self, job, change, message):
+        model = network()
+        model[2].weight = model[0].weight
+        share(model)
+        change(model)
+        with refused(message), job:
+            psvar.sync()
+
+    @pytest.mark.xfail(raises=psvar.UsageError, reason="shutdown passes on the error of a hook")
+    def test_a_model_may_be_loaded_and_converted_after_the_last_sync(self, job):
+        share(model := network(), reduce="sum")
+        model.load_state_dict(network().state_dict())
+        model.half()
+        with job:
+            psvar.shutdown()
+        with refused("has been shut down"):
+            psvar.worker_id()
+
+
+class TestStaging:
+    def test_a_model_reuses_its_buffers(self, far_device, buffers_made):
+        model = nn.Conv2d(2, 3, 2).to(far_device, memory_format=torch.channels_last)
+        variable = share(model).variables["weight"]
+        for _ in range(3):
+            assert_changes_go_both_ways(variable, lambda: model.weight)
+        weight, _ = buffers_made
+        assert weight.data_ptr() == variable.value.ctypes.data != model.weight.data_ptr()
+        assert weight.stride() == model.weight.stride()
+        assert weight.is_pinned() == (far_device.type == "cuda")
+
+    def test_pull_and_assign_reach_the_device(self, far_device):
+        shared = share(model := nn.Linear(1, 1, dtype=torch.bfloat16, device=far_device))
+        nn.init.constant_(model.bias, 5)
+        shared.assign()
+        nn.init.constant_(model.bias, 6)
+        shared.pull()
+        assert model.bias.item() == 5
+
+    def test_an_embedding_reuses_one_buffer_that_grows(self, far_device, buffers_made):
+        rows = embedding(init=0, device=far_device)
+        with torch.inference_mode():
+            rows(torch.arange(4, device=far_device))
+        outputs = []
+        for size in (4, 2, 5, 8, 0):
+            outputs.append(rows(torch.arange(size, device=far_device)))
+            outputs[-1].sum().backward()
+        assert [len(buffer) for buffer in buffers_made] == [8, 16]
+        assert all(buffer.is_pinned() == (far_device.type == "cuda") for buffer in buffers_made)
+        assert outputs[1].device == far_device
+        assert outputs[2][:, 0].tolist() == [-2, -2, -1, -1, 0]
+
+
+class TestLocalSGD:
+    def wrapped(self, every=3, **options):
+        model = nn.ParameterDict({"x": nn.Parameter(torch.zeros(1))})
+        model["x"].grad = -torch.ones(1)
+        inner = torch.optim.SGD(model.parameters(), lr=1, momentum=1e-30)
+        return model["x"], LocalSGD(inner, model, every, **options)
+
+    def test_the_outer_optimizer_runs_every_few_steps_and_at_a_flush(self):
+        x, optimizer = self.wrapped(outer=psvar.optim.SGD(10))
+        seen = []
+        for _ in range(7):
+            optimizer.step()
+            seen.append(x.item())
+        optimizer.flush()
+        assert [*seen, x.item()] == [1, 2, 30, 31, 32, 60, 61, 70]
+        assert psvar.stats()["bytes_sent"] == 3 * 4
+
+    def test_it_acts_as_the_optimizer_that_it_wraps(self):
+        x, optimizer = self.wrapped()
+        stepped = []
+        optimizer.register_step_post_hook(lambda *_: stepped.append(x.item()))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+            saved = copy.deepcopy(optimizer.state_dict())
+            assert optimizer.step(lambda: 7) == 7
+            schedule.step()
+        optimizer.step()
+        assert x in optimizer.state
+        optimizer.load_state_dict(saved)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert (stepped, x.grad) == ([1, 1.5, 2.5], None)
+
+    def test_a_grad_scaler_unscales_for_a_fused_optimizer(self):
+        model = nn.ParameterDict({"x": nn.Parameter(torch.zeros(1))})
+        optimizer = LocalSGD(torch.optim.SGD(model.parameters(), 1, fused=True), model, 1)
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(model["x"].sum()).backward()
+        scaler.step(optimizer)
+        assert optimizer.shared.variables["x"].pull().tolist() == [-1]
+
+    def test_bad_input_is_refused(self):
+        model = network()
+        inner = torch.optim.SGD(model.parameters())
+        with refused("not a Sequential and a SGD"):
+            LocalSGD(model, inner, 2)
+        with refused("a parameter that is not in the model"):
+            LocalSGD(inner, model[0], 2)
+        for every in (0, 2.5, True):
+            with refused(f"every={every} is not valid"):
+                LocalSGD(inner, model, every)
+        x, optimizer = self.wrapped()
+        with refused("weight=-1 is not valid"):
+            optimizer.step(weight=-1)
+        assert x.item() == 0
+        with refused("Save its state_dict()"):
+            copy.deepcopy(optimizer)
+
+
+def embedding(rows=10, **options):
+    return psvar.torch.Embedding(rows, 2, "E", **{"optimizer": psvar.optim.SGD(1), **options})
+
+
+class TestEmbedding:
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_backward_pushes_the_gradient_of_each_use(self, dtype):
+        rows = embedding(None, init=1, dtype=dtype)
+        ids = torch.tensor([[2**40, -3], [2**40, 7]])
+        first, second = rows(ids), rows(torch.tensor(7, dtype=torch.int32))
+        assert (first.shape, first.dtype, second.shape) == ((2, 2, 2), dtype, (2,))
+        ids.zero_()
+        first *= 2
+        (first.sum() + second.sum()).backward()
+        assert rows.table.pull([-3, 7, 2**40, 0])[:, 0].tolist() == [-1, -2, -3, 1]
+
+    def test_padding_gives_zeros_and_gets_no_gradient(self):
+        rows = embedding(init=1, padding_idx=-1)
+        output = rows(torch.tensor([9, 0]))
+        output.sum().backward()
+        assert output.tolist() == [[0, 0], [1, 1]]
+        assert rows.table.pull([9, 0]).tolist() == [[1, 1], [0, 0]]
+
+    def test_it_follows_its_model(self):
+        model = nn.Sequential(embedding(init=1)).double()
+        model(torch.tensor([0])).sum().backward()
+        output = model.requires_grad_(False)(torch.tensor([0, 1]))
+        assert_close(output, torch.tensor([[0, 0], [1, 1]], dtype=torch.float64))
+        assert not output.requires_grad
+
+    def test_without_an_optimizer_it_is_frozen(self):
+        pretrained = torch.randn(10, 2)
+        output = embedding(optimizer=None, init=pretrained)(torch.arange(10))
+        assert_close(output, pretrained)
+        assert not output.requires_grad
+
+    def test_a_gradient_with_respect_to_its_output_is_not_pushed(self):
+        output = embedding()(torch.tensor([1]))
+        torch.autograd.grad(output.sum(), output)
+        assert psvar.stats()["bytes_sent"] == 0
+
+    def test_a_state_dict_neither_holds_nor_takes_rows(self):
+        model = nn.Sequential(embedding(), nn.Linear(2, 1))
+        assert list(model.state_dict()) == ["1.weight", "1.bias"]
+        model.load_state_dict(model.state_dict())
+        with pytest.raises(RuntimeError, match=r'Unexpected key.*"0\.weight"'):
+            model.load_state_dict({**model.state_dict(), "0.weight": torch.ones(10, 2)})
+
+    def test_a_model_of_tables_alone_syncs_no_other_variable(self):
+        other = psvar.shared(np.zeros(1), "other")
+        other += 1
+        share(embedding()).sync()
+        assert other.pull() == 0
+
+    @pytest.mark.parametrize(
+        ("call", "message"),
+        [
+            (lambda: embedding()(torch.tensor([10])), "its rows are 0 to 9"),
+            (lambda: embedding()(torch.ones(1)), "int64 or int32, not torch.float32"),
+            (lambda: embedding()([1]), "int64 or int32, not list"),
+            (lambda: embedding(padding_idx=10), "from -10 to 9"),
+            (lambda: embedding(dtype=torch.int64), "dtype=torch.int64 is not valid"),
+            (lambda: embedding(optimizer=torch.optim.SGD), "is not a psvar optimizer"),
+        ],
+    )
+    def test_bad_input_is_refused(self, call, message):
+        with refused(message):
+            call()
+
+
+class TestExamples:
+    @pytest.fixture
+    def run_example(self, monkeypatch):
+        monkeypatch.syspath_prepend(ROOT / "examples")
+
+        def run_as_script(name, *arguments):
+            monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+            runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+        return run_as_script
+
+    def test_digits(self, run_example, capsys):
+        run_example("torch_digits.py", "--epochs", 4)
+        assert float(re.search(r"accuracy ([\d.]+)%", capsys.readouterr().out)[1]) >= 95
+
+    def test_diloco_refuses_a_short_text(self, run_example, tmp_path):
+        (tmp_path / "short.txt").write_text("Too  few\nwords.\n")
+        with pytest.raises(SystemExit, match="too short: it gave 14 characters of 130"):
+            run_example("torch_diloco.py", tmp_path / "short.txt")

@@ -1,0 +1,296 @@
+"""Checks psvar.torch on three workers. One job runs all checks, as importing torch takes seconds.
+
+Worker 0 prints a line for each check that has passed. The argument is a scratch folder.
+"""
+
+import contextlib
+import copy
+import datetime
+import functools
+import io
+import logging.handlers
+import os
+import re
+import sys
+from pathlib import Path
+from unittest import mock
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.testing import assert_close
+
+import psvar.torch
+
+ROOT = Path(__file__).resolve().parents[2]
+SCRATCH = Path(sys.argv[1])
+WORKERS = 3
+CHECKS = []
+
+
+def check(function=None, **options):
+    """Registers a function that gets this worker's id, in a job with these options."""
+    if function is None:
+        return functools.partial(check, **options)
+    CHECKS.append((function, options))
+    return function
+
+
+def network(seed):
+    torch.manual_seed(seed)
+    model = nn.Sequential(
+        nn.Conv2d(2, 4, 3), nn.Tanh(), nn.Conv2d(4, 3, 2), nn.Flatten(), nn.Linear(12, 5)
+    )
+    model[2].bias.requires_grad_(False)
+    return model.to(torch.float64, memory_format=torch.channels_last)
+
+
+def batch(step, size=12):
+    generator = torch.Generator().manual_seed(step)
+    images = torch.randn(size, 2, 5, 5, dtype=torch.float64, generator=generator)
+    return images, torch.randint(5, (size,), generator=generator)
+
+
+def descend(model, optimizer, inputs, labels, part=slice(None), **options):
+    optimizer.zero_grad()
+    cross_entropy(model(inputs[part]), labels[part]).backward()
+    optimizer.step(**options)
+
+
+def sgd(model):
+    return torch.optim.SGD(model.parameters(), lr=0.3, momentum=0.5)
+
+
+def assert_alike(model, expected):
+    assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=1e-12)
+
+
+def assert_same_bits_everywhere(model):
+    for name, tensor in model.state_dict().items():
+        values = tensor.double().numpy()
+        assert (psvar.broadcast(values, name=name) == values).all(), name
+
+
+def train_on_thirds(model, me, after_step=lambda: None):
+    optimizer = sgd(model)
+    for step in range(6):
+        descend(model, optimizer, *batch(step), slice(me, None, WORKERS))
+        after_step()
+    return model
+
+
+def trained_on_whole_batches():
+    model = network(seed=0)
+    optimizer = sgd(model)
+    for step in range(6):
+        descend(model, optimizer, *batch(step))
+    return model
+
+
+@check
+def workers_match_one_process_and_ddp(me):
+    psvar.torch.share(model := network(seed=me))
+    train_on_thirds(model, me, psvar.sync)
+    assert_alike(model, trained_on_whole_batches())
+    assert_same_bits_everywhere(model)
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "eth0"  # the test cluster's own network
+    store, limit = (SCRATCH / "store").as_uri(), datetime.timedelta(seconds=120)
+    torch.distributed.init_process_group("gloo", store, limit, WORKERS, me)
+    ddp = train_on_thirds(nn.parallel.DistributedDataParallel(network(seed=me)), me)
+    assert_alike(model, ddp.module)
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+
+
+@check
+def a_staged_model_matches_one_process(me):
+    with mock.patch("psvar.torch._memory.is_on_host", return_value=me == 1):
+        psvar.torch.share(model := network(seed=me))
+    assert_alike(train_on_thirds(model, me, psvar.sync), trained_on_whole_batches())
+
+
+@check
+def uneven_batches_match_one_process(me):
+    """Worker 0 has the most examples in a step, and worker 2 stops first."""
+    parts, steps = [slice(0, 7), slice(7, 10), slice(10, 12)], [5, 4, 2]
+    model, expected = network(seed=me), network(seed=0)
+    optimizer = psvar.torch.LocalSGD(torch.optim.SGD(model.parameters(), 0.3), model, every=1)
+    for step in range(steps[me]):
+        descend(model, optimizer, *batch(step), parts[me], weight=parts[me].stop - parts[me].start)
+    optimizer.flush()
+
+    plain = torch.optim.SGD(expected.parameters(), 0.3)
+    for step, size in enumerate([12, 12, 10, 10, 7]):
+        descend(expected, plain, *batch(step), slice(size))
+    assert_alike(model, expected)
+
+
+@check
+def awkward_tensors_are_merged(me):
+    torch.manual_seed(me)
+    model = nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4), nn.BatchNorm1d(4))
+    model[1].weight = model[0].weight
+    model.half_sized = nn.Parameter(torch.full((3,), 1.0 + me, dtype=torch.bfloat16))
+    model.quantized = nn.Parameter(torch.full((3,), me, dtype=torch.int8), requires_grad=False)
+    model.register_buffer("mask", torch.full((3, 3), -torch.inf).triu(1))
+    model.register_buffer("levels", torch.tensor([250], dtype=torch.uint8))
+    model.register_buffer("flags", torch.tensor([me == 1]))
+    psvar.torch.share(model, "net", reduce="sum", root=2)
+    tied = model[0].weight.detach().clone()
+
+    with torch.no_grad():
+        model[2](torch.full((2, 4), 10.0 * me))
+        model[0].weight += 1
+        model.half_sized += me
+        model.levels -= 10 * me
+    psvar.sync()
+
+    assert model[1].weight is model[0].weight
+    assert_close(model[0].weight.detach(), tied + 3)
+    assert model.half_sized.tolist() == [6, 6, 6]
+    assert model.quantized.tolist() == [2, 2, 2]
+    assert_close(model.mask, torch.full((3, 3), -torch.inf).triu(1))
+    assert model.levels.tolist() == [240]
+    assert model.flags.tolist() == [me == 1]
+    assert_close(model[2].running_mean, torch.ones(4))  # averaged, whatever `reduce` says
+    assert model[2].num_batches_tracked == 1
+
+
+@check
+def assign_spreads_a_loaded_and_unfrozen_model(me):
+    shared = psvar.torch.share(model := network(seed=me), reduce="sum")
+    if me == 1:
+        model.load_state_dict(network(seed=7).state_dict())
+    shared.assign(root=1)
+    assert_alike(model, network(seed=7))
+
+    start = model[2].bias.requires_grad_().detach().clone()
+    shared.assign()
+    with torch.no_grad():
+        model[2].bias += me
+    psvar.sync()
+    assert_close(model[2].bias.detach(), start + 3)
+
+
+@check
+def a_load_on_all_workers_holds_and_is_pointed_out(me):
+    psvar.torch.share(model := network(seed=me).requires_grad_())
+    records = logging.handlers.BufferingHandler(capacity=100)
+    with mock.patch.object(logging.getLogger("psvar"), "handlers", [records]):
+        model.load_state_dict(network(seed=7).state_dict())
+        psvar.sync()
+    assert_alike(model, network(seed=7))
+    [warning] = records.buffer
+    assert "right only if all did the same" in warning.getMessage()
+
+
+@check
+def diloco_matches_its_definition(me):
+    """Rounds of 3 steps. In the third, worker 0 takes 2 steps, worker 1 one, and worker 2 none."""
+    rounds = [[3, 3, 3], [3, 3, 3], [2, 1, 0]]
+    nesterov = {"lr": 0.7, "momentum": 0.9, "nesterov": True}
+    model = network(seed=me)
+    adam = torch.optim.AdamW(model.parameters(), 0.01)
+    optimizer = psvar.torch.LocalSGD(adam, model, every=3, outer=psvar.optim.SGD(**nesterov))
+    for step in range(sum(steps[me] for steps in rounds)):
+        descend(model, optimizer, *batch(100 * me + step))
+    optimizer.flush()
+    optimizer.flush()
+
+    expected = network(seed=0)
+    outer = torch.optim.SGD(expected.parameters(), **nesterov)
+    replicas = [copy.deepcopy(expected) for _ in range(WORKERS)]
+    inner = [torch.optim.AdamW(replica.parameters(), 0.01) for replica in replicas]
+    for number, steps in enumerate(rounds):
+        for worker, replica in enumerate(replicas):
+            replica.load_state_dict(expected.state_dict())
+            for step in range(3 * number, 3 * number + steps[worker]):
+                descend(replica, inner[worker], *batch(100 * worker + step))
+        for name, parameter in expected.named_parameters():
+            changes = [(parameter - each.get_parameter(name)).detach() for each in replicas]
+            parameter.grad = sum(map(torch.mul, changes, steps)) / sum(steps)
+        outer.step()
+    assert_alike(model, expected)
+
+
+@check(mode="async")
+def local_sgd_loses_no_step_without_lockstep(me):
+    model = nn.ParameterDict({"x": nn.Parameter(torch.zeros(2))})
+    optimizer = psvar.torch.LocalSGD(torch.optim.SGD(model.parameters(), 1), model, every=3)
+    for _ in range([8, 6, 1][me]):
+        model["x"].grad = torch.full((2,), -3.0)
+        optimizer.step()
+    optimizer.flush()
+    assert model["x"].tolist() == [15, 15]
+
+
+@check
+def an_embedding_matches_one_process(me):
+    torch.manual_seed(0)
+    rows = nn.Embedding(9, 4, padding_idx=0, dtype=torch.float64)
+    expected = nn.Sequential(rows, nn.Flatten(), nn.Linear(8, 5, dtype=torch.float64))
+    model = copy.deepcopy(expected)
+    model[0] = psvar.torch.Embedding(
+        9, 4, "rows", optimizer=psvar.optim.SGD(0.3), init=rows.weight, padding_idx=0,
+        dtype=torch.float64,
+    )  # fmt: skip
+    psvar.torch.share(model)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.3) for each in (model, expected)]
+    for _ in range(5):
+        ids, labels = torch.randint(9, (10, 2)), torch.randint(5, (10,))
+        descend(model, optimizers[0], ids, labels, slice(me, None, WORKERS))
+        psvar.sync(weight=len(ids[me::WORKERS]))
+        descend(expected, optimizers[1], ids, labels)
+    assert_alike(model[2], expected[2])
+    assert_close(model[0].table.pull(), rows.weight.detach().numpy(), rtol=0, atol=1e-12)
+
+
+@check
+def workers_take_their_hosts_gpus_in_turn(me):
+    assert psvar.local_id() == [0, 1, 0][me]
+    for cards, expected in [(2, [0, 1, 0]), (1, [0, 0, 0])]:
+        fakes = {"is_available": lambda: True, "device_count": mock.Mock(return_value=cards)}
+        with mock.patch.multiple(torch.cuda, set_device=(chosen := mock.Mock()), **fakes):
+            assert psvar.torch.device() == torch.device("cuda", expected[me])
+        chosen.assert_called_once_with(torch.device("cuda", expected[me]))
+
+
+def run_diloco_example(*arguments):
+    """In the open job. Returns its bytes pushed, its bytes between hosts, and its loss."""
+    import torch_diloco
+
+    sizes = ["--steps", "50", "--layers", "1", "--head-width", "4", "--batch", "2", "--lr", "0.02"]
+    text = ROOT / "docs" / "interface.md"
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        torch_diloco.main(torch_diloco.parse([str(text), *sizes, *arguments]))
+    report = psvar.broadcast(printed.getvalue())
+    found = re.search(r"(\S+) bytes pushed, (\S+) sent.*\n.* loss (\S+)", report)
+    return [float(number.replace(",", "")) for number in found.groups()]
+
+
+@check
+def the_diloco_example_learns_on_a_fiftieth_of_the_bytes(_):
+    rare = run_diloco_example()
+    psvar.shutdown()
+    psvar.init()
+    frequent = run_diloco_example("--every", "1", "--average")
+    assert frequent[0] == 50 * rare[0]
+    assert 40 < frequent[1] / rare[1] < 55
+    assert max(rare[2], frequent[2]) < 3.7  # guessing among about 90 characters gives 4.5
+
+
+def run_check(function):
+    assert psvar.stats()["hosts"] == 2
+    function(psvar.worker_id())
+    psvar.barrier()
+    if psvar.worker_id() == 0:
+        print(f"passed: {function.__name__}", flush=True)
+    psvar.shutdown()
+
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(ROOT / "examples"))
+    for function, options in CHECKS:
+        psvar.init(**options)
+        run_check(function)
