@@ -54,6 +54,13 @@ def place(hosts: Sequence[Host], ranks: int | None = None, npernode: int | None 
     return {host: count for host, count in layout.items() if count}
 
 
+def place_on_fewer(hosts: Sequence[Host], ranks: int | None, npernode: int | None) -> Layout:
+    """Like `place`, but gives up the ranks for which `npernode` or max_slots leave no room."""
+    if ranks is not None:
+        ranks = min(ranks, sum(npernode or host.max_slots or ranks for host in hosts))
+    return place(hosts, ranks, npernode)
+
+
 def _deal_out(ranks: int, layout: Layout) -> None:
     """Adds ranks beyond the slots, each to the host that is least crowded."""
     for _ in range(ranks):

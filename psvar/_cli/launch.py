@@ -1,20 +1,22 @@
 """One launch of a job: its hostfile, its environment and its command line."""
 
+import contextlib
 import os
 import re
 import shlex
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NoReturn
 
 from psvar._cli import slurm
 from psvar._cli.hosts import Layout, local_cores
 from psvar._cli.launcher import Launcher, OpenMpi
 from psvar._cli.limited import Ending, run_limited
+from psvar._cli.signals import Relay
+from psvar._cli.supervised import run_supervised
 
 _PASSED_ON = re.compile(r"PSVAR_\w+|PYTHON\w+|\w+_NUM_THREADS|PATH|LD_LIBRARY_PATH")
 # Launchers look for these beyond the program's name: ":" starts a second program.
@@ -42,26 +44,33 @@ class Launch:
 
     def replace_this_process(self) -> NoReturn:
         """Becomes the launcher, so that signals, the terminal and the status need no relay."""
-        with tempfile.NamedTemporaryFile("w", prefix="psvar-hosts-", delete=False) as hostfile:
-            hostfile.write(self._hostfile_text())
-            hostfile.flush()
-            path = hostfile.name
-            # Nobody is left to remove the file afterwards, so the launcher inherits it open.
-            if os.path.isdir("/proc/self/fd"):
-                os.unlink(path)
-                os.set_inheritable(hostfile.fileno(), True)
-                path = f"/proc/{os.getpid()}/fd/{hostfile.fileno()}"
-            elif not self._hostfile_text():
-                os.unlink(path)
+        with self._written_command() as command:
             signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and exec keeps that
-            os.execve(self.launcher.path, self._command(path), self._environment())
+            os.execve(self.launcher.path, command, self._environment())
+
+    def supervise(self, relay: Relay) -> int:
+        with self._written_command() as command:
+            return run_supervised(command, self._environment(), relay)
 
     def run(self, limit: float, on_tick: Callable[[float], None]) -> Ending:
-        with tempfile.TemporaryDirectory(prefix="psvar-") as folder:
-            hostfile = Path(folder, "hosts")
-            hostfile.write_text(self._hostfile_text())
-            command = self._command(str(hostfile))
+        with self._written_command() as command:
             return run_limited(command, limit, env=self._environment(), on_tick=on_tick)
+
+    @contextlib.contextmanager
+    def _written_command(self) -> Iterator[list[str]]:
+        """The command line, while its hostfile exists."""
+        if not self._hostfile_text():
+            yield self._command("")
+            return
+        # After an exec or a kill nobody is left to remove the file, so it has no name if possible.
+        is_nameless = os.path.isdir("/proc/self/fd")
+        create = tempfile.TemporaryFile if is_nameless else tempfile.NamedTemporaryFile
+        with create("w", prefix="psvar-hosts-") as hostfile:
+            hostfile.write(self._hostfile_text())
+            hostfile.flush()
+            os.set_inheritable(hostfile.fileno(), True)
+            nameless_path = f"/proc/{os.getpid()}/fd/{hostfile.fileno()}"
+            yield self._command(nameless_path if is_nameless else hostfile.name)
 
     def _hostfile_text(self) -> str:
         """Empty where the launcher would choose this machine anyway."""

@@ -38,7 +38,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mode", choices=["sync", "stale", "async"], help="default: sync")
     parser.add_argument(
         "--staleness",
-        type=_whole_number,
+        type=whole_number,
         metavar="STEPS",
         help="how far a worker may run ahead in stale mode",
     )
@@ -85,7 +85,7 @@ def count(text: str) -> int:
     return int(text)
 
 
-def _whole_number(text: str) -> int:
+def whole_number(text: str) -> int:
     if not re.fullmatch(r"[0-9]+", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 up")
     return int(text)

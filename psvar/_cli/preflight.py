@@ -19,15 +19,33 @@ _NOT_BY_SSH = (
 )
 
 
-def check_hosts(hosts: Sequence[Host], launcher: Launcher, interface: str | None) -> None:
-    if any(name.startswith(_NOT_BY_SSH) for name in os.environ):
-        return
+def other_way_in() -> str | None:
+    """The variable, if any, that keeps the hosts from being checked."""
+    return next((name for name in os.environ if name.startswith(_NOT_BY_SSH)), None)
+
+
+def check_hosts(
+    hosts: Sequence[Host], launcher: Launcher, interface: str | None, min_hosts: int | None = None
+) -> list[Host]:
+    """Returns the hosts that can start a rank: all of them, or at least `min_hosts`."""
+    if other_way_in():
+        return list(hosts)
     answers = ask_each({host: {"machine": [os.getcwd()]} for host in hosts}, _ANSWER_SECONDS)
-    if problems := host_problems(answers, interface):
+    problems = host_problems(answers, interface)
+    if problems and min_hosts is None:
         raise CommandError("\n".join(problems))
+    sound = {host: answer for host, answer in answers.items() if not _trouble(answer, interface)}
+    if min_hosts and len(sound) < min_hosts:
+        shortage = (
+            f"{len(sound)} of {len(hosts)} hosts can be used, and --min-hosts is {min_hosts}."
+        )
+        raise CommandError("\n".join([shortage, *problems]))
+    for problem in problems:
+        say(f"psvar run: leaving out {problem}")
     chosen = interface or any(name.startswith("OMPI_MCA_btl") for name in os.environ)
     if isinstance(launcher, OpenMpi) and not chosen:
-        _warn_of_repeated_addresses(interfaces_of(answers))
+        _warn_of_repeated_addresses(interfaces_of(sound))
+    return list(sound)
 
 
 def host_problems(answers: Mapping[Host, Answers], interface: str | None) -> list[str]:

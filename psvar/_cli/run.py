@@ -1,13 +1,17 @@
 """`psvar run`."""
 
 import argparse
+import signal
+from dataclasses import replace
 
 from psvar._cli import options
 from psvar._cli.errors import CommandError
-from psvar._cli.hosts import place
+from psvar._cli.hosts import Layout, place, place_on_fewer
 from psvar._cli.launch import Launch
 from psvar._cli.launcher import find_launcher
-from psvar._cli.preflight import check_hosts
+from psvar._cli.preflight import check_hosts, other_way_in
+from psvar._cli.restarts import run_with_restarts
+from psvar._cli.signals import stop_without_a_job
 
 SUMMARY = "start a script as a job, under the launcher that matches the MPI library"
 
@@ -25,17 +29,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--npernode", type=options.count, metavar="K", help="ranks on each host")
     options.add_host_options(parser)
     options.add_job_options(parser)
+    parser.add_argument(
+        "--max-restarts",
+        type=options.whole_number,
+        default=0,
+        metavar="N",
+        help="start a failed job again, up to N times (default: 0)",
+    )
+    parser.add_argument(
+        "--min-hosts",
+        type=options.count,
+        metavar="H",
+        help="leave out hosts that do not answer, while H remain "
+        "(default: all must answer at first, and one for a restart)",
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the command, start nothing")
 
 
 def execute(args: argparse.Namespace) -> int:
+    signal.signal(signal.SIGUSR1, stop_without_a_job)
     script = options.chosen_script(args)
     if not script:
         raise CommandError("name the script to run, as in `psvar run -n 4 train.py`.")
-    layout = place(options.chosen_hosts(args), args.ranks, args.npernode)
+    hosts = options.chosen_hosts(args)
+    layout = place(hosts, args.ranks, args.npernode)
+    if args.min_hosts:
+        _check_min_hosts(args, len(hosts))
     launch = Launch(find_launcher(), layout, script, options.job_settings(args), args.interface)
     if args.dry_run:
         print(launch.as_shell_text())
         return 0
-    check_hosts(list(layout), launch.launcher, args.interface)
+
+    def on_usable_hosts() -> Layout:
+        usable = check_hosts(hosts, launch.launcher, args.interface, args.min_hosts or 1)
+        return place_on_fewer(usable, args.ranks, args.npernode)
+
+    # Unless the user allows for it, a host that is missing from the start may be a typing mistake.
+    if args.min_hosts:
+        launch = replace(launch, layout=on_usable_hosts())
+    else:
+        check_hosts(list(layout), launch.launcher, args.interface)
+    if args.max_restarts:
+        return run_with_restarts(launch, args.max_restarts, on_usable_hosts)
     launch.replace_this_process()
+
+
+def _check_min_hosts(args: argparse.Namespace, listed: int) -> None:
+    if not args.hostfile:
+        raise CommandError("--min-hosts needs --hostfile, which lists the hosts to choose from.")
+    if args.min_hosts > listed:
+        raise CommandError(f"--min-hosts is {args.min_hosts}, but {args.hostfile} lists {listed}.")
+    if variable := other_way_in():
+        raise CommandError(
+            f"--min-hosts asks the hosts over ssh, but with {variable} set the launcher may take "
+            "another way to them. Leave --min-hosts out."
+        )

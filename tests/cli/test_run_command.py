@@ -198,6 +198,11 @@ def test_no_launcher_fits(machine_with, library, cause):
         ("run --staleness=-1 train.py", "--staleness: '-1'"),
         ("run --servers all train.py", "--servers: 'all'"),
         ("run --interface eth0;true train.py", "--interface: 'eth0;true'"),
+        ("run --max-restarts=-1 train.py", "--max-restarts: '-1'"),
+        ("run --min-hosts 0 train.py", "--min-hosts: '0'"),
+        ("run --min-hosts 1 .", "--min-hosts needs --hostfile"),
+        ("run --hostfile hosts --min-hosts 3 .", "--min-hosts is 3, but hosts lists 2"),
+        ("run --hostfile hosts --min-hosts 2 .", "with PBS_JOBID set"),
         ("scale --npernode 1,,2", "--npernode: ''"),
         ("scale --npernode 1 --time-limit nan", "--time-limit: 'nan'"),
         ("scale --npernode 1 --json absent/out.json", "cannot write absent/out.json"),
@@ -207,6 +212,8 @@ def test_no_launcher_fits(machine_with, library, cause):
 )
 def test_bad_input_names_its_cause(line, cause, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PBS_JOBID", "1")
+    (tmp_path / "hosts").write_text("node1\nnode2\n")
     monkeypatch.setattr("signal.signal", lambda *_: None)  # pytest keeps its own handlers
     with pytest.raises(SystemExit, match="2"):
         sys.exit(main(line.split()))

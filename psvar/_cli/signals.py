@@ -1,0 +1,60 @@
+"""What `psvar run` does with signals for as long as it is not the launcher itself."""
+
+import contextlib
+import os
+import signal
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from psvar._cli.display import say
+
+# A job that has saved after SIGUSR1 ends with this: start it again later, but not here.
+PAUSED_STATUS = os.EX_TEMPFAIL
+
+_STOPPING = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+
+
+def stop_without_a_job(number: int, _frame: object = None) -> None:
+    say(f"psvar run: {signal.Signals(number).name} came while no job was running. Stopping.")
+    sys.exit(PAUSED_STATUS if number == signal.SIGUSR1 else 128 + number)
+
+
+class Relay:
+    """Keeps signals for the launcher, so that none is lost while it is being started."""
+
+    def __init__(self) -> None:
+        self.stopped_by: signal.Signals | None = None
+        self._kept: deque[int] = deque()
+        self._is_between_jobs = False
+        for number in (*_STOPPING, signal.SIGUSR2):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._on_signal)
+
+    def pass_on(self, send: Callable[[int], None]) -> None:
+        while self._kept:
+            send(self._kept.popleft())
+
+    @contextlib.contextmanager
+    def between_jobs(self) -> Iterator[None]:
+        """Here a signal to stop ends the command at once."""
+        self._is_between_jobs = True
+        try:
+            if self.stopped_by:
+                stop_without_a_job(self.stopped_by)
+            self._kept.clear()
+            yield
+        finally:
+            self._is_between_jobs = False
+
+    def close(self) -> None:
+        """As Python exits it drops its handlers, and SIGUSR1 would replace the job's status."""
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        if not self._is_between_jobs:
+            self._kept.append(number)
+        if number in _STOPPING:
+            self.stopped_by = signal.Signals(number)
+            if self._is_between_jobs:
+                stop_without_a_job(number)
