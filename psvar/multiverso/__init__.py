@@ -1,0 +1,28 @@
+"""The Python interface of Microsoft's Multiverso, on psvar.
+
+Write `import psvar.multiverso as mv`, or run a script that says `import multiverso` with
+`python -m psvar.multiverso script.py`.
+"""
+
+from psvar.multiverso._job import (
+    barrier,
+    init,
+    is_master_worker,
+    server_id,
+    shutdown,
+    worker_id,
+    workers_num,
+)
+from psvar.multiverso._tables import ArrayTableHandler, MatrixTableHandler
+
+__all__ = [
+    "ArrayTableHandler",
+    "MatrixTableHandler",
+    "barrier",
+    "init",
+    "is_master_worker",
+    "server_id",
+    "shutdown",
+    "worker_id",
+    "workers_num",
+]

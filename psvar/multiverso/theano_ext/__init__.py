@@ -1,0 +1,1 @@
+"""Syncs shared variables of PyTensor, which was Theano, and whole models."""

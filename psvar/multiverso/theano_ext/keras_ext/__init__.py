@@ -1,0 +1,1 @@
+"""Syncs Keras models."""

@@ -1,0 +1,1 @@
+"""Syncs Lasagne networks."""
