@@ -1,0 +1,119 @@
+"""Checks psvar.share with JAX and optax on every worker. Needs two JAX devices."""
+
+import dataclasses
+import functools
+import socket
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import psvar
+
+ROWS = 4  # of each worker's batch
+
+
+@functools.partial(jax.tree_util.register_dataclass, data_fields=["w", "b"], meta_fields=["label"])
+@dataclasses.dataclass
+class Linear:
+    w: jax.Array
+    b: jax.Array
+    label: str
+
+
+def linear(seed):
+    w, b = np.split(np.random.default_rng(seed).normal(size=4).astype(np.float32), [3])
+    return jax.device_put(Linear(w, b, "line"))
+
+
+def check_that_sgd_matches_one_process_on_the_joined_batches():
+    optimizer = optax.sgd(0.1, momentum=0.9)
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def train_step(params, state, x):
+        grads = jax.grad(lambda p: ((x @ p.w + p.b - x[:, 0] ** 2) ** 2).mean())(params)
+        updates, state = optimizer.update(grads, state)
+        return optax.apply_updates(params, updates), state
+
+    handle = psvar.share(linear(seed=me))
+    assert list(handle.variables) == ["params/w", "params/b"]
+    params, alone = handle.value, linear(seed=0)
+    state, state_alone = optimizer.init(params), optimizer.init(alone)
+    for x in np.random.default_rng(0).normal(size=(10, workers * ROWS, 3)).astype(np.float32):
+        params, state = train_step(params, state, x[me::workers])
+        params = handle.sync(params)
+        alone, state_alone = train_step(alone, state_alone, x)
+    assert params.label == "line"
+    assert_allclose(params.w, alone.w, atol=1e-5)
+    assert_allclose(params.b, alone.b, atol=1e-5)
+    assert_array_equal(params.w, psvar.broadcast(np.asarray(params.w)))
+
+
+def check_an_optimizers_state_and_weights():
+    state = optax.adam(0.1).init({"w": np.zeros(2, np.float32)})
+    handle = psvar.share(state, "adam")
+    assert list(handle.variables) == ["adam/0/count", "adam/0/mu/w", "adam/0/nu/w"]
+    merged = handle.sync(jax.tree.map(lambda x: x + 2 * me, state), weight=int(me in (0, 1)))
+    assert jax.tree.structure(merged) == jax.tree.structure(state)
+    assert (merged[0].count.dtype, merged[0].count) == (jnp.int32, 1)
+    assert_array_equal(merged[0].mu["w"], [1, 1])
+
+
+def check_that_leaves_keep_their_form_and_share_no_memory():
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ["x"])
+    split = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec("x"))
+
+    def tree_of(number):
+        values = np.full(4096, number, np.float32)
+        tree = {
+            # JAX takes over memory that happens to be aligned, so give it many chances.
+            "plain": [jax.device_put(values) for _ in range(16)],
+            "half": jax.device_put(values.astype(jnp.bfloat16)),
+            "placed": jax.device_put(values, jax.devices()[1]),
+            "split": jax.device_put(values, split),
+        }
+        return dict(reversed(tree.items())) if me % 2 else tree
+
+    given = tree_of(0)
+    handle = psvar.share(given, "forms", reduce="sum")
+    started, merged = handle.value, handle.sync(tree_of(1))
+    handle.sync(tree_of(workers + 1))
+    for before, start, after in zip(*map(jax.tree.leaves, (given, started, merged)), strict=True):
+        assert isinstance(after, jax.Array)
+        assert (after.dtype, after.sharding) == (before.dtype, before.sharding)
+        assert after.committed == before.committed
+        for leaf, expected in ((before, 0), (start, 0), (after, workers)):
+            assert (np.asarray(leaf) == expected).all()
+
+
+def check_that_a_numpy_start_may_go_on_in_jax():
+    handle = psvar.share([np.zeros(2), 0.0], "numpy")
+    merged = handle.sync(jax.jit(lambda tree: [x + 1 for x in tree])(handle.value), barrier=True)
+    assert all(isinstance(leaf, jax.Array) and (np.asarray(leaf) == 1).all() for leaf in merged)
+
+
+def check_bad_input():
+    handle = psvar.share([jnp.zeros(2)], "bad")
+    with pytest.raises(psvar.UsageError, match="'bad/0' is being traced"):
+        jax.jit(handle.sync)(handle.value)
+    [donated] = handle.value
+    donated.delete()
+    with pytest.raises(psvar.UsageError, match=r"'bad/0' cannot be read: .*deleted"):
+        handle.sync([donated])
+    with pytest.raises(psvar.UsageError, match="'random/key' cannot be read"):
+        psvar.share({"key": jax.random.key(0)}, "random")
+    with pytest.raises(psvar.UsageError, match="'text/0' is a str"):
+        psvar.share(["relu"], "text")
+
+
+with psvar.init():
+    me, workers = psvar.worker_id(), psvar.num_workers()
+    check_that_sgd_matches_one_process_on_the_joined_batches()
+    check_an_optimizers_state_and_weights()
+    check_that_leaves_keep_their_form_and_share_no_memory()
+    check_that_a_numpy_start_may_go_on_in_jax()
+    check_bad_input()
+    print(f"checked on {socket.gethostname()}")
