@@ -9,7 +9,7 @@ from psvar._errors import Error, UsageError
 from psvar._job import Job
 from psvar._runtime import exits, options, startup
 from psvar._runtime.member import Member
-from psvar._transport import library, stuck_launcher
+from psvar._transport import library
 
 
 class Lifecycle:
@@ -80,7 +80,6 @@ class Lifecycle:
         self.shutdown()
         self._member.finish()
         if self._member.is_lost:
-            stuck_launcher.watch()
             who = self._member.layout.describe(self._member.rank)
             exits.abort(
                 1, f"psvar: {who} exits after a stall or an interrupted call. Ending the job."

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
 
-from psvar._errors import Error, StallError
+from psvar._errors import Error
 from psvar._runtime import sites
 from psvar._transport import library, stuck_launcher
 
@@ -153,18 +153,22 @@ def _on_uncaught(kind: type, error: BaseException, trace: TracebackType | None) 
     shown = io.StringIO()  # one write, which the launcher does not mix with another rank's
     try:
         _flush()
-        if isinstance(error, StallError):
-            stuck_launcher.watch()
         if isinstance(error, Error) and error._echo:
-            time.sleep(ECHO_SECONDS)
+            _let_another_rank_speak(ECHO_SECONDS)
         elif _Guard.rank:
-            time.sleep(_HEAD_START_SECONDS)
+            _let_another_rank_speak(_HEAD_START_SECONDS)
         with contextlib.redirect_stderr(shown):
             _Guard.previous_hook(kind, error, trace)
     finally:
         what = "was interrupted" if interrupted else "failed with the error above"
         cause = f"{shown.getvalue()}psvar: {_Guard.who} {what}. Ending the job."
         abort(130 if interrupted else 1, cause)
+
+
+def _let_another_rank_speak(seconds: float) -> None:
+    # The rank that speaks may be on another host, from where it cannot watch the launcher.
+    with stuck_launcher.watching_if_killed():
+        time.sleep(seconds)
 
 
 def abort(status: int, cause: str) -> NoReturn:

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from psvar._errors import LaunchError
+from psvar._transport import stuck_launcher
 from psvar._transport.launcher import Launch
 
 
@@ -49,7 +50,8 @@ def start() -> Any:
     """Starts MPI unless it runs. This waits for all ranks of the launch."""
     mpi = load()
     if not mpi.Is_initialized():
-        _init_thread(mpi)
+        with stuck_launcher.watching_if_killed():  # as it will be if another rank fails now
+            _init_thread(mpi)
         _State.started_by_psvar = True
         for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
             comm.Set_errhandler(mpi.ERRORS_RETURN)  # as mpi4py does when it starts MPI
@@ -122,6 +124,7 @@ def finalize() -> None:
 
 def abort(status: int) -> NoReturn:
     try:
+        stuck_launcher.watch()
         if (mpi := running()) and mpi.COMM_WORLD.size > 1:
             mpi.COMM_WORLD.Abort(status)
         elif "PMI_FD" in os.environ and stat.S_ISSOCK(os.fstat(int(os.environ["PMI_FD"])).st_mode):
