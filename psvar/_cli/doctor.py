@@ -25,6 +25,7 @@ _STAGES = 3
 _OUTPUT_LINES = 12
 # One job over the real hosts, with every rank a worker, whatever the user's shell has set.
 _JOB_SETTINGS = {"PSVAR_MPI": "1", "PSVAR_SERVERS": "", "PSVAR_PRETEND_HOSTS": ""}
+_JOB_SETTINGS |= {"PSVAR_TRACE": "", "PSVAR_SUMMARY": ""}  # nor may it replace the user's trace
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -97,7 +97,7 @@ class Launch:
         return environment
 
     def _command(self, hostfile: str) -> list[str]:
-        passed_on = sorted(filter(_PASSED_ON.fullmatch, self._environment()))
+        passed_on = sorted({*filter(_PASSED_ON.fullmatch, self._environment()), *self.settings})
         options = self.launcher.options(hostfile if self._hostfile_text() else None, passed_on)
         if self.interface:
             options += self.launcher.interface_options(self.interface)

@@ -1,7 +1,9 @@
 """`psvar run`."""
 
 import argparse
+import os
 import signal
+import socket
 from dataclasses import replace
 
 from psvar._cli import options
@@ -12,6 +14,7 @@ from psvar._cli.launcher import find_launcher
 from psvar._cli.preflight import check_hosts, other_way_in
 from psvar._cli.restarts import run_with_restarts
 from psvar._cli.signals import stop_without_a_job
+from psvar._trace import destination
 
 SUMMARY = "start a script as a job, under the launcher that matches the MPI library"
 
@@ -43,6 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="leave out hosts that do not answer, while H remain "
         "(default: all must answer at first, and one for a restart)",
     )
+    parser.add_argument(
+        "--trace", metavar="FILE", help="write the job's timeline to a .json file, for Perfetto"
+    )
+    parser.add_argument(
+        "--summary", action="store_true", help="print where each worker's time went"
+    )
     parser.add_argument("--dry-run", action="store_true", help="print the command, start nothing")
 
 
@@ -55,7 +64,8 @@ def execute(args: argparse.Namespace) -> int:
     layout = place(hosts, args.ranks, args.npernode)
     if args.min_hosts:
         _check_min_hosts(args, len(hosts))
-    launch = Launch(find_launcher(), layout, script, options.job_settings(args), args.interface)
+    settings = options.job_settings(args) | _trace_settings(args)
+    launch = Launch(find_launcher(), layout, script, settings, args.interface)
     if args.dry_run:
         print(launch.as_shell_text())
         return 0
@@ -72,6 +82,17 @@ def execute(args: argparse.Namespace) -> int:
     if args.max_restarts:
         return run_with_restarts(launch, args.max_restarts, on_usable_hosts)
     launch.replace_this_process()
+
+
+def _trace_settings(args: argparse.Namespace) -> dict[str, str]:
+    settings = {"PSVAR_SUMMARY": "1"} if args.summary else {}
+    if args.trace is not None:
+        if problem := destination.problem_with(args.trace):
+            raise CommandError(f"cannot write --trace {args.trace}: {problem}.")
+        settings["PSVAR_TRACE"] = os.path.abspath(args.trace)
+    if args.trace or os.environ.get("PSVAR_TRACE"):
+        settings[destination.HOST_VARIABLE] = socket.gethostname()
+    return settings
 
 
 def _check_min_hosts(args: argparse.Namespace, listed: int) -> None:

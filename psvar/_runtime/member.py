@@ -21,6 +21,7 @@ from psvar._runtime.startup import Connection
 from psvar._runtime.sync_worker import SyncWorker
 from psvar._runtime.table_worker import TableWorker
 from psvar._runtime.worker import Worker
+from psvar._trace.tracer import Tracer
 from psvar._transport import library
 
 
@@ -51,6 +52,9 @@ class Member:
             self.tables = TableWorker(self._node, self.worker)
         self._driver = Driver(self._node, process)
         self.run = self._driver.run
+        self._tracer = Tracer(self, connection.gathering) if connection.gathering else None
+        if self._tracer:
+            self.run = self._tracer.run
 
     @property
     def is_healthy(self) -> bool:
@@ -95,6 +99,8 @@ class Member:
             self.run(self.worker.leave() if wait else self.worker.depart())
         if wait:
             self.finish()
+        elif self._tracer:
+            self._tracer.finish_in_background(lambda: self._node.meetings.finished)
 
     def abandon(self, error: BaseException, is_in_call: bool) -> None:
         """Leaves because of an exception. It must reach the user now, so nothing waits here."""
@@ -104,6 +110,8 @@ class Member:
         if not self._driver.broken:
             with contextlib.suppress(Error):
                 self.run(self._fail_and_depart(error))
+            if self._tracer:
+                self._tracer.finish_in_background(lambda: self._node.meetings.finished)
 
     def finish(self) -> None:
         """After leaving: waits for the job's end, and frees what it has used."""
@@ -112,8 +120,10 @@ class Member:
         self._is_over = True
         if self._driver.broken:
             return
-        self.run(self._node.meetings.await_end())
+        self._driver.run(self._node.meetings.await_end())
         self._driver.close()
+        if self._tracer:
+            self._tracer.finish()
         if self._worker_comm is not None and not self._comm_is_users:
             self._worker_comm.Free()
         self._node.release_memory()

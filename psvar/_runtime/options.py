@@ -37,6 +37,8 @@ class Options(NamedTuple):
     pretend_hosts: tuple[int, ...] = ()
     sizes: Sizes = Sizes()
     fast: bool = True
+    trace: str = ""  # a file's path
+    summary: bool = False
 
 
 def is_integer(value: object) -> bool:
@@ -79,6 +81,8 @@ def resolve(arguments: Mapping[str, Any], environ: Mapping[str, str]) -> Options
         _counts(environ, "PSVAR_PRETEND_HOSTS"),
         Sizes(*_counts(environ, "_PSVAR_SIZES")),  # lets tests reach the large paths cheaply
         switch(environ, "PSVAR_FAST") is not False,
+        trace=environ.get("PSVAR_TRACE", ""),
+        summary=bool(switch(environ, "PSVAR_SUMMARY")),
     )
 
 

@@ -15,6 +15,7 @@ from psvar._runtime.driver import pause
 from psvar._runtime.lobby import Lobby
 from psvar._runtime.options import Options, switch
 from psvar._store.region import Memory
+from psvar._trace.gathering import Gathering, prepare_gathering
 from psvar._transport import launcher, library
 from psvar._transport.base import Transport
 from psvar._transport.memory import PrivateMemory, SharedMemory
@@ -36,6 +37,7 @@ class Connection:
     free_memory: dict[str, float]  # by host
     worker_comm: Any = None
     servers_exit: bool = False  # whether a dedicated server's process ends with the job
+    gathering: Gathering | None = None  # of a trace or a summary, if one is wanted
 
 
 def _is_child() -> bool:
@@ -70,7 +72,9 @@ def alone(options: Options) -> Connection:
     host = socket.gethostname()
     # A spawned child runs its parent's script, with options that were meant for the parent's job.
     layout = Layout([host], [False], None if _is_child() else options.servers)
-    return Connection(0, layout, Transport(), PrivateMemory(), {host: headroom.available()})
+    gathering = None if _is_child() else prepare_gathering(0, layout, options)
+    free = {host: headroom.available()}
+    return Connection(0, layout, Transport(), PrivateMemory(), free, gathering=gathering)
 
 
 def over_mpi(options: Options, comm: Any, servers_exit: bool) -> Connection:
@@ -121,6 +125,7 @@ def _connect(greeting: "Handshake", options: Options, share: bool, exits_after: 
     layout = Layout(host_of, shares, options.servers)
     if layout.size > 1:
         exits.guard(rank, layout.describe(rank))
+    gathering = prepare_gathering(rank, layout, options, greeting)
     return Connection(
         rank,
         layout,
@@ -129,6 +134,7 @@ def _connect(greeting: "Handshake", options: Options, share: bool, exits_after: 
         {host: each["free"] for host, each in zip(host_of, facts, strict=True)},
         greeting.communicator_of(layout.workers),
         any(facts[server]["exits"] for server in layout.dedicated),
+        gathering=gathering,
     )
 
 

@@ -1,0 +1,35 @@
+"""The file that a trace is written to."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+
+# Set by `psvar run`, so that the file appears on the machine where the user asked for it.
+HOST_VARIABLE = "_PSVAR_TRACE_HOST"
+
+
+def problem_with(path: str) -> str | None:
+    real = os.path.realpath(path)
+    folder = os.path.dirname(real)
+    # This also keeps a script safe when the file's name was forgotten on the command line.
+    if not path.lower().endswith(".json"):
+        return "the name must end in .json"
+    if not os.path.isdir(folder):
+        return f"there is no folder {folder}"
+    if os.path.exists(real) and not os.path.isfile(real):
+        return "it exists, and is no regular file"
+    if not os.access(folder, os.W_OK):
+        return f"you may not write to {folder}"
+    return None
+
+
+def write_whole(path: str, parts: Iterable[bytes]) -> None:
+    """An earlier file stands until the new one is complete."""
+    partial = f"{path}.{os.getpid()}.partial"
+    try:
+        with open(partial, "wb") as file:
+            file.writelines(parts)
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)

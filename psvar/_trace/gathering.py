@@ -1,0 +1,127 @@
+"""Brings all ranks' timelines to one rank, which writes the trace and prints the summary."""
+
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from psvar._errors import UsageError
+from psvar._protocol.layout import Layout
+from psvar._runtime.options import Options
+from psvar._runtime.process import warn
+from psvar._trace import clocks, destination, events, summary
+from psvar._trace.clocks import Axis, Reading
+from psvar._trace.summary import Totals
+from psvar._trace.timeline import Slice
+from psvar._trace.wire import Wire
+from psvar._version import __version__
+
+if TYPE_CHECKING:
+    from psvar._transport.handshake import Handshake
+
+
+def prepare_gathering(
+    rank: int, layout: Layout, options: Options, greeting: "Handshake | None" = None
+) -> "Gathering | None":
+    """Every rank calls this as the job starts. A job of one needs no `greeting`."""
+    if not (options.trace or options.summary):
+        return None
+    start = time.monotonic_ns()  # no rank gets past the exchange before this
+    problem = options.trace and destination.problem_with(options.trace)
+    own = socket.gethostname(), os.environ.get(destination.HOST_VARIABLE), problem
+    hosts, preferred, problems = zip(*(greeting.exchange(own) if greeting else [own]), strict=True)
+    collector = hosts.index(preferred[0]) if preferred[0] in hosts else 0
+    if problem := problems[collector]:
+        raise UsageError(
+            f"cannot write PSVAR_TRACE={options.trace} on {hosts[collector]}: {problem}."
+        )
+    comm = greeting.communicator_of(list(range(layout.size))) if greeting else None
+    return Gathering(rank, collector, layout, options, Wire(comm, layout, options), start)
+
+
+class Gathering:
+    def __init__(
+        self, rank: int, collector: int, layout: Layout, options: Options, wire: Wire, start: int
+    ) -> None:
+        self._rank = rank
+        self._collector = collector
+        self._others = [other for other in range(layout.size) if other != collector]
+        self._layout = layout
+        self._options = options
+        self._wire = wire
+        self._start = start
+        self._path = options.trace and os.path.realpath(options.trace)  # the script may chdir
+        self._first_readings = self._read_clocks()
+
+    def finish(self, totals: Totals | None, slices: list[Slice], has_failed: bool) -> None:
+        """Every rank calls this once the job is over."""
+        # A failed job may be aborted at any moment. Ranks can differ on that, so one decides.
+        if self._rank != self._collector:
+            if not self._wire.receive(self._collector):
+                self._contribute(totals, slices)
+        else:
+            for rank in self._others:
+                self._wire.send(rank, has_failed)
+            if not has_failed:
+                self._collect(totals, slices)
+        self._wire.close()
+
+    def _contribute(self, totals: Totals | None, slices: list[Slice]) -> None:
+        wire, collector = self._wire, self._collector
+        wire.send(collector, totals)
+        if self._path:
+            self._read_clocks()
+            axis = Axis(*wire.receive(collector))
+            wire.send_bytes(collector, events.of_rank(self._layout, self._rank, slices, axis))
+
+    def _collect(self, totals: Totals | None, slices: list[Slice]) -> None:
+        everyone = {self._rank: totals} | {rank: self._wire.receive(rank) for rank in self._others}
+        if self._path:
+            self._write_trace(self._path, slices)
+        if self._options.summary:
+            workers = [Totals._make(everyone[rank] or ()) for rank in self._layout.workers]
+            _say(summary.as_text(self._layout, self._options.mode, workers))
+
+    def _write_trace(self, path: str, slices: list[Slice]) -> None:
+        layout, first, last = self._layout, self._first_readings, self._read_clocks()
+        axes = [Axis.through(first[host], last[host], self._start) for host in layout.host_of]
+        for rank in self._others:
+            self._wire.send(rank, axes[rank])
+
+        def one_at_a_time() -> Iterator[bytes]:
+            for rank in range(layout.size):
+                if rank == self._rank:
+                    yield events.of_rank(layout, rank, slices, axes[rank])
+                else:
+                    yield self._wire.receive_bytes(rank)
+
+        error = max(reading.error for reading in (*first.values(), *last.values()))
+        about = {"psvar": __version__, "mode": self._options.mode, "clock_error_us": error // 1000}
+        ranks = one_at_a_time()
+        try:
+            destination.write_whole(path, events.document(ranks, about))
+        except OSError as trouble:
+            warn(f"cannot write the trace {path} on {socket.gethostname()}: {trouble.strerror}.")
+            for _ in ranks:  # they are waiting to be heard
+                pass
+        else:
+            _say(f"psvar: wrote the trace to {path} on {socket.gethostname()}.\n")
+
+    def _read_clocks(self) -> dict[str, Reading]:
+        """One rank of each other host shows the collector its clock."""
+        readings = dict.fromkeys(self._layout.host_of, clocks.SAME_CLOCK)
+        for leader, *fellows in self._layout.hosts if self._path else ():
+            if self._collector in (leader, *fellows):
+                continue
+            if self._rank == self._collector:
+                readings[self._layout.host_of[leader]] = clocks.read_clock_of(self._wire, leader)
+            elif self._rank == leader:
+                clocks.show_clock_to(self._wire, self._collector)
+        return readings
+
+
+def _say(text: str) -> None:
+    sys.stderr.write(text)  # one write, which the launcher does not mix with another rank's
+    sys.stderr.flush()

@@ -1,0 +1,60 @@
+"""Times the stretches of an operation between its waits, and the user's code between operations."""
+
+import functools
+import time
+from collections.abc import Callable
+
+from psvar._runtime.context import POLL, Operation, Result
+from psvar._trace.labels import Labels
+from psvar._trace.timeline import COMPUTE, Activity, Timeline
+
+# A sync that has waited for one of these has nothing left to push.
+_OTHER_WORKERS = ("step", "barrier")
+
+
+class Recorder:
+    def __init__(self, timeline: Timeline, steps: Callable[[], int]) -> None:
+        self._timeline = timeline
+        self._steps = steps
+        self._labels = Labels()
+
+    def observe(self, operation: Operation[Result]) -> Operation[Result]:
+        """The same operation. Its time counts from now, as the driver may have to queue for it."""
+        step = self._steps()
+        self._timeline.add(time.monotonic_ns(), COMPUTE, step)
+        return self._follow(operation, step)
+
+    def _follow(self, operation: Operation[Result], step: int) -> Operation[Result]:
+        add, now = self._timeline.add, time.monotonic_ns
+        label = self._labels.of(operation)
+        work = label.at_first
+        pushed_until = 0  # where the work was last interrupted, if it has not waited since
+        try:
+            while True:
+                block = next(operation)
+                if block is None or block is POLL:
+                    yield block
+                    pushed_until = now()
+                    continue
+                add(now(), work, step)
+                pushed_until = 0
+                try:
+                    yield block
+                finally:
+                    add(now(), _waiting(work.subject, block.kind), step)
+                if block.kind in _OTHER_WORKERS:
+                    work = label.at_last
+        except StopIteration as stop:
+            result: Result = stop.value
+            self._labels.note_result(label, result)
+            return result
+        finally:
+            # A sync that never waits reads in its last stretch.
+            if pushed_until and work != label.at_last:
+                add(pushed_until, work, step)
+            add(now(), label.at_last, step)
+
+
+@functools.lru_cache(maxsize=1024)
+def _waiting(subject: str, cause: str) -> Activity:
+    return Activity("wait", subject, cause)
