@@ -1,5 +1,6 @@
 """Every Python example in the manual runs, alone and as a job of two."""
 
+import importlib.util
 import re
 import sys
 
@@ -16,6 +17,8 @@ EXAMPLES = {
 
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_example_runs_without_a_warning(tmp_path, name):
+    if "torch" in EXAMPLES[name] and not importlib.util.find_spec("torch"):
+        pytest.importorskip("torch")  # which skips, or fails in CI
     script = write_script(tmp_path, EXAMPLES[name])
     assert run([sys.executable, script]).check().stderr == ""
     assert "psvar:" not in run_job(2, script).check().stderr

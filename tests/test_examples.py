@@ -32,12 +32,12 @@ def test_digits_with_no_launcher_shows_progress_and_draws_the_loss(tmp_path):
     [{"PSVAR_MODE": "stale", "PSVAR_STALENESS": 2}, {"PSVAR_MODE": "async"}],
     ids=["stale", "async"],
 )
-def test_digits_learns_without_lockstep(env):
-    assert accuracy(run_job(3, DIGITS, env=env)) >= 95
+def test_digits_learns_without_lockstep(env, quick_digits):
+    assert accuracy(run_job(3, DIGITS, env=env | quick_digits)) >= 95
 
 
-def test_digits_in_sync_mode_matches_one_process_on_the_joined_batches(tmp_path):
-    assert accuracy(run_job(3, DIGITS, "--save", tmp_path / "weights.npz")) >= 95
+def test_digits_in_sync_mode_matches_one_process_on_the_joined_batches(tmp_path, quick_digits):
+    assert accuracy(run_job(3, DIGITS, "--save", tmp_path / "weights.npz", env=quick_digits)) >= 95
 
     digits = runpy.run_path(str(DIGITS))
     images, labels, _, _ = digits["load"]("digits")

@@ -10,6 +10,8 @@ from launching import PROGRAMS, is_open_mpi, run_in_cluster, write_script
 
 MiB = 2**20
 
+pytestmark = pytest.mark.long
+
 
 def mpirun(hostfile, flags, *script):
     words = ["mpirun", "-hostfile", f"hostfiles/{hostfile}", *flags, sys.executable, *script]
@@ -20,7 +22,9 @@ def on_three_hosts(per_host, *script):
     return mpirun("three-hosts", ["-npernode" if is_open_mpi() else "-ppn", per_host], *script)
 
 
-@pytest.mark.parametrize("per_host", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize(
+    "per_host", [1, 2, *(pytest.param(count, marks=pytest.mark.one_mpi) for count in (3, 4)), 8]
+)
 def test_the_defining_case(per_host):
     outcome = run_in_cluster(on_three_hosts(per_host, "examples/shared_counter.py")).check()
     assert f"exact on {3 * per_host} workers" in outcome.stdout
@@ -39,18 +43,21 @@ def test_the_defining_case_with_a_dedicated_server_on_each_host():
     assert "exact on 3 workers" in outcome.stdout
 
 
-def test_digits_on_three_hosts():
-    outcome = run_in_cluster(on_three_hosts(2, "examples/digits.py", "--epochs", 10)).check()
+@pytest.mark.one_mpi
+def test_digits_on_three_hosts(quick_digits):
+    command = on_three_hosts(2, "examples/digits.py", "--epochs", 10)
+    outcome = run_in_cluster(command, env=quick_digits).check()
     accuracy = re.search(r"accuracy ([\d.]+)% with 6 workers", outcome.stdout)
     assert float(accuracy[1]) >= 95
 
 
 def test_a_variable_larger_than_dev_shm():
-    command = mpirun("one-host", ["-n", 2], PROGRAMS / "large_variable.py", 256 * MiB)
+    command = mpirun("one-host", ["-n", 2], PROGRAMS / "large_variable.py", 128 * MiB)
     outcome = run_in_cluster(command, hosts=1, shm="64m").check()
-    assert outcome.stdout.count(f"exact in {256 * MiB} bytes, shared memory True") == 2
+    assert outcome.stdout.count(f"exact in {128 * MiB} bytes, shared memory True") == 2
 
 
+@pytest.mark.one_mpi
 def test_one_copy_per_host_crosses_the_network():
     outcome = run_in_cluster(on_three_hosts(3, PROGRAMS / "network_traffic.py")).check()
     copies = json.loads(outcome.stdout)

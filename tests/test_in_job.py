@@ -9,6 +9,8 @@ from launching import ROOT, run_job
 SUITE = ROOT / "tests" / "in_job"
 RANKS = 4
 
+pytestmark = pytest.mark.long
+
 
 def run_suite(folder, *options, **launch):
     pytest_command = ["-m", "pytest", "--with-mpi", "-q", "--tb=short", "-p", "no:cacheprovider"]
@@ -16,8 +18,10 @@ def run_suite(folder, *options, **launch):
     return run_job(RANKS, *pytest_command, plain, *options, folder, **launch)
 
 
-def test_the_behaviour_suite_passes_on_every_rank():
-    summary = run_suite(SUITE, "--maxfail=5", limit=1200).check().stdout.splitlines()[-1]
+def test_the_behaviour_suite_passes_on_every_rank(pytestconfig):
+    # With a second MPI library, the modes and roles have been tried already.
+    brief = ["--one-setup"] if "not one_mpi" in pytestconfig.option.markexpr else []
+    summary = run_suite(SUITE, "--maxfail=5", *brief, limit=1200).check().stdout.splitlines()[-1]
     assert re.match(r"\d+ passed in ", summary), "none may be skipped"
 
 
@@ -40,6 +44,7 @@ def test_afterwards(job):
 """
 
 
+@pytest.mark.one_mpi
 def test_a_failure_on_any_rank_fails_the_suite(tmp_path):
     shutil.copytree(SUITE, tmp_path / "suite", ignore=shutil.ignore_patterns("test_*"))
     (tmp_path / "suite" / "test_planted.py").write_text(ONE_RANK_FAILS)

@@ -1,15 +1,10 @@
 """The built-in optimizers against torch.optim."""
 
-import importlib
-import os
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 import psvar
-
-torch = (importlib.import_module if os.environ.get("CI") else pytest.importorskip)("torch")
 
 RULES = [
     ("SGD", {"lr": 0.1}),
@@ -47,6 +42,7 @@ def draw(rng, shape, dtype):
 
 
 def assert_like_torch(actual, start, grads, rule, arguments):
+    torch = pytest.importorskip("torch")  # Not at the top, where each parallel process would pay.
     parameter = torch.tensor(start, requires_grad=True)
     optimizer = getattr(torch.optim, rule)([parameter], **arguments)
     for grad in grads:

@@ -13,6 +13,7 @@ def run_alone(folder, source, **options):
     return run([sys.executable, write_script(folder, source)], **options)
 
 
+@pytest.mark.one_mpi
 def test_importing_starts_nothing(tmp_path):
     source = """
         import sys, threading
@@ -28,6 +29,7 @@ def test_importing_starts_nothing(tmp_path):
     assert "init" in run_alone(tmp_path, source).check().stdout
 
 
+@pytest.mark.one_mpi
 def test_a_job_of_one_needs_no_mpi(tmp_path):
     source = """
         import sys
@@ -137,6 +139,7 @@ def test_a_dedicated_server_exits_inside_init_and_then_only_run_could_start_agai
     assert "psvar.run" in rest
 
 
+@pytest.mark.one_mpi
 def test_an_exception_on_one_rank_ends_the_job_with_its_traceback(tmp_path):
     source = """
         import psvar

@@ -7,6 +7,9 @@ from launching import is_open_mpi, run_in_cluster
 
 from psvar._cli import network
 
+# The time limits below are sat out, but the healthy hosts must also answer within them.
+pytestmark = pytest.mark.long
+
 
 def test_this_machine_whatever_the_shell_has_set():
     outcome = psvar("doctor", env={"PSVAR_SERVERS": 1, "PSVAR_SHARED_MEMORY": 0}).check()
@@ -28,6 +31,7 @@ def test_three_healthy_hosts():
     assert all(link["latency_seconds"] * link["bytes_per_second"] > 0 for link in report["links"])
 
 
+@pytest.mark.one_mpi
 def test_hosts_that_are_absent_silent_or_different(tmp_path):
     (tmp_path / "old").mkdir()
     (tmp_path / "old" / "numpy.py").write_text("__version__ = '1.0'")
@@ -43,19 +47,19 @@ def test_hosts_that_are_absent_silent_or_different(tmp_path):
     ssh.chmod(0o755)
     outcome = run_in_cluster(
         f"unset PYTHONPATH; PATH={tmp_path}:$PATH "
-        f"{PSVAR} doctor --hostfile {tmp_path}/hosts --time-limit 5"
+        f"{PSVAR} doctor --hostfile {tmp_path}/hosts --time-limit 15"
     )
     assert outcome.status == 1
     assert f"node2: numpy is 1.0, but on this machine it is {np.__version__}" in outcome.stdout
-    assert "waiting up to 5 s for an answer from" in outcome.stderr
-    assert "node3: cannot start Python there (no answer within 5 s)" in outcome.stdout
+    assert "waiting up to 15 s for an answer from" in outcome.stderr
+    assert "node3: cannot start Python there (no answer within 15 s)" in outcome.stdout
     assert "node4: cannot start Python there (ssh: Could not resolve" in outcome.stdout
 
 
 def test_bridges_that_lead_nowhere_are_found_and_the_cure_is_tried():
     bridges = f"{add_bridge()}; {add_bridge('virbr0', '192.168.122.$i/24')}"
     outcome = run_in_cluster(
-        f"{bridges}; {PSVAR} doctor --hostfile $HOSTFILE --time-limit 10", hosts=2
+        f"{bridges}; {PSVAR} doctor --hostfile $HOSTFILE --time-limit 20", hosts=2
     )
     assert "docker0 has the same address, 172.17.0.1, on node1 and node2" in outcome.stdout
     assert "reach virbr0 on node1 (192.168.122.1) and node2 (192.168.122.2)" in outcome.stdout

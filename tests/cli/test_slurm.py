@@ -21,9 +21,9 @@ def in_slurm(tmp_path):
     if os.geteuid() != 0:
         pytest.skip("Slurm's daemons need root")
 
-    def run_beside_slurm(command):
+    def run_beside_slurm(command, **options):
         words = [str(Path(__file__).with_name("with_slurm")), str(tmp_path), "sh", "-c", command]
-        return run_in_cluster(shlex.join(words), hosts=2)
+        return run_in_cluster(shlex.join(words), hosts=2, **options)
 
     return run_beside_slurm
 
@@ -52,13 +52,14 @@ def test_doctor_reaches_the_hosts_without_ssh(in_slurm):
     assert "node1 - node2" in outcome.stdout
 
 
-def test_the_sbatch_example(in_slurm, tmp_path):
+def test_the_sbatch_example(in_slurm, tmp_path, quick_digits):
     # `sbatch --wait` polls at long intervals. The job's output ends as soon as the job does.
     os.mkfifo(output := tmp_path / "output")
     weights = tmp_path / "weights.npz"
     outcome = in_slurm(
         f"sbatch --output={output} examples/digits.sbatch --epochs 1 --save {weights} "
-        f"&& cat {output}"
+        f"&& cat {output}",
+        env=quick_digits,
     ).check()
     assert "4 workers" in outcome.stdout
     assert weights.exists()

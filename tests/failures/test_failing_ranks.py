@@ -24,7 +24,7 @@ FAILURES = {
 }
 
 
-@pytest.mark.parametrize("start", STARTS)
+@pytest.mark.parametrize("start", ["plain", pytest.param("with", marks=pytest.mark.one_mpi)])
 @pytest.mark.parametrize("failure", FAILURES)
 def test_failure_ends_the_job(script, failure, start):
     statement, status, cause = FAILURES[failure]
@@ -45,7 +45,13 @@ OTHER_WAYS_TO_FAIL = {
 }
 
 
-@pytest.mark.parametrize("start", OTHER_WAYS_TO_FAIL)
+@pytest.mark.parametrize(
+    "start",
+    [
+        pytest.param(start, marks=[] if start.startswith("before") else pytest.mark.one_mpi)
+        for start in OTHER_WAYS_TO_FAIL
+    ],
+)
 def test_failure_is_not_hidden_by_the_shape_of_the_script(script, start):
     failure, cause = ("return 3", "status 3") if start == "main" else ("1 / 0", "ZeroDivisionError")
     outcome = script(TRAINING.format(failure=failure, start=OTHER_WAYS_TO_FAIL[start])).run(2)
@@ -53,15 +59,29 @@ def test_failure_is_not_hidden_by_the_shape_of_the_script(script, start):
     assert outcome.stderr.count(cause) == 1
 
 
+# Ctrl-C, but only once the worker is waiting inside psvar, however slow the machine is.
+INTERRUPT_A_WAIT = """
+        from psvar._runtime import driver
+
+        def interrupt_a_wait():
+            def interrupt(seconds):
+                driver.pause = pause
+                signal.raise_signal(signal.SIGINT)
+
+            pause, driver.pause = driver.pause, interrupt
+"""
+
+
+@pytest.mark.one_mpi
 def test_interrupt_that_is_caught_is_told_to_the_other_workers(script):
     program = script(
-        """
+        INTERRUPT_A_WAIT
+        + """
         psvar.init()
         if psvar.worker_id() == 1:
             while True:
                 psvar.step()
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        interrupt_a_wait()
         try:
             psvar.barrier()
         except KeyboardInterrupt:
@@ -82,12 +102,12 @@ def test_killed_rank_ends_the_job(script):
 
 def test_interrupt_during_a_wait_ends_the_job(script):
     program = script(
-        """
+        INTERRUPT_A_WAIT
+        + """
         psvar.init()
         if psvar.worker_id() == 1:
             time.sleep(1000)
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        interrupt_a_wait()
         psvar.barrier()
         """
     )
@@ -99,6 +119,7 @@ def test_interrupt_during_a_wait_ends_the_job(script):
 @pytest.mark.parametrize(
     ("start", "runner"), [("with", []), ("plain", ["-m", "psvar._runtime.script"])]
 )
+@pytest.mark.one_mpi
 def test_bare_system_exit_ends_the_job_where_psvar_can_see_it(script, start, runner):
     program = script(TRAINING.format(failure="raise SystemExit(3)  # exit", start=STARTS[start]))
     outcome = run([*mpiexec(2), sys.executable, *runner, program.path])
@@ -121,6 +142,7 @@ def test_bare_system_exit_counts_as_leaving_elsewhere(script):
     assert (outcome.status, outcome.stdout.count("finished")) == (3, 1)
 
 
+@pytest.mark.one_mpi
 def test_exit_that_is_caught_ends_nothing(script):
     program = script(
         """
@@ -136,6 +158,7 @@ def test_exit_that_is_caught_ends_nothing(script):
     program.run(2).check()
 
 
+@pytest.mark.one_mpi
 def test_exception_that_is_caught_outside_the_job_reaches_the_other_workers(script):
     program = script(
         """
@@ -154,6 +177,7 @@ def test_exception_that_is_caught_outside_the_job_reaches_the_other_workers(scri
     assert program.site("raise") in stdout
 
 
+@pytest.mark.one_mpi
 def test_failure_ends_the_job_when_the_user_has_replaced_the_hook(script):
     thread = "import threading; threading.Thread(target=time.sleep, args=[1000]).start()"
     hook = f"{thread}; sys.excepthook = sys.__excepthook__; raise ValueError"

@@ -7,6 +7,7 @@ import pytest
 from launching import is_open_mpi, run
 
 
+@pytest.mark.one_mpi
 def test_check_finite_refuses_before_any_value_changes(script):
     program = script(
         """
@@ -37,6 +38,7 @@ def test_check_finite_refuses_before_any_value_changes(script):
     assert len(re.findall(r"worker 1 on \S+ would push a NaN .*? to variable 'W'", stdout)) == 6
 
 
+@pytest.mark.one_mpi
 def test_variable_too_large_for_memory_is_refused_with_the_sizes(script):
     program = script(
         """
@@ -99,6 +101,7 @@ def test_memory_stays_level_when_workers_outpace_a_server(script):
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.one_mpi
 def test_steps_leave_no_objects_behind(script, mode):
     program = script(
         """

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 
 def error_of(outcome, kind):
     assert outcome.status != 0
@@ -29,6 +31,7 @@ def test_barrier_that_one_worker_skips_fails_while_a_third_still_runs(script):
     assert re.search(r"worker 2 on \S+: running", text)
 
 
+@pytest.mark.one_mpi
 def test_misspelt_name_lists_the_names_of_the_root(script):
     program = script(
         """
@@ -54,6 +57,7 @@ def test_different_init_options(script):
     assert re.match(r"rank 0 on \S+ has mode='sync', but rank 2 on \S+ has mode='async'", text)
 
 
+@pytest.mark.one_mpi
 def test_each_kind_of_mismatch_shows_both_sides(script):
     program = script(
         """

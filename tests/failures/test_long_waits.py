@@ -1,6 +1,6 @@
 """A wait for a slow worker is reported, and a wait for a dead one ends the job.
 
-Programs with short limits import mpi4py first, so that all ranks reach `init` together.
+Programs with short limits run an empty job first, so that all ranks reach `init` together.
 """
 
 import re
@@ -10,6 +10,8 @@ import sys
 import pytest
 from launching import is_open_mpi, run_in_cluster
 
+pytestmark = pytest.mark.long
+
 # Lets a worker stay busy until reports have appeared, however slow the machine is.
 AWAIT_REPORTS = """
         import logging, pathlib
@@ -17,20 +19,26 @@ AWAIT_REPORTS = """
         logging.basicConfig(
             format="%(message)s", handlers=[logging.StreamHandler(), logging.FileHandler(log)]
         )
-        def reports():
-            return log.read_text().count("psvar:")
+        def reports(words):
+            return log.read_text().count(words)
 """
 
 
+def assert_doubling(waited, first, at_least):
+    """One rank reports for all, and each time waits twice as long before it does so again."""
+    assert len(waited) >= at_least
+    assert all(int(seconds) >= first * 2**number for number, seconds in enumerate(waited)), waited
+
+
+@pytest.mark.one_mpi
 def test_slow_worker_is_named_with_its_line_and_the_job_goes_on(script):
     program = script(
         AWAIT_REPORTS
         + """
         def evaluate():
-            while reports() < 3:
-                time.sleep(0.2)  # busy
+            while reports("in evaluate") < 3: time.sleep(0.2)  # busy
 
-        from mpi4py import MPI
+        psvar.run(psvar.barrier)
         psvar.init(warn_after=1)
         W = psvar.shared(np.zeros(3), "W")
         for step in range(4):
@@ -50,19 +58,18 @@ def test_slow_worker_is_named_with_its_line_and_the_job_goes_on(script):
         rf"at \S+{program.site('sync')}",
         stderr,
     )
-    waited = [int(seconds) for seconds in re.findall(r"still waiting after (\d+) s", stderr)]
-    assert len(waited) == 3
-    assert all(seconds >= least for seconds, least in zip(waited, (1, 2, 4), strict=True))
+    assert_doubling(re.findall(r"still waiting after (\d+) s.*\n.*\n.*in evaluate", stderr), 1, 3)
 
 
+@pytest.mark.one_mpi
 def test_wait_in_shutdown_is_reported(script):
     program = script(
         AWAIT_REPORTS
         + """
-        from mpi4py import MPI
+        psvar.run(psvar.barrier)
         psvar.init(warn_after=0.5)
-        while psvar.worker_id() == 1 and not reports():
-            time.sleep(0.2)  # busy
+        if psvar.worker_id() == 1:
+            while not reports("in <module>\\nWaiting:"): time.sleep(0.2)  # busy
         """
     )
     stderr = program.run(2).check().stderr
@@ -71,6 +78,7 @@ def test_wait_in_shutdown_is_reported(script):
 
 
 @pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.one_mpi
 def test_early_finisher_does_not_end_a_healthy_job(script, mode):
     program = script(
         """
@@ -83,7 +91,7 @@ def test_early_finisher_does_not_end_a_healthy_job(script, mode):
                 time.sleep(0.01)
             ending()
 
-        from mpi4py import MPI
+        psvar.run(psvar.barrier)
         psvar.run(lambda: main(psvar.shutdown), warn_after=1.5, timeout=2.5)
         psvar.run(lambda: main(psvar.barrier), warn_after=1.5, timeout=2.5)
         """
@@ -95,7 +103,7 @@ def test_early_finisher_does_not_end_a_healthy_job(script, mode):
 
 
 FREEZE = """
-        from mpi4py import MPI
+        psvar.run(psvar.barrier)
         psvar.init(warn_after=1, timeout=3)
         W = psvar.shared(np.zeros(100_000), "W")
         for step in range(10**9):
@@ -106,7 +114,10 @@ FREEZE = """
 """
 
 
-@pytest.mark.parametrize(("mode", "frozen"), [("sync", 0), ("sync", 2), ("async", 0)])
+@pytest.mark.parametrize(
+    ("mode", "frozen"),
+    [pytest.param("sync", 0, marks=pytest.mark.one_mpi), ("sync", 2), ("async", 0)],
+)
 def test_frozen_rank_stalls_the_job(script, mode, frozen):
     program = script(FREEZE.format(trouble="os.kill(os.getpid(), signal.SIGSTOP)"))
     outcome = program.run(3, frozen, env={"PSVAR_PRETEND_HOSTS": 1, "PSVAR_MODE": mode})
@@ -120,7 +131,7 @@ def test_frozen_rank_stalls_the_job(script, mode, frozen):
 def test_frozen_rank_is_named_after_it_has_left_or_when_only_a_server_remains(script, setting):
     program = script(
         """
-        from mpi4py import MPI
+        psvar.run(psvar.barrier)
         psvar.init(timeout=2)
         if psvar.worker_id() == 0:
             psvar.num_workers() > 1 and psvar.worker_comm().send(os.getpid(), 1)
@@ -139,7 +150,7 @@ def test_frozen_rank_is_named_after_it_has_left_or_when_only_a_server_remains(sc
 def test_worker_stuck_in_its_own_code_stalls_the_job_even_if_the_error_is_caught(script):
     program = script(
         """
-        from mpi4py import MPI
+        psvar.run(psvar.barrier)
         psvar.init(timeout=1)
         if psvar.worker_id() == 1:
             time.sleep(1000)  # stuck
@@ -173,7 +184,16 @@ def test_host_that_is_cut_off_is_named(script):
 
 LATE = """
         {first}
-        if (os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]) == "0":
+        import pathlib
+        from psvar._transport import library
+        library.load()
+        # The ranks meet without MPI, so that none is late by accident.
+        rank = os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"]
+        folder = pathlib.Path(__file__).parent
+        (folder / f"here-{{rank}}").touch()
+        while len(list(folder.glob("here-*"))) < 3:
+            time.sleep(0.01)
+        if rank == "0":
             {delay}
         psvar.init(warn_after=2, timeout={timeout})
 """
@@ -182,12 +202,11 @@ MPI_STARTED_BY = {"psvar": "", "user": "from mpi4py import MPI"}
 
 @pytest.mark.parametrize("starter", MPI_STARTED_BY)
 def test_rank_that_is_late_for_init_is_named(script, starter):
-    delay = "while not reports(): time.sleep(0.1)"
+    delay = "while not reports('rank 0 on'): time.sleep(0.1)"
     late = LATE.format(first=MPI_STARTED_BY[starter], delay=delay, timeout=60)
     stderr = script(AWAIT_REPORTS + late).run(3).check().stderr
-    assert (
-        len(re.findall(r"in psvar.init after \d s: rank 0 on \S+ has not called it", stderr)) == 1
-    )
+    report = r"in psvar.init after (\d+) s: rank 0 on \S+ has not called it"
+    assert_doubling(re.findall(report, stderr), 2, 1)
 
 
 @pytest.mark.parametrize("starter", MPI_STARTED_BY)

@@ -6,11 +6,13 @@ A test that takes `job` is the code of a worker: it runs inside `psvar.run`, onc
 of a few setups that together have every mode, role layout and data path. A test that takes
 `setup` starts its jobs itself. `@pytest.mark.only(mode="sync")` narrows the setups, and
 `@pytest.mark.every_setup` runs all combinations, as the option `--every-setup` does for all tests.
+The option `--one-setup` runs each test once, in a setup that sends its data through MPI.
 A test that fails on one rank fails on all, and rank 0 reports it.
 """
 
 import inspect
 import io
+import random
 import sys
 
 import numpy as np
@@ -28,6 +30,7 @@ _RANKS = MPI.COMM_WORLD.Dup()
 
 def pytest_addoption(parser):
     parser.addoption("--every-setup", action="store_true", help="run each test in all its setups")
+    parser.addoption("--one-setup", action="store_true", help="run each test in one setup")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -47,7 +50,10 @@ def pytest_generate_tests(metafunc):
             allowed = wanted if isinstance(wanted, tuple) else (wanted,)
             setups = [setup for setup in setups if getattr(setup, field) in allowed]
     in_all = metafunc.definition.get_closest_marker("every_setup")
-    if not (in_all or metafunc.config.getoption("--every-setup", False)):
+    if metafunc.config.getoption("--one-setup", False):
+        by_messages = [setup for setup in setups if setup.path != "shared_memory"] or setups
+        setups = [random.Random(metafunc.definition.name).choice(by_messages)]
+    elif not (in_all or metafunc.config.getoption("--every-setup", False)):
         setups = covering(setups, seed=metafunc.definition.name)
     if "setup" in metafunc.fixturenames:
         metafunc.parametrize("setup", setups, ids=str, indirect=True)

@@ -7,7 +7,7 @@ import psvar
 
 RANKS = 4
 STALENESS = 2
-TIME_LIMIT = 20  # Seconds that any one wait may take.
+TIME_LIMIT = 60  # Seconds that any one wait may take. It only ends a test that hangs.
 
 # With these thresholds, LARGE elements are cut over the servers and go in several chunks.
 TINY_THRESHOLDS = "256,128,256"

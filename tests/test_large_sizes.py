@@ -1,4 +1,4 @@
-"""A variable with more bytes than a C int counts, which is the limit of one MPI message."""
+"""Sizes beyond what a C int counts. They share a file, so that they never run side by side."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,8 @@ from launching import PROGRAMS, run_job
 
 GiB = 2**30
 SIZE = 2 * GiB + 4096
+
+pytestmark = pytest.mark.long
 
 
 def available_bytes():
@@ -22,3 +24,11 @@ def test_a_variable_over_2_gib(shared_memory):
     outcome = run_job(2, PROGRAMS / "large_variable.py", SIZE, env=env, limit=300).check()
     report = f"exact in {SIZE} bytes, shared memory {shared_memory}"
     assert outcome.stdout.count(report) == (2 if shared_memory else 1)
+
+
+@pytest.mark.skipif(available_bytes() < 6 * GiB, reason="needs 6 GiB of free memory")
+def test_a_table_over_2_to_the_31_elements_in_one_shard():
+    rows, width = 2**21 + 100, 1024
+    script = PROGRAMS / "large_table.py"
+    outcome = run_job(2, script, rows, width, env={"PSVAR_SERVERS": 1}, limit=300).check()
+    assert f"exact in {rows} rows" in outcome.stdout
