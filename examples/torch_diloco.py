@@ -9,6 +9,7 @@ changes, and apply them with Nesterov momentum, as in DiLoCo (Douillard et al., 
 
 import argparse
 import math
+import unicodedata
 from pathlib import Path
 
 import common
@@ -63,7 +64,7 @@ class LanguageModel(nn.Module):
 def read(args: argparse.Namespace) -> tuple[int, Array, Array]:
     """The size of the alphabet, the passages to train on, and those held out."""
     with common.open_text(args.text, args.encoding) as file:
-        text = " ".join(file.read(args.characters).split())
+        text = " ".join(unicodedata.normalize("NFC", file.read(args.characters)).split())
     codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
     alphabet, characters = np.unique(codes, return_inverse=True)
     count = len(text) // (CONTEXT + 1)
@@ -126,7 +127,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--characters", type=common.count, default=10_000_000, help="read no more than these")
     add("--encoding", default="utf-8", help="of a file that has no byte order mark")
     add("--steps", type=common.count, default=1000, help="of each worker")
-    add("--batch", type=common.count, default=8, help="passages in a step of one worker")
+    add("--batch", type=common.count, default=4, help="passages in a step of one worker")
     add("--every", type=common.count, default=50, help="steps from one sync to the next")
     add("--average", action="store_true", help="no outer optimizer: plain local SGD")
     add("--lr", type=common.positive, default=0.005, help="AdamW's highest learning rate")

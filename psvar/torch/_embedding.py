@@ -1,7 +1,8 @@
 """An embedding whose rows live on the servers."""
 
 import numbers
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,7 +12,11 @@ import psvar
 from psvar.optim import Optimizer
 from psvar.torch._memory import FLOATS, Array, Shuttle, as_array
 
+Method = TypeVar("Method")
+
 _STANDARD_NORMAL = psvar.normal(1)
+# torch.compile would trace into psvar, and take its numpy calls for tensor operations.
+_not_compiled: Callable[[Method], Method] = torch.compiler.disable
 
 
 class Embedding(nn.Module):
@@ -51,7 +56,7 @@ class Embedding(nn.Module):
         self._shuttle = Shuttle(dtype)
         self.table = psvar.table(
             name,
-            (num_embeddings, embedding_dim),  # type: ignore[unused-ignore]
+            (num_embeddings, embedding_dim),
             str(dtype).removeprefix("torch."),
             init=as_array(init.cpu()) if isinstance(init, torch.Tensor) else init,
             reduce=reduce,
@@ -59,6 +64,7 @@ class Embedding(nn.Module):
             **options,
         )
 
+    @_not_compiled
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not isinstance(input, torch.Tensor) or input.dtype not in (torch.int32, torch.int64):
             kind = input.dtype if isinstance(input, torch.Tensor) else type(input).__name__
@@ -67,7 +73,8 @@ class Embedding(nn.Module):
                 f"not {kind}."
             )
         # A copy, as the caller may reuse its tensor before the backward pass.
-        rows: torch.Tensor = _Lookup.apply(self._anchor, self, input.cpu().numpy().astype(np.int64))
+        ids = input.cpu().numpy().astype(np.int64)
+        rows: torch.Tensor = _Lookup.apply(self._anchor, self, ids)  # type: ignore[no-untyped-call]
         return rows
 
     def extra_repr(self) -> str:
@@ -79,6 +86,7 @@ class Embedding(nn.Module):
             rows[ids == self.padding_idx] = 0
         return self._shuttle.to_device(rows, self._anchor)
 
+    @_not_compiled
     def _push(self, ids: Array, gradient: torch.Tensor) -> None:
         grad = self._shuttle.to_host(gradient)
         if self.padding_idx is not None:
@@ -88,7 +96,7 @@ class Embedding(nn.Module):
     def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
         """The rows are the servers' state, and the anchor has none."""
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
         prefix: str,

@@ -30,7 +30,10 @@ class Frozen:
 
     def _copy_from(self, root: int, tensor: torch.Tensor, name: str) -> None:
         is_root = psvar.worker_id() == root
-        raw = tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy() if is_root else None
+        raw = None
+        if is_root:
+            packed = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+            raw = packed.view(-1).view(torch.uint8).numpy()
         # Calls match by name, so this one also compares the workers' shapes.
         call = f"frozen {name}, {tensor.dtype} of shape {tuple(tensor.shape)}"
         received = psvar.broadcast(raw, root, name=call)

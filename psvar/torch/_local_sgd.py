@@ -40,7 +40,7 @@ class LocalSGD(torch.optim.Optimizer):
                 f"{type(optimizer).__name__} and a {type(model).__name__}. A psvar optimizer "
                 "goes in outer=."
             )
-        if isinstance(every, bool) or not isinstance(every, numbers.Integral) or every < 1:
+        if not _is_count(every):
             raise psvar.UsageError(f"every={every!r} is not valid. Pass a number of steps, from 1.")
         own = set(model.parameters())
         if any(each not in own for group in optimizer.param_groups for each in group["params"]):
@@ -49,10 +49,11 @@ class LocalSGD(torch.optim.Optimizer):
                 "synced. Put all its modules in one nn.ModuleDict, and pass that."
             )
         # Optimizer.__init__ is left out: the groups, state and hooks are those of `optimizer`.
-        self._inner = optimizer
-        self._every = int(every)
-        self._steps, self._weight = 0, 0.0  # since the last sync
-        self._shared = share(model, optimizer=outer, **options)
+        self._inner: torch.optim.Optimizer = optimizer
+        self._every: int = int(every)
+        self._steps: int = 0  # since the last sync
+        self._weight: float = 0  # of those steps
+        self._shared: SharedModule = share(model, optimizer=outer, **options)
 
     @property
     def shared(self) -> SharedModule:
@@ -61,7 +62,7 @@ class LocalSGD(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, *, weight: float = 1) -> Any:
         """A local step. In a sync, a worker counts by the sum of its steps' `weight`."""
-        if not isinstance(weight, numbers.Real) or not 0 <= weight < math.inf:
+        if not _is_weight(weight):
             raise psvar.UsageError(
                 f"weight={weight!r} is not valid. Pass a finite number, 0 or more, such as the "
                 "size of this worker's batch."
@@ -103,3 +104,11 @@ class LocalSGD(torch.optim.Optimizer):
 
     def __reduce__(self) -> Any:
         raise psvar.UsageError("LocalSGD cannot be pickled or copied. Save its state_dict().")
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1
+
+
+def _is_weight(value: object) -> bool:
+    return isinstance(value, numbers.Real) and 0 <= float(value) < math.inf

@@ -46,7 +46,8 @@ def as_array(tensor: torch.Tensor) -> Array:
         bfloat16 = importlib.import_module("ml_dtypes").bfloat16
     except ImportError:
         raise psvar.UsageError("bfloat16 tensors need ml_dtypes: pip install ml_dtypes") from None
-    return tensor.detach().view(torch.int16).numpy().view(bfloat16)
+    array: Array = tensor.detach().view(torch.int16).numpy().view(bfloat16)
+    return array
 
 
 def as_tensor(array: Array) -> torch.Tensor:

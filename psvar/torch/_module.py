@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-from torch import nn
+from torch import jit, nn
 
 import psvar
 from psvar.optim import Optimizer
@@ -40,6 +40,11 @@ def share(
         raise psvar.UsageError(
             f"share takes a torch.nn.Module, not a {type(model).__name__}. Pass the model itself, "
             "or put loose parameters in an nn.ParameterDict."
+        )
+    if any(isinstance(module, jit.ScriptModule) for module in model.modules()):
+        raise psvar.UsageError(
+            "the model holds a TorchScript module, which takes no hooks. Share the model first, "
+            "and script it afterwards."
         )
     if name is not None and not (isinstance(name, str) and name):
         raise psvar.UsageError(f"name={name!r} is not valid. Pass a string that is not empty.")

@@ -173,6 +173,14 @@ class TestShare:
         psvar.sync()
         assert psvar.stats()["bytes_sent"] == 0
 
+    @pytest.mark.filterwarnings("ignore:.*torch.jit")
+    def test_a_model_is_scripted_after_it_is_shared(self):
+        with refused("holds a TorchScript module"):
+            share(torch.jit.script(nn.Linear(2, 2)))
+        variable = share(model := nn.Linear(2, 2)).variables["bias"]
+        scripted = torch.jit.script(model)
+        assert_changes_go_both_ways(variable, lambda: scripted.bias)
+
     def test_bfloat16_says_what_to_install(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "ml_dtypes", None)
         with refused("pip install ml_dtypes"):
@@ -439,6 +447,12 @@ class TestEmbedding:
         assert_close(output, torch.tensor([[0, 0], [1, 1]], dtype=torch.float64))
         assert not output.requires_grad
 
+    @pytest.mark.filterwarnings("ignore:The .grad attribute")
+    def test_it_works_in_a_compiled_model(self):
+        model = nn.Sequential(embedding(init=1), nn.ReLU())
+        torch.compile(model, backend="eager")(torch.tensor([1, 1])).sum().backward()
+        assert model[0].table.pull([0, 1]).tolist() == [[1, 1], [-1, -1]]
+
     def test_without_an_optimizer_it_is_frozen(self):
         pretrained = torch.randn(10, 2)
         output = embedding(optimizer=None, init=pretrained)(torch.arange(10))
@@ -495,6 +509,6 @@ class TestExamples:
         assert float(re.search(r"accuracy ([\d.]+)%", capsys.readouterr().out)[1]) >= 95
 
     def test_diloco_refuses_a_short_text(self, run_example, tmp_path):
-        (tmp_path / "short.txt").write_text("Too  few\nwords.\n")
+        (tmp_path / "short.txt").write_bytes("Too  few\r\nwo\u0308rds.\n".encode())
         with pytest.raises(SystemExit, match="too short: it gave 14 characters of 130"):
             run_example("torch_diloco.py", tmp_path / "short.txt")

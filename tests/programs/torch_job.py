@@ -133,6 +133,7 @@ def awkward_tensors_are_merged(me):
     model[1].weight = model[0].weight
     model.half_sized = nn.Parameter(torch.full((3,), 1.0 + me, dtype=torch.bfloat16))
     model.quantized = nn.Parameter(torch.full((3,), me, dtype=torch.int8), requires_grad=False)
+    model.strided = nn.Parameter(torch.full((6,), float(me))[::6], requires_grad=False)
     model.register_buffer("mask", torch.full((3, 3), -torch.inf).triu(1))
     model.register_buffer("levels", torch.tensor([250], dtype=torch.uint8))
     model.register_buffer("flags", torch.tensor([me == 1]))
@@ -149,7 +150,7 @@ def awkward_tensors_are_merged(me):
     assert model[1].weight is model[0].weight
     assert_close(model[0].weight.detach(), tied + 3)
     assert model.half_sized.tolist() == [6, 6, 6]
-    assert model.quantized.tolist() == [2, 2, 2]
+    assert (model.quantized.tolist(), model.strided.tolist()) == ([2, 2, 2], [2])
     assert_close(model.mask, torch.full((3, 3), -torch.inf).triu(1))
     assert model.levels.tolist() == [240]
     assert model.flags.tolist() == [me == 1]
@@ -291,6 +292,7 @@ def run_check(function):
 
 if __name__ == "__main__":
     sys.path.insert(0, str(ROOT / "examples"))
+    os.environ["PSVAR_FAST"] = "0"  # numba would take longer to load than the tables are used
     for function, options in CHECKS:
         psvar.init(**options)
         run_check(function)
