@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import functools
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +16,7 @@ import psvar
 
 Tree = TypeVar("Tree")
 Array = NDArray[Any]
-Rebuild = Callable[[Callable[[str], Any]], Any]  # takes what gives the leaf of each path
+Rebuild = Callable[[dict[str, Any]], Any]  # makes a tree of leaves that are given by path
 
 # A leaf may be replaced by one of the same or a lower level, in any width.
 _NUMBER_LEVELS = {
@@ -73,7 +74,13 @@ class SharedTree(Generic[Tree]):
     @property
     def value(self) -> Tree:
         """The local tree, in the form last given. Assigning copies in. Neither sends anything."""
-        tree: Tree = self._rebuild(lambda path: self._converters[path](self._variables[path].value))
+        leaves = {
+            path: convert(self._variables[path].value) for path, convert in self._converters.items()
+        }
+        if places := self._jax_places:  # in one call, which halves the cost of many small leaves
+            arrays = _jax().device_put([leaves[path] for path in places], list(places.values()))
+            leaves.update(zip(places, arrays, strict=True))
+        tree: Tree = self._rebuild(leaves)
         return tree
 
     @value.setter
@@ -102,6 +109,11 @@ class SharedTree(Generic[Tree]):
         self._rebuild = rebuild
         self._converters = {
             path: _converter(leaf, path in self._in_place) for path, leaf in leaves.items()
+        }
+        self._jax_places = {
+            path: leaf.sharding if leaf.committed else None
+            for path, leaf in leaves.items()
+            if _is_jax_array(leaf)
         }
 
     def _check_paths(self, leaves: dict[str, Any]) -> None:
@@ -162,7 +174,7 @@ def _collect(node: Any, path: str, leaves: dict[str, Any], ancestors: tuple[int,
         if path in leaves:
             raise psvar.UsageError(f"two leaves would both be named {path!r}. Rename a key.")
         leaves[path] = node
-        return lambda leaf_at: leaf_at(path)
+        return lambda by_path: by_path[path]
     if id(node) in ancestors:
         raise psvar.UsageError(f"{path!r} contains itself, so it is no tree.")
     children, join = _split(node, path)
@@ -170,7 +182,7 @@ def _collect(node: Any, path: str, leaves: dict[str, Any], ancestors: tuple[int,
         _collect(child, f"{path}/{_key_text(key, path)}", leaves, (*ancestors, id(node)))
         for key, child in children
     ]
-    return lambda leaf_at: join([part(leaf_at) for part in parts])
+    return lambda by_path: join([part(by_path) for part in parts])
 
 
 def _split(node: Any, path: str) -> tuple[Iterable[tuple[Any, Any]], Callable[[list[Any]], Any]]:
@@ -226,7 +238,7 @@ def _as_array(leaf: Any, path: str) -> Array:
     if isinstance(leaf, np.ma.MaskedArray):
         raise psvar.UsageError(f"leaf {path!r} is a masked array. Pass x.filled().")
     try:
-        array = np.asanyarray(leaf)
+        array: Array = np.asanyarray(leaf)
     except (TypeError, RuntimeError) as error:  # a random key, or a donated array
         raise psvar.UsageError(f"leaf {path!r} cannot be read: {error}") from None
     if array.dtype.name not in _NUMBER_LEVELS:
@@ -260,13 +272,14 @@ def _refuse_repeats(leaves: dict[str, Any]) -> None:
 
 
 def _converter(leaf: Any, in_place: bool) -> Callable[[Array], Any]:
-    """What turns a variable's array into a leaf like this one."""
+    """What turns a variable's array into a leaf like this one, or into what JAX makes one of."""
     if _is_jax_array(leaf):
-        dtype, place = leaf.dtype, leaf.sharding if leaf.committed else None
         # JAX may keep the memory that it is given, or read it later, so it gets a copy.
-        return lambda array: _jax().device_put(np.array(array, dtype), place)
+        return functools.partial(np.array, dtype=leaf.dtype)
     if in_place:
         return lambda array: array
     if isinstance(leaf, np.ndarray):
         return np.array
-    return (lambda array: array[()]) if isinstance(leaf, np.generic) else np.ndarray.item
+    if isinstance(leaf, np.generic):
+        return lambda array: array[()]
+    return lambda array: array.item()
