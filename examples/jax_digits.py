@@ -59,7 +59,7 @@ def main(steps: int, sync_every: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Trains a small network with JAX and optax.")
-    parser.add_argument("--steps", type=int, default=400)
+    parser.add_argument("--steps", type=int, default=200)
     parser.add_argument("--sync-every", type=int, default=1, metavar="STEPS")
     args = parser.parse_args()
     if args.sync_every < 1:

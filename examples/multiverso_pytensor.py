@@ -13,7 +13,7 @@ import pytensor.tensor as pt
 from digits import batches, load
 from multiverso.theano_ext import sharedvar
 
-EPOCHS = 20
+EPOCHS = 10
 LEARNING_RATE = 0.02  # For each example, as the servers add up the workers' changes.
 
 mv.init()

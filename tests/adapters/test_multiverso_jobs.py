@@ -27,6 +27,7 @@ def test_tables_variables_and_models_in_both_modes_on_three_hosts():
     assert sorted(re.findall(r"worker (\d) of 6", stdout)) == list("012345")
 
 
+@pytest.mark.long
 def test_pytensor_keras_and_the_examples_on_two_hosts(tmp_path):
     stdout = on_hosts(
         "multiverso_frameworks.py",

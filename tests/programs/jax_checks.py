@@ -1,8 +1,14 @@
-"""Checks psvar.share with JAX and optax on every worker. Needs two JAX devices."""
+"""Checks psvar.share with JAX and optax on every worker, and runs the example.
+
+It needs two JAX devices.
+"""
 
 import dataclasses
 import functools
+import runpy
 import socket
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +19,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import psvar
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 ROWS = 4  # of each worker's batch
 
 
@@ -116,4 +123,7 @@ with psvar.init():
     check_that_leaves_keep_their_form_and_share_no_memory()
     check_that_a_numpy_start_may_go_on_in_jax()
     check_bad_input()
-    print(f"checked on {socket.gethostname()}")
+
+sys.path.insert(0, str(EXAMPLES))
+runpy.run_path(str(EXAMPLES / "jax_digits.py"), run_name="__main__")
+print(f"checked on {socket.gethostname()}")

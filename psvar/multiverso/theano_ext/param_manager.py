@@ -23,7 +23,7 @@ class MVModelParamManager:
         for method in ("get_all_param_values", "set_all_param_values"):
             if getattr(type(self), method) is getattr(MVModelParamManager, method):
                 raise self._undefined(method)
-        if not (values := self._values()):
+        if not (values := self._listed_params()):
             raise psvar.UsageError("the model has no parameters yet. Build it first.")
         self._mirror = Mirror(values, self._averaged())
         self.set_all_param_values(self._mirror.read())
@@ -38,11 +38,11 @@ class MVModelParamManager:
 
     def sync_all_param(self) -> None:
         """Adds the model's change since its last sync, and sets it to the servers' values."""
-        self._mirror.write(self._values())
+        self._mirror.write(self._listed_params())
         psvar.sync(*self._mirror.variables)
         self.set_all_param_values(self._mirror.read())
 
-    def _values(self) -> list[ArrayLike]:
+    def _listed_params(self) -> list[ArrayLike]:
         values = self.get_all_param_values()
         if not isinstance(values, Iterable) or isinstance(values, dict):
             raise psvar.UsageError(
