@@ -71,6 +71,8 @@ def change(delta: Any, grad: Any, shape: tuple[int, ...], dtype: DType, spec: Sp
     """What a push adds: the delta, or minus the gradient."""
     if (delta is None) == (grad is None):
         raise UsageError(f"a push to {spec.label} takes either delta or grad=.")
+    if type(delta) is np.ndarray and delta.shape == shape and delta.dtype == dtype:
+        return delta
     if grad is None:
         return fitting(delta, shape, dtype, "delta", spec.label)
     if spec.optimizer is None:

@@ -133,8 +133,10 @@ class Table:
         return keys.reshape(-1), keys.shape + self._spec.shape[1:]
 
     def _as_rows(self, array: Array) -> Array:
-        with np.errstate(all="ignore"):
-            return np.ascontiguousarray(array, self._dtype).reshape(-1, self._spec.width)
+        if array.dtype != self._dtype:
+            with np.errstate(all="ignore"):
+                array = array.astype(self._dtype, order="C")
+        return np.ascontiguousarray(array).reshape(-1, self._spec.width)
 
     def _survey(self, action: int) -> Array:
         with self._job._caller as member:

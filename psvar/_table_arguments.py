@@ -120,7 +120,8 @@ def keys(rows: Any, spec: Spec) -> Array:
     array = _integers(rows, spec)
     low, high = (-(2**63), 2**64 - 1) if spec.open else (0, spec.shape[0] - 1)
     if not array.dtype.hasobject:
-        unsigned = array.astype(np.uint64, order="C")
+        is_alike = array.dtype == np.int64 and array.flags.c_contiguous
+        unsigned = array.view(np.uint64) if is_alike else array.astype(np.uint64, order="C")
         if spec.open or not array.size or int(unsigned.max()) <= high:  # a negative row is huge
             return unsigned
     if int(array.min()) < low or int(array.max()) > high:
@@ -131,6 +132,8 @@ def keys(rows: Any, spec: Spec) -> Array:
 
 
 def _integers(rows: Any, spec: Spec) -> Array:
+    if type(rows) is np.ndarray and rows.dtype.kind in "iu":
+        return rows
     if isinstance(rows, range) and max(abs(rows.start), abs(rows.stop), abs(rows.step)) < 2**53:
         return np.arange(rows.start, rows.stop, rows.step)
     array = _arguments.as_array(rows, f"rows for {spec.label}")

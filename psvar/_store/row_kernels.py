@@ -42,40 +42,69 @@ def servers_of(keys: Array, count: np.uint64, is_open: bool) -> Array:
     return places
 
 
+def slots_of(keys: Array, servers: int) -> Array:
+    """Where a fixed table's rows lie in their shards."""
+    if servers & (servers - 1):
+        return (keys // np.uint64(servers)).view(np.int64)
+    return keys.view(np.int64) >> (servers.bit_length() - 1)
+
+
 def arrange(keys: Array, servers: int, is_open: bool) -> tuple[Array, Array, Array, Array]:
     """Returns the distinct keys, grouped by server; the position where each first comes; each
     position's place among them; and where each server's keys end.
     """
-    by_key = np.argsort(keys)
-    ordered = keys[by_key]
+    count = np.uint64(servers)
+    order, is_stable = _by_server_and_key(keys, count, is_open)
+    ordered = keys.take(order)
     is_new = np.ones(len(keys), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=is_new[1:])
-    starts = np.flatnonzero(is_new)
-    distinct = ordered[starts]
-    # numpy sorts 16-bit numbers by radix.
-    owners = servers_of(distinct, np.uint64(servers), is_open).astype(np.min_scalar_type(servers))
-    order = np.argsort(owners, kind="stable")
-    moved_to = np.empty_like(order)
-    moved_to[order] = np.arange(len(order))
-    places = np.empty_like(by_key)
-    places[by_key] = moved_to[np.cumsum(is_new) - 1]
-    first = np.full(len(order), len(keys))
-    np.minimum.at(first, places, np.arange(len(keys)))
-    return distinct[order], first, places, np.cumsum(np.bincount(owners, minlength=servers))
+    starts = is_new.nonzero()[0]
+    places = np.empty_like(order)
+    is_new[:1] = False
+    places[order] = is_new.cumsum()
+    first = order.take(starts)
+    if not is_stable and len(first) < len(keys):
+        np.minimum.at(first, places, np.arange(len(keys)))
+    distinct = ordered.take(starts)
+    owners = servers_of(distinct, count, is_open)
+    return distinct, first, places, owners.searchsorted(np.arange(count, dtype=np.uint64), "right")
+
+
+def _by_server_and_key(keys: Array, count: np.uint64, is_open: bool) -> tuple[Array, bool]:
+    """The positions in that order, and whether those of one key stay in theirs."""
+    if is_open:
+        return mix(keys).argsort(), False  # the highest bits choose the server
+    span, bits = int(keys.max(initial=0)) + 1, len(keys).bit_length()
+    codes = servers_of(keys, count, is_open) * np.uint64(span) + keys
+    if (int(count) * span) << bits >= 2**64:
+        return codes.argsort(), False
+    # Sorting numbers that carry their positions is twice as fast as argsort.
+    codes <<= np.uint64(bits)
+    codes |= np.arange(len(keys), dtype=np.uint64)
+    codes.sort()
+    return (codes & np.uint64((1 << bits) - 1)).view(np.int64), True
 
 
 def _repeats(first: Array, places: Array) -> Array:
     return np.flatnonzero(first[places] != np.arange(len(places)))
 
 
+def _in_pairs(rows: Array) -> Array:
+    """Two floats add as one complex number does, with half as many indices."""
+    is_even = rows.dtype.char in "fd" and rows.shape[1] % 2 == 0
+    return rows.view(rows.dtype.char.upper()) if is_even else rows
+
+
 def sum_rows(rows: Array, first: Array, places: Array) -> Array:
     """Row i of the result is the sum, from first to last, of the rows whose place is i."""
     sums: Array = rows.take(first, axis=0)
     if len(first) < len(places):
-        repeats, width = _repeats(first, places), rows.shape[1]
+        repeats = _repeats(first, places)
+        totals, terms = _in_pairs(sums), _in_pairs(rows.take(repeats, axis=0))
         # `at` is several times faster on flat indices than on rows.
-        flat = places[repeats, None] * width + np.arange(width)
-        np.add.at(sums.reshape(-1), flat.reshape(-1), rows.take(repeats, axis=0).reshape(-1))
+        flat = (places[repeats] * terms.shape[1]).repeat(terms.shape[1]).reshape(terms.shape)
+        flat += np.arange(terms.shape[1])
+        np.add.at(totals.reshape(-1), flat.reshape(-1), terms.reshape(-1))
     return sums
 
 

@@ -23,9 +23,9 @@ _MOST_PREFETCHED_BYTES = 512  # of a row; the processor foresees the rest
 
 def _compiled(function: Callable[..., Any]) -> Any:
     try:
-        return _numba.njit(cache=True)(function)
+        return _numba.njit(cache=True, error_model="numpy")(function)
     except RuntimeError:  # no folder for the cache is writable
-        return _numba.njit(function)
+        return _numba.njit(error_model="numpy")(function)
 
 
 def _prefetch_instruction(_typing: Any, address: Any) -> Any:
@@ -59,9 +59,9 @@ def _distinct(keys: Array) -> tuple[Array, Array]:
     cells, count = np.zeros(1 << bits, np.uint32), 0  # a key's number, from 1
     first, numbers = np.empty(len(keys) + 1, np.intp), np.empty(len(keys), np.intp)
     seen = np.empty(len(keys) + 1, np.uint64)
-    for position, key in enumerate(keys):
+    for position in range(len(keys)):
         # Repeats come at random, so no branch depends on them: an empty cell matches any key.
-        seen[0] = key
+        seen[0] = key = keys[position]
         cell = mix(key) >> np.uint64(64 - bits)
         while seen[cells[cell]] != key:
             cell = (cell + np.uint64(1)) & np.uint64(len(cells) - 1)
@@ -92,54 +92,58 @@ def arrange(keys: Array, servers: int, is_open: bool) -> tuple[Array, Array, Arr
     return distinct, first, places, ends[:-1]
 
 
+# Rows are indexed in place, by unsigned numbers: a view of a row costs a reference count, and a
+# signed index a test for counting from the end.
+
+
 @_compiled
 def sum_rows(rows: Array, first: Array, places: Array) -> Array:
     sums = np.empty((len(first), rows.shape[1]), rows.dtype)
-    for position, place in enumerate(places):
-        source, target = rows[position], sums[place]
+    for position in range(len(places)):
+        place = np.uintp(places[position])
         if first[place] == position:
-            for column in range(len(source)):
-                target[column] = source[column]
+            for column in range(rows.shape[1]):
+                sums[place, column] = rows[position, column]
         else:
-            for column in range(len(source)):
-                target[column] += source[column]
+            for column in range(rows.shape[1]):
+                sums[place, column] += rows[position, column]
     return sums
 
 
 @_compiled
 def repeat_rows(rows: Array, first: Array, places: Array) -> None:
-    for position, place in enumerate(places):
-        if first[place] != position:
-            source, target = rows[first[place]], rows[position]
-            for column in range(len(source)):
-                target[column] = source[column]
+    for position in range(len(places)):
+        source = np.uintp(first[np.uintp(places[position])])
+        if source != np.uintp(position):
+            for column in range(rows.shape[1]):
+                rows[position, column] = rows[source, column]
 
 
 @_compiled
 def move_rows(table: Array, slots: Array, out: Array, positions: Array) -> None:
-    for index, slot in enumerate(slots):
+    for index in range(len(slots)):
         _look_ahead(table, slots, index)
-        _look_ahead(out, positions, index)
-        source, target = table[slot], out[positions[index]]
-        for column in range(len(source)):
-            target[column] = source[column]
+        slot, position = np.uintp(slots[index]), np.uintp(positions[index])
+        for column in range(table.shape[1]):
+            out[position, column] = table[slot, column]
 
 
 @_compiled
 def put_rows(table: Array, slots: Array, rows: Array) -> None:
-    for position, slot in enumerate(slots):
+    for position in range(len(slots)):
         _look_ahead(table, slots, position)
+        slot = np.uintp(slots[position])
         for column in range(table.shape[1]):
             table[slot, column] = rows[position, column]
 
 
 @_compiled
 def add_rows(table: Array, slots: Array, rows: Array) -> None:
-    for position, slot in enumerate(slots):
+    for position in range(len(slots)):
         _look_ahead(table, slots, position)
-        source, target = rows[position], table[slot]
-        for column in range(len(source)):
-            target[column] += source[column]
+        slot = np.uintp(slots[position])
+        for column in range(table.shape[1]):
+            table[slot, column] += rows[position, column]
 
 
 @_compiled

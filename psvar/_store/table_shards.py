@@ -10,7 +10,7 @@ from psvar._store import starting_rows
 from psvar._store.dtypes import Array
 from psvar._store.key_index import KeyIndex
 from psvar._store.region import Memory
-from psvar._store.row_kernels import row_blocks
+from psvar._store.row_kernels import row_blocks, slots_of
 
 if TYPE_CHECKING:
     from psvar._store.table import StoredTable
@@ -117,7 +117,7 @@ class FixedShard(Shard):
                 array[block] = 0
 
     def _slots(self, keys: Array) -> Array:
-        return (keys // np.uint64(self._table.servers)).view(np.int64)
+        return slots_of(keys, self._table.servers)
 
 
 class OpenShard(Shard):
