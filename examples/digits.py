@@ -3,6 +3,7 @@
     python examples/digits.py
     psvar run -n 4 examples/digits.py --plot loss.png
     psvar run -n 4 --mode async examples/digits.py --data mnist
+    psvar run -n 4 --max-restarts 3 examples/digits.py --checkpoints run1
 
 The workers split every batch, and the servers add up their updates. In `sync` mode the result
 is that of one process on whole batches, to rounding.
@@ -12,17 +13,20 @@ The default data are the 1,797 digits by E. Alpaydin and C. Kaynak that scikit-l
 """
 
 import argparse
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import trange
+from tqdm import tqdm
 
 import psvar
 
 Array = NDArray[Any]
 Weights = dict[str, Array]
+Losses = dict[int, float]  # By epoch.
 
 HIDDEN_UNITS = 128
 BATCH_SIZE = 64  # Of all workers together.
@@ -83,32 +87,38 @@ def descend(weights: Weights, images: Array, labels: Array) -> float:
     return -float((log_probability * truth).sum())
 
 
-def train(weights: Weights, images: Array, labels: Array, epochs: int) -> list[float]:
-    """Trains `weights` in place, together with the other workers. Returns each epoch's loss."""
+def train(weights: Weights, images: Array, labels: Array, args: argparse.Namespace) -> Losses:
+    """Trains `weights` in place, together with the other workers."""
     for name, array in weights.items():
         psvar.shared(array, name)  # From now on, a sync writes into this very array.
     me, workers = psvar.worker_id(), psvar.num_workers()
+    done = psvar.resume(args.checkpoints, every=args.every) if args.checkpoints else 0
+    first_epoch, skipped = divmod(done, math.ceil(len(labels) / BATCH_SIZE))
+    if done and me == 0:
+        print(f"going on from step {done}")
 
-    losses = []
-    progress = trange(epochs, unit="epoch", disable=me != 0)
+    losses = {}
+    epochs = range(first_epoch, args.epochs)
+    progress = tqdm(epochs, initial=first_epoch, total=args.epochs, unit="epoch", disable=me != 0)
     for epoch in progress:
-        loss = 0.0
-        for batch in batches(len(labels), epoch):
+        loss, seen = 0.0, 0
+        for batch in itertools.islice(batches(len(labels), epoch), skipped, None):
             mine = batch[me::workers]
-            loss += descend(weights, images[mine], labels[mine])
+            loss, seen = loss + descend(weights, images[mine], labels[mine]), seen + len(batch)
             psvar.sync()
-        losses.append(psvar.allreduce(loss) / len(labels))
-        progress.set_postfix(loss=f"{losses[-1]:.4f}", refresh=False)
+        skipped = 0
+        losses[epoch + 1] = psvar.allreduce(loss) / seen
+        progress.set_postfix(loss=f"{losses[epoch + 1]:.4f}", refresh=False)
     psvar.sync(barrier=True)  # In every mode, all workers now hold the final weights.
     return losses
 
 
-def plot(losses: list[float], path: str) -> None:
+def plot(losses: Losses, path: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
-    axes.semilogy(range(1, len(losses) + 1), losses)
+    axes.semilogy(list(losses), list(losses.values()))
     axes.set(xlabel="epoch", ylabel="training loss", title=f"{psvar.num_workers()} workers")
     figure.savefig(path)
 
@@ -116,7 +126,7 @@ def plot(losses: list[float], path: str) -> None:
 def main(args: argparse.Namespace) -> None:
     images, labels, test_images, test_labels = load(args.data)
     weights = starting_weights(pixels=images.shape[1])
-    losses = train(weights, images, labels, args.epochs)
+    losses = train(weights, images, labels, args)
 
     if psvar.worker_id() == 0:
         _, log_probability = forward(weights, test_images)
@@ -134,5 +144,7 @@ if __name__ == "__main__":
     parser.add_argument("--epochs", type=int, default=30)
     parser.add_argument("--plot", metavar="FILE.png", help="draw the loss of each epoch")
     parser.add_argument("--save", metavar="FILE.npz", help="write the trained weights")
+    parser.add_argument("--checkpoints", metavar="FOLDER", help="save there, and resume from there")
+    parser.add_argument("--every", type=int, default=100, help="steps between checkpoints")
     args = parser.parse_args()
     psvar.run(lambda: main(args))

@@ -2,7 +2,7 @@
 # Trains examples/digits.py under Slurm. From the top of the checkout, with psvar's environment active:
 #
 #   sbatch examples/digits.sbatch
-#   sbatch --nodes=4 examples/digits.sbatch --epochs 60
+#   sbatch --nodes=4 examples/digits.sbatch --epochs 60 --checkpoints run1
 #
 #SBATCH --job-name=psvar-digits
 #SBATCH --nodes=2

@@ -9,6 +9,7 @@ of one process, to rounding.
 """
 
 import argparse
+import math
 from pathlib import Path
 
 import common
@@ -90,9 +91,15 @@ def main(args: argparse.Namespace) -> None:
     ratings, training, held_out = common.prepare(read, [args.ratings], args.save)
     model = Model(ratings, training, args)
 
+    done = psvar.resume(args.checkpoints, every=args.every) if args.checkpoints else 0
+    steps_in_epoch = math.ceil(len(training) / args.batch)
+    if done and psvar.worker_id() == 0:
+        print(f"going on from step {done}")
+
     progress = common.Progress(args.epochs)
     for epoch in range(args.epochs):
-        for batch in progress.over(common.my_batches(training, args.batch, (args.seed, epoch))):
+        batches = common.my_batches(training, args.batch, (args.seed, epoch))
+        for batch in progress.over(batches[max(done - epoch * steps_in_epoch, 0) :]):
             progress.add(model.descend(batch), len(batch))
         progress.end_epoch()
 
@@ -116,5 +123,7 @@ if __name__ == "__main__":
     add("--factors", type=common.count, default=32, help="for each user and item")
     add("--lr", type=common.positive, default=0.1, help="Adagrad's learning rate")
     add("--l2", type=common.not_negative, default=0.12, help="penalty on large rows")
+    add("--checkpoints", type=Path, metavar="FOLDER", help="save there, and resume from there")
+    add("--every", type=common.count, default=100, help="steps between checkpoints")
     args = parser.parse_args()
     psvar.run(lambda: main(args))

@@ -13,10 +13,13 @@ from psvar._api import (
     barrier,
     broadcast,
     init,
+    load,
     local_id,
     num_servers,
     num_workers,
+    resume,
     run,
+    save,
     set_learning_rate,
     shared,
     shutdown,
@@ -27,7 +30,16 @@ from psvar._api import (
     worker_comm,
     worker_id,
 )
-from psvar._errors import DeadlockError, Error, LaunchError, MismatchError, StallError, UsageError
+from psvar._checkpoint.reader import Checkpoint, read_checkpoint
+from psvar._errors import (
+    CheckpointError,
+    DeadlockError,
+    Error,
+    LaunchError,
+    MismatchError,
+    StallError,
+    UsageError,
+)
 from psvar._job import Job
 from psvar._table import Prefetch, Table
 from psvar._table_arguments import normal, uniform
@@ -36,6 +48,8 @@ from psvar._variable import SharedVariable
 from psvar._version import __version__
 
 __all__ = [
+    "Checkpoint",
+    "CheckpointError",
     "DeadlockError",
     "Error",
     "Job",
@@ -52,12 +66,16 @@ __all__ = [
     "barrier",
     "broadcast",
     "init",
+    "load",
     "local_id",
     "normal",
     "num_servers",
     "num_workers",
     "optim",
+    "read_checkpoint",
+    "resume",
     "run",
+    "save",
     "set_learning_rate",
     "share",
     "shared",

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from numpy.typing import ArrayLike, DTypeLike
 
+from psvar._checkpoint.reader import PathLike
 from psvar._errors import UsageError
 from psvar._job import Job
 from psvar._lifecycle import Lifecycle
@@ -152,6 +153,39 @@ def broadcast(x: Any, root: int = 0, *, name: str | None = None) -> Any:
     Calls match by `name`, which defaults to the calling file and line.
     """
     return _current.job.broadcast(x, root, name=name)
+
+
+def save(path: PathLike, extra: Any = None) -> None:
+    """A barrier that writes all variables and tables, with optimizer state, to the folder `path`.
+
+    Worker 0's `path` and `extra` (JSON-like data) count. A checkpoint that is already there
+    stands until the new one is whole and on the disk.
+    """
+    _current.job.save(path, extra)
+
+
+def load(path: PathLike, *, strict: bool = True) -> Any:
+    """A barrier that restores the declared variables and tables, and returns the saved `extra`.
+
+    Local changes are discarded. `strict=False` skips names that only one side has.
+    """
+    return _current.job.load(path, strict=strict)
+
+
+def resume(
+    path: PathLike,
+    *,
+    every: int | None = None,
+    seconds: float | None = None,
+    keep: int = 2,
+    strict: bool = True,
+) -> int:
+    """A barrier that loads the newest checkpoint in `path`, if any. Returns the step to go on from.
+
+    From then on the job saves there by itself at a step's end, `every` so many steps or `seconds`,
+    and keeps the last `keep`. On SIGUSR1 it saves, and exits with status 75.
+    """
+    return _current.job.resume(path, every=every, seconds=seconds, keep=keep, strict=strict)
 
 
 def worker_id() -> int:

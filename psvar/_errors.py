@@ -1,5 +1,8 @@
 """The errors that psvar raises."""
 
+# EX_TEMPFAIL: the job has saved its state, and is to be started again later.
+PREEMPTED_STATUS = 75
+
 
 class Error(Exception):
     """The base of all psvar errors. Raised as it is when another worker has failed."""
@@ -37,3 +40,13 @@ class LaunchError(Error):
     """The launcher, the MPI library and psvar do not fit together."""
 
     __module__ = "psvar"
+
+
+class CheckpointError(Error):
+    """A checkpoint cannot be written, is damaged, or does not fit the job. The job goes on."""
+
+    __module__ = "psvar"
+
+
+class Preempted(SystemExit):
+    """Ends a worker's program in good order, after the save that SIGUSR1 has asked for."""

@@ -9,7 +9,7 @@ from psvar._protocol import wording
 from psvar._protocol.placement import Spec
 from psvar._runtime import process, sites
 from psvar._runtime.member import Member
-from psvar._runtime.replica import Replica
+from psvar._runtime.replica import Replica, Selection, select
 from psvar._store import kernels
 from psvar._store.dtypes import Array
 
@@ -44,15 +44,15 @@ def warn_if_replaced(member: Member, replica: Replica) -> None:
         )
 
 
-def warn_of_unsynced_changes(member: Member) -> None:
+def with_local_changes(member: Member) -> Selection:
     with np.errstate(all="ignore"):
-        changed = [
-            repr(replica.spec.name)
-            for replica in member.worker.replicas.values()
-            if kernels.differ(replica.value, replica.last)
-        ]
-    if changed:
+        replicas = member.worker.replicas.values()
+        return select(*(each for each in replicas if kernels.differ(each.value, each.last)))
+
+
+def warn_of_unsynced_changes(member: Member, changed: Selection, verb: str) -> None:
+    if names := [repr(replica.spec.name) for replica in changed.replicas]:
         process.warn(
-            f"{member.layout.describe(member.rank)} leaves with local changes that were never "
-            f"synced, to {wording.some(changed, 5)}. Call psvar.sync() first to share them."
+            f"{member.layout.describe(member.rank)} {verb} with local changes that were never "
+            f"synced, to {wording.some(names, 5)}. Call psvar.sync() first to share them."
         )

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from psvar import _arguments, _guards, _table_arguments
+from psvar import _arguments, _checkpoint_calls, _guards, _table_arguments
 from psvar._caller import OneCaller
+from psvar._checkpoint.reader import PathLike
 from psvar._declared import Declared, Mirror
-from psvar._errors import UsageError
+from psvar._errors import Preempted, UsageError
 from psvar._protocol import wording
 from psvar._protocol.messages import Call
 from psvar._protocol.placement import Spec
@@ -50,7 +51,7 @@ class Job:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        if error is None or not exits.is_failing(error):
+        if error is None or isinstance(error, Preempted) or not exits.is_failing(error):
             self.shutdown()
             return
         if self._is_live:
@@ -66,7 +67,9 @@ class Job:
         with self._caller as member:
             if member.is_healthy and not in_haste:
                 self._declared.before_push(self._declared.select())
-                _guards.warn_of_unsynced_changes(member)
+                _guards.warn_of_unsynced_changes(
+                    member, _guards.with_local_changes(member), "leaves"
+                )
             self._forget().leave(wait=not in_haste or member.layout.size == 1)
 
     def worker_id(self) -> int:
@@ -187,6 +190,27 @@ class Job:
             call = Call("broadcast", self._call_name(name), root=root)
             payload = payloads.pack_broadcast(x) if root == member.worker.id else payloads.NOTHING
             return payloads.unpack_broadcast(member.run(member.worker.meet(call, payload)))
+
+    def save(self, path: PathLike, extra: Any = None) -> None:
+        with self._caller as member:
+            _checkpoint_calls.save(member, self._declared, path, extra)
+
+    def load(self, path: PathLike, *, strict: bool = True) -> Any:
+        with self._caller as member:
+            return _checkpoint_calls.load(member, self._declared, path, strict)
+
+    def resume(
+        self,
+        path: PathLike,
+        *,
+        every: int | None = None,
+        seconds: float | None = None,
+        keep: int = 2,
+        strict: bool = True,
+    ) -> int:
+        with self._caller as member:
+            request = _checkpoint_calls.resume_request(path, every, seconds, keep, strict)
+            return _checkpoint_calls.resume(member, self._declared, request)
 
     def _push(
         self, variable: SharedVariable, delta: ArrayLike | None, grad: ArrayLike | None

@@ -6,8 +6,9 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from psvar._cli import doctor, run, scale
+from psvar._cli import doctor, export, inspect, run, scale
 from psvar._cli.errors import CommandError
+from psvar._errors import CheckpointError, UsageError
 from psvar._version import __version__
 
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         _refuse_to_run_once_per_rank()
         return int(args.execute(args))
-    except CommandError as error:
+    except (CommandError, CheckpointError, UsageError) as error:
         print(f"psvar {args.subcommand}: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
@@ -31,11 +32,12 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="psvar", description="Start, measure and check psvar jobs.", allow_abbrev=False
+        prog="psvar", description="Run psvar jobs, and read their checkpoints.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=f"psvar {__version__}")
     subparsers = parser.add_subparsers(dest="subcommand", required=True)
-    for name, module in {"run": run, "scale": scale, "doctor": doctor}.items():
+    commands = {"run": run, "scale": scale, "doctor": doctor, "inspect": inspect, "export": export}
+    for name, module in commands.items():
         subparser = subparsers.add_parser(
             name, help=module.SUMMARY, description=module.SUMMARY, allow_abbrev=False
         )

@@ -3,6 +3,8 @@
 Messages from one rank to another arrive in the order sent. "Up" and "down" follow the tree.
 """
 
+import functools
+import operator
 from typing import Any, Literal, NamedTuple, get_args
 
 from psvar._protocol.placement import Span, Spec
@@ -21,7 +23,7 @@ STAGE, KEYS, SIZE = 8, 16, 32
 class Call(NamedTuple):
     """A collective call. Workers meet only in equal ones."""
 
-    kind: str  # barrier, allreduce, broadcast, assign or set_learning_rate
+    kind: str  # barrier, allreduce, broadcast, assign, set_learning_rate, save, load or resume
     name: str = ""
     op: str = ""
     root: int | None = None
@@ -39,7 +41,7 @@ class Call(NamedTuple):
         return f"{self.kind}({', '.join(details)})"
 
 
-WaitKind = Literal["step", "barrier", "declaration", "leave", "servers", "serve"]
+WaitKind = Literal["step", "barrier", "declaration", "leave", "servers", "serve", "checkpoint"]
 
 
 class Wait(NamedTuple):
@@ -182,6 +184,68 @@ class Finish(NamedTuple):
     """Down: the job is over."""
 
 
+class WantPause(NamedTuple):
+    """Up: hold the shards still for this chore, or for a periodic save if there is none."""
+
+    chore: Any
+    periodic: int  # how many periodic pauses the sender knows of
+
+
+class Pause(NamedTuple):
+    """Down: change no shard from now on, or in sync mode from this step's result on."""
+
+    chore: Any
+    floor: int
+
+
+class Standing(NamedTuple):
+    """Where a worker is in a pause."""
+
+    worker: int
+    clock: int
+    is_parked: bool
+    declared: int  # the variables that it knows to have their starting values
+
+
+class Still(NamedTuple):
+    """Up: no worker below has anything under way, or will start anything."""
+
+    standings: tuple[Standing, ...]
+    stop: bool  # whether a rank below has been told to save and exit
+
+
+class Cut(NamedTuple):
+    """Down: all are still, so begin the chore."""
+
+    standings: tuple[Standing, ...]
+    stop: bool
+
+    @property
+    def clock(self) -> int:
+        """That of the slowest worker that is running, or the one that a barrier would set."""
+        running = [each.clock for each in self.standings if not each.is_parked]
+        return min(running) if running else max(each.clock for each in self.standings)
+
+    @property
+    def declared(self) -> int:
+        return functools.reduce(operator.or_, (each.declared for each in self.standings))
+
+
+class Note(NamedTuple):
+    """Between the ranks of a chore, with or without arrays."""
+
+    kind: str
+    content: Any
+
+
+class Done(NamedTuple):
+    """Up: all ranks below have done the chore."""
+
+
+class Resume(NamedTuple):
+    """Down: the pause is over."""
+
+
 class Waiting(NamedTuple):
     """Worker to coordinator, once a wait is no longer short."""
 
@@ -210,6 +274,7 @@ class Status(NamedTuple):
     waited: float
     reports: int  # how often this wait has been reported as stuck
     left_behind: bool  # whether it has been reported that the others go on without this worker
+    chore: str = ""  # what it is doing for a checkpoint, if others may be waiting for that
 
 
 class Reported(NamedTuple):
@@ -224,6 +289,7 @@ Message = (
     | Report | Close | Partial | Values | Folded | Closed
     | Clock | Floor | Request | Reply | RowRequest | RowReply
     | Arrive | Release | Depart | LastCall | Present | Finish
+    | WantPause | Pause | Still | Cut | Note | Done | Resume
     | WatchMessage
 )  # fmt: skip
 MESSAGE_TYPES: tuple[Any, ...] = get_args(Message)

@@ -117,6 +117,7 @@ class Survey:
         running = {rank for ranks in self._awaited.values() for rank in ranks} - set(self._waits)
         for rank in sorted(running, key=lambda rank: (self._answers[rank].clock, rank)):
             causes[rank] = f"at step {self._answers[rank].clock}, now at {self._answers[rank].site}"
+        causes |= {rank: status.chore for rank, status in self._answers.items() if status.chore}
         waited_for = wording.table(self._layout, causes) or (
             "  data between ranks that all answer: a large transfer, or a slow or broken link"
         )

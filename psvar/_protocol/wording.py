@@ -14,6 +14,13 @@ def some(items: Sequence[str], most: int) -> str:
     return ", ".join(items[:most]) + rest
 
 
+def size(nbytes: float) -> str:
+    for unit, bits, digits in (("GiB", 30, 2), ("MiB", 20, 1), ("KiB", 10, 1)):
+        if nbytes >= 2**bits:
+            return f"{nbytes / 2**bits:.{digits}f} {unit}"
+    return f"{nbytes:.0f} B"
+
+
 def numbers(values: Iterable[int]) -> str:
     """0-3, 7, 9"""
     ordered = sorted(values)
@@ -57,6 +64,8 @@ def goal(wait: Wait) -> str:
         return f"waiting in {wait.subject}"
     if wait.kind == "declaration":
         return f"waiting for worker {wait.target} to declare {wait.subject!r}"
+    if wait.kind == "checkpoint":
+        return "waiting for a checkpoint"
     if wait.kind == "leave":
         return "left, and waiting in shutdown for the others"
     return "serving" if wait.kind == "serve" else "waiting for the servers"

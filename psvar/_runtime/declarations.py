@@ -17,7 +17,7 @@ class Declarations:
         self.rate_changes = 0
         self._context = context
         self._row_server = row_server
-        self._updates: dict[int, Update] = {}
+        self.updates: dict[int, Update] = {}
         self._filled: Counter[int] = Counter()
         context.handle(
             {
@@ -52,7 +52,7 @@ class Declarations:
             return
         optimizer = context.catalog.build(spec.optimizer)
         update = Update(dtype_named(spec.dtype), spec.reduce == "mean", optimizer)
-        self._updates[placed.number] = update
+        self.updates[placed.number] = update
         if spec.is_table:
             self._row_server.add(placed, update, functools.partial(self.filled, placed.number))
         else:
@@ -73,6 +73,6 @@ class Declarations:
     def _on_set_rate(self, _sender: int, message: SetRate, _: object) -> None:
         self._context.send_down(message)
         for number in numbers_in(message.mask):
-            self._updates[number].rate = message.rate
+            self.updates[number].set_rate(message.rate)
         self._context.directory.version += 1
         self.rate_changes += 1

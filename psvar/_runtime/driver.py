@@ -8,7 +8,7 @@ import traceback
 
 import numpy as np
 
-from psvar._errors import Error, StallError
+from psvar._errors import Error, Preempted, StallError
 from psvar._protocol.messages import Failure
 from psvar._runtime import exits, sites
 from psvar._runtime.context import POLL, Block, Operation, Result
@@ -74,7 +74,7 @@ class Driver:
                 result: Result = stop.value
                 return result
             except BaseException as error:
-                if isinstance(error, StallError) or not isinstance(error, Error):
+                if isinstance(error, StallError) or not isinstance(error, Error | Preempted):
                     self.give_up()
                     with contextlib.suppress(Exception):
                         self.blame(error)
@@ -178,7 +178,7 @@ class Driver:
             is_asked = len(context.layout.worker_islands) > 1 or context.directory.has_open_table
         else:
             is_asked = mode == "stale" or context.directory.table_mask != 0
-        longest = _SERVING_REST if is_asked else _LONGEST_REST
+        longest = _SERVING_REST if is_asked or self._node.pauses.current else _LONGEST_REST
         time.sleep(min(max(quiet_seconds / 4, _SHORTEST_REST), longest))
 
     def _serve_between_calls(self) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from psvar._errors import UsageError
 from psvar._protocol.layout import Layout
 from psvar._protocol.placement import Spec
+from psvar._protocol.wording import size
 
 _WORTH_A_LOOK = 16 << 20  # for a smaller variable, the figure from the job's start will do
 # For cgroup v2 and v1: the mount, the limit, the use, and the part of the use that is cache.
@@ -64,10 +65,6 @@ def _address_space_left() -> float:
     return math.inf if limit == resource.RLIM_INFINITY else limit - _process_bytes()[0]
 
 
-def _size(nbytes: float) -> str:
-    return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.1f} MiB"
-
-
 class Headroom:
     def __init__(self, layout: Layout, rank: int, at_start: Mapping[str, float]) -> None:
         """`at_start` has each host's available memory when the job began."""
@@ -96,8 +93,8 @@ class Headroom:
         for place, needed, free in self._needs(*_bytes_of(spec)):
             if needed > free:
                 raise UsageError(
-                    f"{spec.label} of {_size(spec.nbytes)} does not fit in memory: with it the job "
-                    f"needs {_size(needed)} on {place}, where {_size(free)} is available. A "
+                    f"{spec.label} of {size(spec.nbytes)} does not fit in memory: with it the job "
+                    f"needs {size(needed)} on {place}, where {size(free)} is available. A "
                     "variable takes up to three copies for each worker and one for each host; "
                     "tables and optimizer state are split among the servers. Use more hosts or "
                     "fewer workers on each, a smaller dtype, or more memory."

@@ -1,6 +1,6 @@
 """A worker in stale or async mode: pushes go to the shards at once, and pulls read them."""
 
-from psvar._protocol.messages import ADD, GET
+from psvar._protocol.messages import ADD, GET, Call
 from psvar._protocol.steps import PARKED
 from psvar._runtime.context import Block, Operation
 from psvar._runtime.node import Node
@@ -20,6 +20,7 @@ class LooseWorker(Worker):
         bit = 1 << replica.number
         if self._shards.busy & bit:
             yield from self._flush()
+        yield from self.sit_out_pause()
         replica.outgoing[...] = delta
         self.note_push(replica.number, replica.value.nbytes)
         yield from self._shards.transfer(ADD, bit)
@@ -47,6 +48,9 @@ class LooseWorker(Worker):
             self._look_for_change(selection)
         if self._shards.busy & selection.mask:
             yield from self._flush()
+        if self._pauses.current:
+            yield from self.sit_out_pause()
+        self._pushed |= selection.mask
         kernels.write_changes(
             [(each.outgoing, each.value, each.last) for each in selection.replicas]
         )
@@ -62,6 +66,10 @@ class LooseWorker(Worker):
             self._look_for_change(selection)
         self._hand_over(selection)
 
+    def refetch(self, call: Call) -> Operation[None]:
+        yield from self.pull(select(*self.replicas.values()))
+        yield from self.meet(call)  # nobody pushes before all have read
+
     def _end_step(self, action: int, selection: Selection) -> Operation[None]:
         """Does `action`, ends the step and reads: in one round trip, if nobody is behind."""
         needed = self.clock + 1 - self._staleness
@@ -74,6 +82,8 @@ class LooseWorker(Worker):
         if not may_read:
             yield self._wait_for_floor(needed)
             yield from self._get(selection)
+        if self._pauses.current:
+            yield from self.sit_out_pause()
 
     def _get(self, selection: Selection) -> Operation[None]:
         yield from self._shards.transfer(GET, selection.mask)

@@ -9,6 +9,7 @@ from psvar._protocol.messages import Arrive, Call, Depart, Finish, LastCall, Pre
 from psvar._runtime import payloads
 from psvar._runtime.clocks import Clocks
 from psvar._runtime.context import Block, Context, Operation
+from psvar._runtime.pauses import Pauses
 from psvar._runtime.payloads import NOTHING, Payload
 from psvar._transport.base import Buffer
 
@@ -18,13 +19,14 @@ def _payload(value: object, buffers: Sequence[Buffer]) -> Payload:
 
 
 class Meetings:
-    def __init__(self, context: Context, clocks: Clocks) -> None:
+    def __init__(self, context: Context, clocks: Clocks, pauses: Pauses) -> None:
         self.released = 0
         self.level = 0  # the clock of all workers after the last release
         self.finished = False
         self._result = NOTHING
         self._context = context
         self._clocks = clocks
+        self._pauses = pauses
         self._failed = False
         self._absent = 1 + len(context.children)
         self._arrivals: Gather[tuple[Call, int, Payload]] = Gather(context.layout, context.rank)
@@ -61,9 +63,9 @@ class Meetings:
         self.pass_on()
 
     def pass_on(self) -> None:
-        """Passes up what is complete. The coordinator first lets the last step settle."""
+        """Passes up what is complete. The coordinator first lets the last step or pause end."""
         parent = self._context.parent
-        may_pass = parent is not None or self._clocks.settled
+        may_pass = parent is not None or (self._clocks.settled and not self._pauses.current)
         if may_pass and self._arrivals.complete:
             self._pass_on_call()
         if (may_pass or self._failed) and self._departures.complete:
@@ -107,6 +109,7 @@ class Meetings:
         self.pass_on()
 
     def _on_last_call(self, _parent: int, message: LastCall, _: object) -> None:
+        self._pauses.close()
         self._context.send_down(message)
         self._on_present(self._context.rank, Present(), ())
 

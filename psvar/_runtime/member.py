@@ -7,6 +7,7 @@ import sys
 import time
 from typing import Any
 
+from psvar._checkpoint.keeper import Keeper
 from psvar._errors import Error
 from psvar._runtime import exits
 from psvar._runtime.context import Context, Operation
@@ -47,6 +48,7 @@ class Member:
         context = Context(self.rank, self.layout, options, connection.transport, connection.memory)
         self.catalog = context.catalog
         self._node = Node(context, connection.transport, process)
+        self._node.pauses.chores = self.keeper = Keeper(self._node)
         if self.is_worker:
             self.worker = make_worker(self._node)
             self.tables = TableWorker(self._node, self.worker)
@@ -79,6 +81,7 @@ class Member:
             "hosts": len(self.layout.hosts),
             "shared_memory": len(self.layout.island[self.rank]) > 1,
             "steps": self.worker.steps,
+            "clock": self.keeper.first_step + self.worker.clock,
             "seconds": time.monotonic() - self._began,
             "wait_seconds": self._driver.wait_seconds,
             "bytes_sent": self.worker.bytes_pushed,

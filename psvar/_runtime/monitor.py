@@ -11,10 +11,12 @@ from psvar._protocol.watch import Watch
 from psvar._runtime.clocks import Clocks
 from psvar._runtime.context import Block, Context
 from psvar._runtime.meetings import Meetings
+from psvar._runtime.pauses import Pauses
 
 # How long the coordinator collects news of waits before it judges them, so that an error's
 # table has all workers that got stuck together.
 _COLLECT_SECONDS = 0.15
+_PREEMPTION = Failure("Preempted", "", -1)
 
 
 class Surroundings(Protocol):
@@ -44,7 +46,12 @@ class _Activity:
 
 class Monitor:
     def __init__(
-        self, context: Context, clocks: Clocks, meetings: Meetings, surroundings: Surroundings
+        self,
+        context: Context,
+        clocks: Clocks,
+        meetings: Meetings,
+        pauses: Pauses,
+        surroundings: Surroundings,
     ) -> None:
         self.failure: Failure | None = None
         self.calls = _Activity(surroundings.now())
@@ -53,6 +60,7 @@ class Monitor:
         self._context = context
         self._clocks = clocks
         self._meetings = meetings
+        self._pauses = pauses
         self._surroundings = surroundings
         limits = Limits(context.options.warn_after, context.options.timeout)
         self._watch = Watch(context.layout, context.rank, limits)
@@ -72,13 +80,19 @@ class Monitor:
     def stalled(self) -> bool:
         return self.failure is not None and self.failure.error == "StallError"
 
-    def error(self, leaving: bool) -> _errors.Error | None:
+    def error(self, leaving: bool) -> BaseException | None:
         """What a call must raise. Leaving works in a failed job, unless a rank is stuck."""
         if self.failure is None or (leaving and not self.stalled):
             return None
+        if self.failure is _PREEMPTION:
+            return _errors.Preempted(_errors.PREEMPTED_STATUS)
         error: _errors.Error = getattr(_errors, self.failure.error)(self.failure.text)
         error._echo = self.failure.speaker != self._context.rank
         return error
+
+    def preempt(self) -> None:
+        """Every rank does this by itself, at the end of the job's last pause."""
+        self._on_failure(self._context.rank, _PREEMPTION, ())
 
     def fail_job(self, failure: Failure) -> None:
         for rank in range(self._context.layout.size):
@@ -117,9 +131,11 @@ class Monitor:
     def _status(self) -> Status:
         now = self._surroundings.now()
         idle = self.calls.idle(now)
-        if self._watch.wait or self._context.rank in self._context.layout.dedicated:
+        only_serves = self._context.rank in self._context.layout.dedicated
+        if self._watch.wait or only_serves or self._pauses.current:
             idle = min(idle, self.traffic.idle(now))
-        return self._watch.status(now, self.clock(), self._surroundings.site(), idle)
+        status = self._watch.status(now, self.clock(), self._surroundings.site(), idle)
+        return status._replace(chore=self._pauses.chores.doing)
 
     def _on_waiting(self, rank: int, message: Waiting, _: object) -> None:
         self._told[rank] = message.wait
@@ -129,6 +145,7 @@ class Monitor:
     def _on_failure(self, _sender: int, failure: Failure, _: object) -> None:
         if self.failure is None or (failure.error == "StallError" and not self.stalled):
             self.failure = failure
+            self._pauses.close()
             self._meetings.fail()
 
     def _on_probe(self, prober: int, _probe: Probe, _: object) -> None:

@@ -8,6 +8,7 @@ from psvar._runtime.context import Context
 from psvar._runtime.declarations import Declarations
 from psvar._runtime.meetings import Meetings
 from psvar._runtime.monitor import Monitor, Surroundings
+from psvar._runtime.pauses import Pauses
 from psvar._runtime.rounds import Rounds
 from psvar._runtime.row_client import RowClient
 from psvar._runtime.row_server import RowServer
@@ -23,16 +24,17 @@ class Node:
         self.transport = transport
         self.row_server = RowServer(context, self._floor)
         self.rows = RowClient(context, self.row_server)
+        self.pauses = Pauses(context, self._floor, surroundings.now, self._on_resume)
         self.clocks = Clocks()
         if context.options.mode == "sync":
-            self.clocks = Rounds(context, self.row_server, self._on_settled)
+            self.clocks = Rounds(context, self.row_server, self.pauses, self._on_settled)
         elif context.options.mode == "stale":
             self.clocks = StaleClocks(context)
         self.declarations = Declarations(context, self.row_server)
         self.server = ShardServer(context, self.row_server)
         self.shards = ShardClient(context)
-        self.meetings = Meetings(context, self.clocks)
-        self.monitor = Monitor(context, self.clocks, self.meetings, surroundings)
+        self.meetings = Meetings(context, self.clocks, self.pauses)
+        self.monitor = Monitor(context, self.clocks, self.meetings, self.pauses, surroundings)
         if isinstance(self.clocks, Rounds):
             self.clocks.try_report()  # a dedicated server has no worker to wait for
 
@@ -54,18 +56,30 @@ class Node:
             self.row_server.fill_some()
             self.monitor.traffic.count += 1
             return True
+        if self.pauses.current and not self.meetings.finished and self.pauses.poll():
+            self.monitor.traffic.count += 1
+            return True
         return bool(deliveries)
 
     def tick(self) -> None:
         if not self.meetings.finished:
             self.monitor.tick()
+            self.pauses.tick()
 
     def release_memory(self) -> None:
+        self.pauses.chores.close()
         self.row_server.release()
         self.context.store.release()
 
     def _floor(self) -> int:
         return self.clocks.floor
+
+    def _on_resume(self, must_stop: bool) -> None:
+        if must_stop:
+            self.monitor.preempt()
+        if isinstance(self.clocks, Rounds):
+            self.clocks.try_report()
+        self.meetings.pass_on()
 
     def _on_settled(self) -> None:
         self.meetings.pass_on()

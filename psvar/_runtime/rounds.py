@@ -7,17 +7,21 @@ from psvar._protocol.steps import Round, union
 from psvar._runtime.clocks import Clocks
 from psvar._runtime.context import Context
 from psvar._runtime.fold import Fold
+from psvar._runtime.pauses import Pauses
 from psvar._runtime.row_server import RowServer
 from psvar._runtime.tree_sum import TreeSum
 from psvar._transport.base import Buffer
 
 
 class Rounds(Clocks):
-    def __init__(self, context: Context, rows: RowServer, on_settled: Callable[[], None]) -> None:
+    def __init__(
+        self, context: Context, rows: RowServer, pauses: Pauses, on_settled: Callable[[], None]
+    ) -> None:
         self.floor = 0
         self.mirrored = 0  # the variables that the island's copy has whole, since a step moved them
         self._context = context
         self._rows = rows
+        self._pauses = pauses
         self._on_settled = on_settled
         self._round = Round(context.layout, context.rank)
         self._tree = TreeSum(context)
@@ -59,7 +63,7 @@ class Rounds(Clocks):
         self.try_report()
 
     def try_report(self) -> None:
-        report = self._round.take_report()
+        report = None if self._pauses.current else self._round.take_report()
         if report is None:
             return
         context = self._context
@@ -67,6 +71,7 @@ class Rounds(Clocks):
         if context.parent is not None:
             context.send(context.parent, report, sums)
         elif report.ended:
+            self._pauses.before_close(self._round.begun + 1)
             self._tree.apply(report.groups)
             self._close(report.groups, self._round.pushes())
         else:

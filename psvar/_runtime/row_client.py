@@ -23,11 +23,12 @@ _BYTES_FOR_A_PUSH = 1 << 10  # of Python objects
 
 
 class Fetch:
-    """A pull under way. Each key's row lands where the key first comes, and is repeated last."""
+    """A pull under way. Each distinct key's row is gathered in `out`, and repeated last."""
 
     def __init__(self, table: StoredTable, route: Route) -> None:
         self.missing = 0
-        self.out = np.empty((len(route.places), table.width), table.dtype)
+        rows, self.positions = table.kernels.room_for_pull(route.first, route.places)
+        self.out = np.empty((rows, table.width), table.dtype)
         self.nbytes = len(route.keys) * table.width * table.dtype.itemsize
         self._kernels = table.kernels
         self._route = route
@@ -37,12 +38,12 @@ class Fetch:
 
     def receive(self, part: slice, buffer: Buffer) -> None:
         rows = np.frombuffer(buffer, self.out.dtype).reshape(-1, self.out.shape[1])
-        self._kernels.put_rows(self.out, self._route.first[part], rows)
+        self._kernels.put_rows(self.out, self.positions[part], rows)
         self.missing -= 1
 
     def rows(self) -> Array:
-        self._kernels.repeat_rows(self.out, self._route.first, self._route.places)
-        return self.out
+        rows: Array = self._kernels.repeat_rows(self.out, self._route.first, self._route.places)
+        return rows
 
 
 class RowClient:
@@ -56,10 +57,11 @@ class RowClient:
         self._unmerged_bytes = 0
         self._requests = 0
         self._reads = 0
+        self._is_running = False
         context.handle({RowReply: self._on_reply})
 
     def is_idle(self) -> bool:
-        return not self._requests
+        return not (self._requests or self._is_running)
 
     def has_read(self) -> bool:
         return not self._reads
@@ -72,7 +74,7 @@ class RowClient:
             if part.start == part.stop:
                 continue
             if place in table.shards:
-                errands.append((place, [route.keys[part], fetch.out, route.first[part]], None))
+                errands.append((place, [route.keys[part], fetch.out, fetch.positions[part]], None))
             else:
                 fetch.missing += 1
                 errands.append((place, [route.keys[part]], functools.partial(fetch.receive, part)))
@@ -140,6 +142,7 @@ class RowClient:
         context = self._context
         request = RowRequest(table.number, action, context.directory.version, floor)
         direct: deque[_Errand] = deque()
+        self._is_running = True
         # Each worker starts with another server, so that they seldom meet at a lock.
         turn = context.rank % max(len(errands), 1)
         for errand in errands[turn:] + errands[:turn]:
@@ -162,6 +165,7 @@ class RowClient:
                 on_answer(answer)
             if direct and self._requests:
                 yield POLL
+        self._is_running = False
 
     def _send(
         self, request: RowRequest, place: int, arrays: Sequence[Array], on_answer: _OnAnswer | None

@@ -22,7 +22,7 @@ class RowServer:
         self._context = context
         self._floor = floor
         servers = context.layout.servers
-        self._place = servers.index(context.rank) if context.rank in servers else None
+        self.place = servers.index(context.rank) if context.rank in servers else None
         # By table and then by worker: the keys and weighted rows pushed in the open step.
         self._staged: dict[int, dict[int, tuple[Array, Array]]] = {}
 
@@ -30,10 +30,10 @@ class RowServer:
         context, servers = self._context, self._context.layout.servers
         table = StoredTable(placed.number, placed.spec, update, len(servers), context.options.fast)
         in_island = [place for place, rank in enumerate(servers) if rank in context.island]
-        table.place_shards(context.store.allocator, in_island, self._place)
+        table.place_shards(context.store.allocator, in_island, self.place)
         self.tables[placed.number] = table
-        if self._place is not None:
-            self.filling.append(self._fill(table, self._place, on_filled))
+        if self.place is not None:
+            self.filling.append(self._fill(table, self.place, on_filled))
             self.fill_some()
 
     def release(self) -> None:
@@ -49,23 +49,23 @@ class RowServer:
     @staticmethod
     def _fill(table: StoredTable, place: int, on_filled: Callable[[], None]) -> Iterator[None]:
         if isinstance(shard := table.shards[place], FixedShard):
-            yield from shard.fill(place)
+            yield from shard.fill()
         on_filled()
 
     def try_answer(self, worker: int, request: RowRequest, buffers: Sequence[Buffer]) -> bool:
         context = self._context
         if request.floor > self._floor():
             return False
-        assert self._place is not None
+        assert self.place is not None
         table = self.tables[request.table]
-        shard = table.shards[self._place]
+        shard = table.shards[self.place]
         if not shard.try_lock():
             return False
         arrays = [np.frombuffer(buffers[0], np.uint64)] if buffers else []
         if len(buffers) > 1:
             dtype = table.dtype if request.action == SET else table.update.sum_dtype
             arrays.append(np.frombuffer(buffers[1], dtype).reshape(-1, table.width))
-        answer = self.act(worker, request.action, table, self._place, *arrays)
+        answer = self.act(worker, request.action, table, self.place, *arrays)
         shard.unlock()
         context.send(worker, RowReply(), () if answer is None else [answer.reshape(-1)])
         return True
@@ -92,7 +92,7 @@ class RowServer:
 
     def fold(self, groups: Sequence[Group]) -> None:
         """Applies the step's staged rows, summed in the order of the workers."""
-        if self._place is None:
+        if self.place is None:
             return
         for mask, weight in groups:
             for number in numbers_in(mask & self._context.directory.table_mask):
@@ -103,4 +103,4 @@ class RowServer:
                     pushes = [(route.keys, totals)]
                 nothing = np.empty(0, np.uint64), np.empty((0, table.width), table.dtype)
                 keys, totals = pushes[0] if pushes else nothing
-                table.shards[self._place].apply(keys, totals, weight)
+                table.shards[self.place].apply(keys, totals, weight)

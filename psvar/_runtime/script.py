@@ -9,6 +9,7 @@ import os
 import runpy
 import sys
 
+from psvar._errors import Preempted
 from psvar._runtime import exits
 from psvar._transport import launcher
 
@@ -25,6 +26,8 @@ def main() -> None:
         exits.guard(launch.rank)
     try:
         runpy.run_path(path, run_name="__main__")
+    except Preempted:
+        raise
     except SystemExit as error:
         raise exits.watched(error) from None
     except BaseException as error:

@@ -53,11 +53,37 @@ class SyncWorker(Worker):
         else:
             yield self._wait_for_floor(self.clock)
         self._read(selection, after_sync=True)
+        if self._pauses.current:
+            yield from self.sit_out_pause()
+
+    def refetch(self, call: Call) -> Operation[None]:
+        self._rounds.mirrored = 0
+        for replica in self.replicas.values():
+            if not self._is_in_island(replica):
+                replica.last = replica.pulled
+                self._borrowed &= ~(1 << replica.number)
+        everything = select(*self.replicas.values())
+        yield from self._shards.transfer(GET, everything.mask & ~self._held_here)
+        yield from self._flush()
+        self._read(everything)
+
+    def _meet_sparingly(self, call: Call, unchanged: int) -> Operation[None]:
+        """An unchanged array is its own record of the last pull, so it is copied only if needed."""
+        spared, floor = self._borrowed & unchanged, self._rounds.floor
+        self._borrowed &= ~spared
+        yield from self.meet(call)
+        if self._rounds.floor == floor:
+            self._borrowed |= spared
+            return
+        for replica in self._among(spared):
+            replica.pulled[...] = replica.value
+            replica.last = replica.pulled
 
     def _end_step_for_pull(self, selection: Selection) -> Operation[None]:
         yield from self._settle()
         self._end_step(1.0, selection, park=False)
         yield self._wait_for_floor(self.clock)
+        yield from self.sit_out_pause()
 
     def _among(self, mask: int) -> list[Replica]:
         return [self.replicas[number] for number in numbers_in(mask)]

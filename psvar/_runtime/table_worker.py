@@ -34,10 +34,13 @@ class TableWorker:
             yield Block(self._rows.is_idle)
             node.declarations.filled(number)
         yield Block(lambda: number in node.declarations.ready)
+        self._worker.note_declared(number)
         return table
 
     def start_pull(self, table: StoredTable, keys: Array) -> Operation[Fetch]:
         yield from self._worker.end_step_if_pushed(table.number)
+        if self._node.pauses.current:  # a pull makes an open table's new rows
+            yield from self._worker.sit_out_pause()
         fetch = yield from self._rows.fetch(table, keys, self._floor())
         self._worker.bytes_pulled += fetch.nbytes
         return fetch
@@ -55,6 +58,8 @@ class TableWorker:
         return (yield from self._rows.survey(table, action, self._floor()))
 
     def push(self, table: StoredTable, keys: Array, delta: Array) -> Operation[None]:
+        if self._node.pauses.current:
+            yield from self._worker.sit_out_pause()
         route, rows = table.merge([(keys, delta.astype(table.update.sum_dtype, copy=False))])
         self._worker.note_push(table.number, len(rows) * table.width * table.dtype.itemsize)
         if self._in_rounds:
@@ -68,6 +73,7 @@ class TableWorker:
         call = Call("assign", table.spec.name, root=root)
         yield from self._worker.meet(call)  # earlier pushes and pulls are done
         if new is not None:
+            yield from self._worker.sit_out_pause()
             yield from self._set(table, *new)
         yield from self._worker.meet(call)
 

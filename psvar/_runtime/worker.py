@@ -4,7 +4,7 @@ import abc
 import functools
 
 from psvar._errors import MismatchError
-from psvar._protocol.messages import SET, Call
+from psvar._protocol.messages import SET, Call, Standing
 from psvar._protocol.placement import Placed, Spec
 from psvar._runtime.context import Block, Operation
 from psvar._runtime.node import Node
@@ -30,7 +30,11 @@ class Worker(abc.ABC):
         self._shards = node.shards
         self._rows = node.rows
         self._pushed = 0  # in the open step
+        self._declared = 0
+        self._is_parked = False
+        self._pauses = node.pauses
         node.monitor.clock = self._read_clock
+        node.pauses.standing = self._standing
 
     @abc.abstractmethod
     def push(self, replica: Replica, delta: Array) -> Operation[None]: ...
@@ -83,6 +87,7 @@ class Worker(abc.ABC):
         else:
             yield Block(lambda: placed.number in node.declarations.ready)
             yield from self._fetch(replica)
+        self.note_declared(placed.number)
         return replica
 
     def meet(self, call: Call, payload: Payload = NOTHING) -> Operation[Payload]:
@@ -95,10 +100,34 @@ class Worker(abc.ABC):
         call = Call("assign", replica.spec.name, root=root)
         yield from self.meet(call)  # earlier pushes are in
         if value is not None:
+            yield from self.sit_out_pause()
             replica.outgoing[...] = value
             yield from self._shards.transfer(SET, 1 << replica.number)
         yield from self.meet(call)  # the servers have the value
         yield from self._fetch_assigned(replica, call)
+
+    def meet_for_chore(self, call: Call, chore: object, unchanged: int) -> Operation[None]:
+        """A barrier, and then a pause for worker 0's chore. `unchanged` is a mask of variables."""
+        pauses = self._pauses
+        before = pauses.asked_for
+        yield from self._meet_sparingly(call, unchanged)
+        if self.id == 0:
+            pauses.ask_for(chore)
+        yield Block(lambda: pauses.asked_for > before, "checkpoint")
+
+    @abc.abstractmethod
+    def refetch(self, call: Call) -> Operation[None]:
+        """Pulls all variables after a load."""
+
+    def sit_out_pause(self) -> Operation[None]:
+        """Comes right before whatever may change a shard. A pause lets an open step end first."""
+        pauses = self._pauses
+        while pauses.current and (not self._pushed or pauses.is_overdue):
+            # If the pause ends the job, this call must raise.
+            yield Block(lambda: not (pauses.current or self._node.monitor.failure), "checkpoint")
+
+    def note_declared(self, number: int) -> None:
+        self._declared |= 1 << number
 
     def has_pushed(self, number: int) -> bool:
         return bool(self._pushed >> number & 1)
@@ -128,7 +157,17 @@ class Worker(abc.ABC):
         yield Block(lambda: self._is_idle() or monitor.failure is not None)
         if monitor.failure is None:
             self._park()
+        self._is_parked = True
         meetings.depart()
+
+    def _meet_sparingly(self, call: Call, unchanged: int) -> Operation[None]:
+        yield from self.meet(call)
+
+    def _standing(self) -> Standing | None:
+        if (self._pushed and not self._pauses.is_overdue) or not self._is_idle():
+            return None
+        clock = max(self.clock, self._node.meetings.level)  # a barrier may just have ended
+        return Standing(self.id, clock, self._is_parked, self._declared)
 
     def _before_waiting(self) -> None:  # noqa: B027
         """The worker is about to wait in a barrier, while the others' steps may go on."""
@@ -140,9 +179,10 @@ class Worker(abc.ABC):
     def _arrive(self, call: Call, payload: Payload = NOTHING) -> Operation[Payload]:
         meetings = self._node.meetings
         before = meetings.released
+        self._is_parked = True
         meetings.arrive(call, self.clock, payload)
         yield Block(lambda: meetings.released > before, "barrier", before, call)
-        self.clock = meetings.level
+        self.clock, self._is_parked = meetings.level, False
         return meetings.take_result()
 
     def _flush(self) -> Operation[None]:
@@ -163,6 +203,7 @@ class Worker(abc.ABC):
         self.clock += 1
         self.steps += 1
         self._pushed = 0
+        self._pauses.on_step(self.clock)
 
     def _wait_for_floor(self, clock: int) -> Block:
         clocks = self._node.clocks

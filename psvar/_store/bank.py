@@ -57,6 +57,17 @@ class Bank:
     def update_at(self, start: int) -> Update:
         return self._updates[bisect.bisect_right(self._starts, start) - 1]
 
+    @property
+    def shard_arrays(self) -> list[Array]:
+        """The values, and then the state kept beside them."""
+        return [self.values, *self._state]
+
+    def updates_at(self, start: int) -> int:
+        return int(self._counts[start]) if self._optimized else 0
+
+    def set_updates(self, start: int, count: int) -> None:
+        self._counts[start] = count
+
     def scratch(self, size: int) -> Array:
         """Room for a sum, until the next call."""
         if len(self._scratch) < size:

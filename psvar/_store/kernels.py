@@ -61,7 +61,8 @@ def add_delta(out: Array, delta: Array) -> None:
 
 
 def differ(a: Array, b: Array) -> bool:
-    return any(((x != y) & ((x == x) | (y == y))).any() for x, y in blocks(a, b))
+    unequal = ((x, y) for x, y in blocks(a, b) if not (x == y).all())
+    return any(((x != y) & ((x == x) | (y == y))).any() for x, y in unequal)
 
 
 def add_up(terms: Iterable[Array], out: Array) -> Array:

@@ -1,5 +1,6 @@
 """Gives each key of an open table's shard a slot, with no Python object for each key."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,13 @@ class KeyIndex:
     def keys(self) -> Array:
         keys: Array = self._cells[self._cells[:, 1] != EMPTY, 0]
         return keys.view(np.uint64)
+
+    def blocks(self, most: int) -> Iterator[tuple[Array, Array]]:
+        """All keys with their slots, in an order that lasts until a key is added."""
+        for start in range(0, len(self._cells), most):
+            cells = self._cells[start : start + most]
+            used = cells[cells[:, 1] != EMPTY]
+            yield used[:, 0].astype(np.uint64), used[:, 1]
 
     def slots(self, keys: Array) -> tuple[Array, Array]:
         """The slots of distinct keys, and those of the keys that were new, in slot order."""

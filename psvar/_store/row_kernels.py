@@ -54,7 +54,11 @@ def arrange(keys: Array, servers: int, is_open: bool) -> tuple[Array, Array, Arr
     position's place among them; and where each server's keys end.
     """
     count = np.uint64(servers)
-    order, is_stable = _by_server_and_key(keys, count, is_open)
+    owners = servers_of(keys, count, is_open)
+    # Mixing keeps keys apart, and its highest bits choose the server.
+    order, is_stable = (
+        (mix(keys).argsort(), False) if is_open else _fixed_order(keys, owners, servers)
+    )
     ordered = keys.take(order)
     is_new = np.ones(len(keys), bool)
     np.not_equal(ordered[1:], ordered[:-1], out=is_new[1:])
@@ -65,28 +69,21 @@ def arrange(keys: Array, servers: int, is_open: bool) -> tuple[Array, Array, Arr
     first = order.take(starts)
     if not is_stable and len(first) < len(keys):
         np.minimum.at(first, places, np.arange(len(keys)))
-    distinct = ordered.take(starts)
-    owners = servers_of(distinct, count, is_open)
-    return distinct, first, places, owners.searchsorted(np.arange(count, dtype=np.uint64), "right")
+    ends = owners.take(first).searchsorted(np.arange(count, dtype=np.uint64), "right")
+    return ordered.take(starts), first, places, ends
 
 
-def _by_server_and_key(keys: Array, count: np.uint64, is_open: bool) -> tuple[Array, bool]:
-    """The positions in that order, and whether those of one key stay in theirs."""
-    if is_open:
-        return mix(keys).argsort(), False  # the highest bits choose the server
+def _fixed_order(keys: Array, owners: Array, servers: int) -> tuple[Array, bool]:
+    """The positions by server and key, and whether those of one key have kept their order."""
     span, bits = int(keys.max(initial=0)) + 1, len(keys).bit_length()
-    codes = servers_of(keys, count, is_open) * np.uint64(span) + keys
-    if (int(count) * span) << bits >= 2**64:
+    codes = owners * np.uint64(span) + keys
+    if (servers * span) << bits >= 2**64:
         return codes.argsort(), False
     # Sorting numbers that carry their positions is twice as fast as argsort.
     codes <<= np.uint64(bits)
     codes |= np.arange(len(keys), dtype=np.uint64)
     codes.sort()
     return (codes & np.uint64((1 << bits) - 1)).view(np.int64), True
-
-
-def _repeats(first: Array, places: Array) -> Array:
-    return np.flatnonzero(first[places] != np.arange(len(places)))
 
 
 def _in_pairs(rows: Array) -> Array:
@@ -99,26 +96,30 @@ def sum_rows(rows: Array, first: Array, places: Array) -> Array:
     """Row i of the result is the sum, from first to last, of the rows whose place is i."""
     sums: Array = rows.take(first, axis=0)
     if len(first) < len(places):
-        repeats = _repeats(first, places)
+        is_repeat = np.ones(len(places), bool)
+        is_repeat[first] = False
+        repeats = is_repeat.nonzero()[0]
         totals, terms = _in_pairs(sums), _in_pairs(rows.take(repeats, axis=0))
         # `at` is several times faster on flat indices than on rows.
-        flat = (places[repeats] * terms.shape[1]).repeat(terms.shape[1]).reshape(terms.shape)
+        flat = (places.take(repeats) * terms.shape[1]).repeat(terms.shape[1]).reshape(terms.shape)
         flat += np.arange(terms.shape[1])
         np.add.at(totals.reshape(-1), flat.reshape(-1), terms.reshape(-1))
     return sums
 
 
-def repeat_rows(rows: Array, first: Array, places: Array) -> None:
-    """Copies each key's row from its first position to its others."""
-    if len(first) < len(places):
-        repeats = _repeats(first, places)
-        move_rows(rows, first[places[repeats]], rows, repeats)
+def room_for_pull(first: Array, places: Array) -> tuple[int, Array]:
+    """How many rows to gather a pull in, and where each distinct key's row goes. Here: in turn."""
+    return len(first), np.arange(len(first))
 
 
 def move_rows(table: Array, slots: Array, out: Array, positions: Array) -> None:
-    """out[positions] = table[slots]"""
-    for block in row_blocks(len(slots), table):
-        put_rows(out, positions[block], table.take(slots[block], axis=0))
+    """out[positions] = table[slots], for a run of the positions of `room_for_pull`."""
+    table.take(slots, 0, out[positions[0] : positions[-1] + 1], "clip")  # "raise" would buffer
+
+
+def repeat_rows(rows: Array, first: Array, places: Array) -> Array:
+    """The gathered rows of a pull, in the order of the call."""
+    return rows.take(places, axis=0)
 
 
 def put_rows(table: Array, slots: Array, rows: Array) -> None:

@@ -110,13 +110,19 @@ def sum_rows(rows: Array, first: Array, places: Array) -> Array:
     return sums
 
 
+def room_for_pull(first: Array, places: Array) -> tuple[int, Array]:
+    """Here a key's row lands where the key first comes, and only repeats are copied."""
+    return len(places), first
+
+
 @_compiled
-def repeat_rows(rows: Array, first: Array, places: Array) -> None:
+def repeat_rows(rows: Array, first: Array, places: Array) -> Array:
     for position in range(len(places)):
         source = np.uintp(first[np.uintp(places[position])])
         if source != np.uintp(position):
             for column in range(rows.shape[1]):
                 rows[position, column] = rows[source, column]
+    return rows
 
 
 @_compiled

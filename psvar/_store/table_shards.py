@@ -1,7 +1,7 @@
 """One server's rows of a table, with their optimizer state."""
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -32,6 +32,32 @@ class Shard(abc.ABC):
     @abc.abstractmethod
     def _slots(self, keys: Array) -> Array: ...
 
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """How many rows it has."""
+
+    @abc.abstractmethod
+    def dump(self, column: int | None, most: int) -> Iterator[Array]:
+        """One of the table's columns, or the keys for None, in blocks of up to `most` rows."""
+
+    @abc.abstractmethod
+    def _clear_rows(self, keeps_state: bool) -> None: ...
+
+    @property
+    def updates(self) -> int:
+        return int(self._updates[0])
+
+    def clear(self, updates: int, keeps_state: bool) -> None:
+        """Before all rows are restored, with their state or without."""
+        self._updates[0] = updates
+        self._clear_rows(keeps_state)
+
+    def restore(self, keys: Array, columns: Mapping[int, Array]) -> None:
+        slots = self._slots(keys)
+        for column, rows in columns.items():
+            self._table.kernels.put_rows(self._arrays[column], slots, rows)
+
     def try_lock(self) -> bool:
         return True
 
@@ -49,7 +75,8 @@ class Shard(abc.ABC):
         return self._values.take(slots, axis=0)
 
     def read_into(self, keys: Array, out: Array, positions: Array) -> None:
-        self._table.kernels.move_rows(self._values, self._slots(keys), out, positions)
+        slots = self._slots(keys)
+        self._table.kernels.move_rows(self._values, slots, out, positions)
 
     def overwrite(self, keys: Array, rows: Array) -> None:
         slots = self._slots(keys)
@@ -58,7 +85,7 @@ class Shard(abc.ABC):
 
     def apply(self, keys: Array, totals: Array, divisor: float) -> None:
         """One update of the table, even with no keys."""
-        table, slots, done = self._table, self._slots(keys), int(self._updates[0])
+        table, slots, done = self._table, self._slots(keys), self.updates
         self._updates[0] = done + 1
         if table.only_adds:
             table.kernels.add_rows(self._values, slots, totals)
@@ -86,12 +113,33 @@ class FixedShard(Shard):
         table: "StoredTable",
         arrays: Sequence[Array],
         updates: Array,
+        place: int,
         memory: Memory,
         lock: int,
     ) -> None:
         super().__init__(table, arrays, updates)
         self._memory = memory
         self._lock = lock
+        self._place = place
+
+    @property
+    def size(self) -> int:
+        """The table's last run of rows may be too short to reach this server."""
+        slots = len(self._values)
+        last = self._keys(max(slots - 1, 0), slots)
+        return slots - int((last >= self._table.spec.shape[0]).sum())
+
+    def dump(self, column: int | None, most: int) -> Iterator[Array]:
+        for start in range(0, size := self.size, most):
+            stop = min(start + most, size)
+            yield self._keys(start, stop) if column is None else self._arrays[column][start:stop]
+
+    def _clear_rows(self, keeps_state: bool) -> None:
+        for array in () if keeps_state else self._arrays[1:]:
+            array.fill(0)
+
+    def _keys(self, start: int, stop: int) -> Array:
+        return self._table.rows_at(self._place, np.arange(start, stop, dtype=np.uint64))
 
     def try_lock(self) -> bool:
         return self._memory.try_lock(self._lock, 1)
@@ -99,7 +147,7 @@ class FixedShard(Shard):
     def unlock(self) -> None:
         self._memory.unlock(self._lock, 1)
 
-    def fill(self, place: int) -> Iterator[None]:
+    def fill(self) -> Iterator[None]:
         """Writes the starting values, pausing between blocks. Claims the state's memory too."""
         table = self._table
         step = max(_FILL_BYTES // (table.width * table.dtype.itemsize), 1)
@@ -111,7 +159,7 @@ class FixedShard(Shard):
                 row_bytes = array.shape[1] * array.itemsize
                 self._memory.use_huge_pages(array, start * row_bytes, block.stop * row_bytes)
             if table.spec.init[0] != "array":  # which worker 0 may be writing already
-                keys = table.rows_at(place, np.arange(block.start, block.stop, dtype=np.uint64))
+                keys = self._keys(start, block.stop)
                 starting_rows.fill(self._values[block], keys, table.spec.init)
             for array in self._arrays[1:]:
                 array[block] = 0
@@ -127,6 +175,19 @@ class OpenShard(Shard):
         arrays = [np.zeros((0, width), dtype) for width, dtype in table.columns]
         super().__init__(table, arrays, np.zeros(1, np.int64))
         self.index = KeyIndex(table.kernels)
+
+    @property
+    def size(self) -> int:
+        return self.index.size
+
+    def dump(self, column: int | None, most: int) -> Iterator[Array]:
+        for keys, slots in self.index.blocks(2 * most):  # at most half of the cells are used
+            yield keys if column is None else self._arrays[column].take(slots, axis=0)
+
+    def _clear_rows(self, keeps_state: bool) -> None:
+        self.index = KeyIndex(self._table.kernels)
+        for array in self._arrays:
+            array.resize((0, array.shape[1]), refcheck=False)
 
     def _slots(self, keys: Array) -> Array:
         slots, new = self.index.slots(keys)

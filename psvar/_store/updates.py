@@ -23,7 +23,13 @@ class Update:
         self.optimizer = optimizer
         self.sum_dtype = sum_dtype(dtype, mean)
         self.rate = getattr(optimizer, "lr", None)  # a number, a schedule, or None
+        self.new_rate: float | None = None  # where one has replaced the declared rate
         self.compensation: float = getattr(optimizer, "_compensation", 0)
+
+    def set_rate(self, rate: float | None) -> None:
+        """None goes back to the declared one."""
+        self.new_rate = rate
+        self.rate = getattr(self.optimizer, "lr", None) if rate is None else rate
 
     def apply(
         self,

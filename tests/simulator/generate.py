@@ -36,6 +36,7 @@ def generate(rng):
         },
         tuple((*program, Op("leave")) for program in programs),
         catches_errors=rng.random() < 0.5,
+        save_every=rng.choice([None, None, 1, 2]),
     )
 
 

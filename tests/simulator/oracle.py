@@ -23,6 +23,7 @@ class Oracle:
         self.scenario = scenario
         self.ledgers = expectations.ledgers
         self.begun = [0] * len(scenario.programs)
+        self.saving = {}  # by rank: the names that it is saving now
         self._model = expectations.model
         self._watches = {}  # by island, and then by name and server
         self._declared = {}  # by rank: how many declarations it had heard of after its last event
@@ -55,8 +56,21 @@ class Oracle:
         for placed in context.directory.variables[self._declared.get(context.rank, 0) :]:
             self._watch(node, placed, watches)
         self._declared[context.rank] = len(context.directory.variables)
-        for watch in watches.values():
-            watch.check(self.begun, context.rank, island)
+        for (name, _), watch in watches.items():
+            has_changed = watch.check(self.begun, context.rank, island)
+            if has_changed and any(name in names for names in self.saving.values()):
+                raise Violation(f"rank {context.rank} changed {name} while it was being saved")
+
+    def check_cut(self, names):
+        """Outside sync mode a value tells whose pushes it holds, and all its parts must agree."""
+        for name in names if self.scenario.mode != "sync" else ():
+            watches = [
+                w for each in self._watches.values() for (n, _), w in each.items() if n == name
+            ]
+            if not self.scenario.variables[name].table:
+                levels = set().union(*(watch.levels() for watch in watches))
+                if len(levels) > 1:
+                    raise Violation(f"a save would hold part of a push to {name}: {levels}")
 
     def check_end(self, raised):
         if self._model.errors and not any(raised):

@@ -6,6 +6,7 @@ from psvar._runtime.context import POLL, Context
 from psvar._runtime.node import Node
 from simulator.memory import SimulatedMemory
 from simulator.network import SimulatedTransport
+from simulator.saves import Saves
 from simulator.user import User
 from simulator.violation import Violation
 
@@ -38,6 +39,7 @@ class Rank:
         self.context = Context(number, layout, options, self._transport, memory)
         self.node = Node(self.context, self._transport, self._surroundings)
         self.user = User(self.node, oracle) if number in layout.worker_id else None
+        self.node.pauses.chores = Saves(self.node, oracle)
         self._operation = None
         self._block = POLL  # what the worker yielded last; between calls, as after a POLL
         self._is_watched = False
@@ -64,9 +66,12 @@ class Rank:
         if not self._has_left and not is_stuck:
             events.append(("run", self.number))
         if not self.node.meetings.finished:
-            if self.should_retry or self.node.row_server.filling:
+            pauses = self.node.pauses
+            pause_can_move = pauses.current and (pauses._is_working or pauses._due_still())
+            may_run_out = pauses.current and not (pauses.is_still or pauses.is_overdue)
+            if self.should_retry or self.node.row_server.filling or pause_can_move:
                 events.append(("retry", self.number))
-            if self._has_news or (is_stuck and not self._is_watched):
+            if self._has_news or may_run_out or (is_stuck and not self._is_watched):
                 events.append(("timer", self.number))
         return events
 

@@ -70,6 +70,7 @@ class Scenario:
     variables: dict[str, Variable]
     programs: tuple[tuple[Op, ...], ...]  # each ends with leave
     catches_errors: bool = False  # whether workers answer a failed job with a plain shutdown
+    save_every: int | None = None  # steps between periodic pauses
 
     def layout(self):
         return make_layout(self.hosts, self.sharing, self.servers)
@@ -90,6 +91,7 @@ class Scenario:
         layout = self.layout()
         lines = [
             f"mode={self.mode} staleness={self.staleness} {self.sizes}",
+            f"save_every={self.save_every}",
             f"hosts={self.hosts} sharing={self.sharing} dedicated={sorted(layout.dedicated)}",
             *(f"{name}: {variable}" for name, variable in self.variables.items()),
         ]

@@ -23,7 +23,7 @@ class VariableWatch:
 
     def check(self, begun, rank, island):
         if (now := self._values.tobytes()) == self._seen:
-            return
+            return False
         olds = np.frombuffer(self._seen, self._values.dtype).tolist()
         changes, self._seen = _changes(olds, self._values.tolist(), self._first), now
         if self._ledger.check_write(begun, changes):
@@ -31,6 +31,10 @@ class VariableWatch:
                 if not island.was_locked(rank, self._lock + index - self._first):
                     name = self._ledger.name
                     raise Violation(f"rank {rank} wrote {name}[{index}] without its lock")
+        return True
+
+    def levels(self):
+        return self._ledger._levels(self._first, self._values.tolist())
 
     def check_final(self, model):
         self._ledger.check_final(self._first, self._values.tolist())
@@ -53,7 +57,7 @@ class TableWatch:
 
     def check(self, begun, rank, island):
         if (now := self._shard._values.tobytes()) == self._seen:
-            return
+            return False
         self._seen, values = now, self._shard._values.tolist()
         for row, slot in self._slots().items():
             old, new, ledger = self._rows[row], values[slot], self._ledger.rows[row]
@@ -63,6 +67,7 @@ class TableWatch:
             needs_lock = ledger.check_write(begun, _changes(old, new)) and not self._table.is_open
             if needs_lock and not island.was_locked(rank, self._shard._lock):
                 raise Violation(f"rank {rank} wrote {ledger.name} without its lock")
+        return True
 
     def check_final(self, model):
         slots = self._slots()

@@ -16,6 +16,7 @@ from psvar._runtime.context import Block
 from psvar._runtime.declarations import Declarations
 from psvar._runtime.loose_worker import LooseWorker
 from psvar._runtime.node import Node
+from psvar._runtime.pauses import Pauses
 from psvar._runtime.rounds import Rounds
 from psvar._runtime.row_server import RowServer
 from psvar._runtime.sync_worker import SyncWorker
@@ -89,6 +90,14 @@ def shard_is_written_without_lock(patch):
 
 def buffer_is_reused_during_send(patch):
     patch.setattr(shards.ShardClient, "busy", property(lambda _: 0, lambda *_: None), raising=False)
+
+
+def push_ignores_pause(patch):
+    patch.setattr(Worker, "sit_out_pause", lambda worker: iter(()))
+
+
+def save_begins_before_the_fold_ends(patch):
+    wrap(patch, Pauses, "before_close", lambda shipped, pauses, floor: shipped(pauses, 0))
 
 
 def window_is_ignored(patch):
@@ -197,6 +206,8 @@ BUGS = {
     table_is_used_before_it_is_filled: r"[STUV]\[\d\]",
     rows_are_written_without_lock: r"wrote [STUV]\[\d\] without its lock",
     row_window_is_ignored: "unanswered parcels",
+    push_ignores_pause: "while it was being saved|part of a push",
+    save_begins_before_the_fold_ends: "while it was being saved",
 }
 # These need a rare job and a rare order. Exploration finds them sooner than seeds do.
 _RARE = (clock_overtakes_row_pushes, request_overtakes_rate_change)
@@ -208,6 +219,8 @@ _MODES = {
     sum_follows_order_of_arrival: ("sync",),
     server_answers_before_its_floor: ("sync",),
     rows_fold_in_order_of_arrival: ("sync",),
+    push_ignores_pause: ("stale", "async"),
+    save_begins_before_the_fold_ends: ("sync",),
 }
 
 

@@ -1,0 +1,168 @@
+"""Changes a checkpoint's folder so that it holds the old checkpoint or the new at every moment.
+
+New shards get new names, and the renaming of the manifest switches from one set to the other.
+"""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import secrets
+from pathlib import Path
+
+from psvar._checkpoint import manifest
+from psvar._checkpoint.manifest import OWN_FILE
+from psvar._errors import CheckpointError
+from psvar._transport.base import Buffer
+
+_WRITE_BACK_BYTES = 16 << 20
+
+
+def shard_name(token: str, number: int) -> str:
+    return f"psvar-{token}-{number:05}.safetensors"
+
+
+def pending_name(token: str) -> str:
+    """The new manifest until it is renamed. Who can see it can see the folder."""
+    return f"psvar-{token}.pending"
+
+
+def own_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if OWN_FILE.fullmatch(path.name)]
+
+
+class NewFile:
+    def __init__(self, path: Path) -> None:
+        self._file = path.open("xb", buffering=0)
+        self._written = self._written_back = 0
+
+    def write(self, data: Buffer) -> None:
+        rest = memoryview(data)
+        self._written += len(rest)
+        while rest:
+            rest = rest[self._file.write(rest) :]
+        if self._written - self._written_back >= _WRITE_BACK_BYTES and hasattr(os, "posix_fadvise"):
+            # This starts the disk now, and leaves little for fsync to wait for.
+            os.posix_fadvise(self._file.fileno(), self._written_back, 0, os.POSIX_FADV_DONTNEED)
+            self._written_back = self._written
+
+    def finish(self) -> None:
+        os.fsync(self._file.fileno())
+        self._file.close()
+
+    def abandon(self) -> None:
+        with contextlib.suppress(OSError):
+            self._file.close()
+
+
+class Draft:
+    """A save under way, on the rank that has the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.token = secrets.token_hex(16)
+        self._lock: int | None = None
+        self._pending: NewFile | None = None
+        self._is_committed = False
+
+    def begin(self) -> None:
+        make_folder(self.folder)
+        self._take_lock()
+        in_use = _tokens_in_use(self.folder)
+        self._pending = NewFile(self.folder / pending_name(self.token))
+        if in_use is not None:
+            _remove_all_but(self.folder, {*in_use, self.token})
+
+    def commit(self, new: manifest.Manifest) -> None:
+        assert self._pending is not None
+        self._pending.write(manifest.dump(new))
+        self._pending.finish()
+        flush_folder(self.folder)  # the shards' names last before anything refers to them
+        os.replace(self.folder / pending_name(self.token), self.folder / manifest.NAME)
+        self._is_committed = True
+        flush_folder(self.folder)
+        _remove_all_but(self.folder, {self.token})
+
+    def close(self) -> None:
+        """Takes back what a failed save has written."""
+        if self._pending and not self._is_committed:
+            self._pending.abandon()
+            with contextlib.suppress(OSError):
+                _remove([path for path in own_files(self.folder) if self.token in path.name])
+        if self._lock is not None:
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked child may hold it open
+            os.close(self._lock)
+
+    def _take_lock(self) -> None:
+        """Two jobs would clear each other's files. Some file systems have no such lock."""
+        self._lock = os.open(self.folder, os.O_RDONLY)
+        with contextlib.suppress(OSError):
+            try:
+                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise CheckpointError(
+                    f"another job is saving to {self.folder}. Give each job a path of its own."
+                ) from None
+
+
+def remove_checkpoint(folder: Path) -> None:
+    """If this is cut short, the folder looks like that of an unfinished save."""
+    _tokens_in_use(folder)
+    with contextlib.suppress(FileNotFoundError):
+        os.replace(folder / manifest.NAME, folder / pending_name(secrets.token_hex(16)))
+    _remove(own_files(folder))
+    with contextlib.suppress(OSError):  # it stays if it holds anything else
+        folder.rmdir()
+
+
+def make_folder(folder: Path) -> None:
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    if not missing and not folder.is_dir():
+        raise CheckpointError(f"{folder} is a file, and a checkpoint is a folder. Use a new path.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in missing:
+        flush_folder(path.parent)
+
+
+def flush_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # which some network mounts answer
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _tokens_in_use(folder: Path) -> set[str] | None:
+    """Those of the standing checkpoint; None if it is damaged. Refuses a stranger's manifest."""
+    path = folder / manifest.NAME
+    if not os.path.lexists(path):
+        return set()
+    if path.is_file():
+        data = path.read_bytes()
+        try:
+            if json.loads(data)["format"] == manifest.FORMAT:
+                return {token for token, _ in OWN_FILE.findall(data.decode(errors="replace"))}
+        except (LookupError, TypeError):
+            pass
+        except ValueError:
+            if own_files(folder):
+                return None
+    raise CheckpointError(
+        f"{path} was not written by psvar, which will not replace it. Save to another folder."
+    )
+
+
+def _remove_all_but(folder: Path, tokens: set[str]) -> None:
+    _remove([path for path in own_files(folder) if not any(t in path.name for t in tokens)])
+
+
+def _remove(paths: list[Path]) -> None:
+    # The pending file goes last, as it marks the others as unfinished.
+    for path in sorted(paths, key=lambda path: path.suffix == ".pending"):
+        with contextlib.suppress(OSError):
+            path.unlink()

@@ -1,0 +1,136 @@
+"""One rank's part of a variable or table, in the terms of the checkpoint format."""
+
+import abc
+import functools
+import math
+from collections.abc import Iterator, Mapping
+
+from psvar._checkpoint.manifest import KEYS, OPEN_TABLE, TABLE, VALUES, VARIABLE, Entry
+from psvar._checkpoint.tensors import BLOCK_BYTES, Tensor
+from psvar._protocol.placement import Placed, numbers_in
+from psvar._runtime.node import Node
+from psvar._store.dtypes import Array, dtype_named
+from psvar._store.updates import state_dtypes
+from psvar.optim import DelayCompensation
+
+
+class Holding(abc.ABC):
+    start = 0  # in a flat variable
+    size = 0  # elements or rows
+
+    def __init__(self, node: Node, placed: Placed, kind: str) -> None:
+        spec = placed.spec
+        self.number = placed.number
+        self._update = node.declarations.updates.get(placed.number)
+        rule = self._update and self._update.optimizer
+        if isinstance(rule, DelayCompensation):  # which adds no state
+            rule = rule.optimizer
+        state = state_dtypes(dtype_named(spec.dtype), spec.reduce == "mean", spec.slots)
+        self.entry = Entry(
+            spec.name, kind, spec.shape, spec.dtype, tuple(each.name for each in state),
+            optimizer=None if rule is None else type(rule).__name__,
+            updates=0, lr=self._update.new_rate if self._update else None, pieces=(),
+        )  # fmt: skip
+
+    @property
+    @abc.abstractmethod
+    def updates(self) -> int: ...
+
+    @abc.abstractmethod
+    def _blocks(self, role: str) -> Iterator[Array]: ...
+
+    @abc.abstractmethod
+    def _reset(self, updates: int, keeps_state: bool) -> None: ...
+
+    def tensors(self) -> dict[str, Tensor]:
+        """By role."""
+        return {
+            role: Tensor(
+                f"{self.number}.{role}",
+                dtype,
+                (self.size,) if width == 1 else (self.size, width),
+                functools.partial(self._blocks, role),
+            )
+            for role, (dtype, width) in self.entry.columns().items()
+        }
+
+    def shares_state_with(self, saved: Entry) -> bool:
+        return (saved.optimizer, saved.state) == (self.entry.optimizer, self.entry.state)
+
+    def prepare_for(self, saved: Entry) -> None:
+        """Restores all that is no array, and clears what the saved arrays will not overwrite."""
+        with_state = self.shares_state_with(saved)
+        if self._update:
+            self._update.set_rate(saved.lr if with_state else None)
+        self._reset(saved.updates if with_state else 0, with_state)
+
+
+class VariableHolding(Holding):
+    def __init__(self, node: Node, placed: Placed) -> None:
+        super().__init__(node, placed, VARIABLE)
+        context, (segment, self._origin, _) = node.context, placed.span
+        # The rank that holds each range of the flat variable.
+        self.ranges = {
+            owner: range(start - self._origin, stop - self._origin)
+            for owner, (_, start, stop) in placed.shards
+        }
+        own = self.ranges.get(context.rank, range(0))
+        self.start, self.size = own.start, len(own)
+        self._bank = context.store.banks[segment]
+        self._parcels = functools.partial(context.directory.parcels, 1 << placed.number)
+        self._rank = context.rank
+
+    @property
+    def updates(self) -> int:
+        return self._bank.updates_at(self._origin + self.start) if self.size else 0
+
+    def part(self, role: str, start: int, stop: int) -> Array:
+        arrays = dict(zip(self.entry.columns(), self._bank.shard_arrays, strict=True))
+        return arrays[role][self._origin + start : self._origin + stop]
+
+    def _blocks(self, role: str) -> Iterator[Array]:
+        yield self.part(role, self.start, self.start + self.size)
+
+    def _reset(self, updates: int, keeps_state: bool) -> None:
+        for role in () if keeps_state else self.entry.columns().keys() - {VALUES}:
+            self.part(role, self.start, self.start + self.size).fill(0)
+        for parcel in self._parcels().get(self._rank, ()) if self.entry.optimizer else ():
+            for _, start, _ in parcel.spans:
+                self._bank.set_updates(start, updates)
+
+
+class TableHolding(Holding):
+    def __init__(self, node: Node, placed: Placed) -> None:
+        super().__init__(node, placed, OPEN_TABLE if placed.spec.open else TABLE)
+        self.table = node.row_server.tables[placed.number]
+        place = node.row_server.place
+        self._shard = None if place is None else self.table.shards[place]
+        self.size = self._shard.size if self._shard else 0
+        self._columns = {role: place for place, role in enumerate(self.entry.columns())}
+
+    @property
+    def updates(self) -> int:
+        return self._shard.updates if self._shard else 0
+
+    def put(self, arrays: Mapping[str, Array]) -> None:
+        assert self._shard is not None
+        columns = {self._columns[role]: rows for role, rows in arrays.items() if role != KEYS}
+        self._shard.restore(arrays[KEYS].reshape(-1), columns)
+
+    def _blocks(self, role: str) -> Iterator[Array]:
+        assert self._shard is not None
+        step = math.ceil(BLOCK_BYTES / (8 * self.entry.width))
+        yield from self._shard.dump(None if role == KEYS else self._columns[role], step)
+
+    def _reset(self, updates: int, keeps_state: bool) -> None:
+        if self._shard:
+            self._shard.clear(updates, keeps_state)
+
+
+def holdings_of(node: Node, mask: int) -> dict[str, Holding]:
+    """By name, in the order of declaration."""
+    chosen = (node.context.directory.variables[number] for number in numbers_in(mask))
+    return {
+        placed.spec.name: (TableHolding if placed.spec.is_table else VariableHolding)(node, placed)
+        for placed in chosen
+    }

@@ -1,0 +1,205 @@
+"""The manifest: what a checkpoint holds, and where in its shard files each array lies."""
+
+import itertools
+import json
+import math
+import re
+import zlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from psvar._errors import CheckpointError
+from psvar._store.dtypes import SUPPORTED
+
+NAME = "manifest.json"
+FORMAT = "psvar-checkpoint"
+VERSION = 1
+# Every other file that psvar writes has such a name. The digits are random for each save.
+OWN_FILE = re.compile(r"psvar-([0-9a-f]{32})(-[0-9]{5,}\.safetensors|\.pending)")
+
+VARIABLE, TABLE, OPEN_TABLE = "variable", "table", "open table"
+VALUES, KEYS, COUNTS = "values", "keys", "counts"
+_ITEMSIZES = {"bfloat16": 2, "complex64": 8, "complex128": 16}
+_CHECKSUM = b'"crc32": '
+
+
+class DamagedError(CheckpointError):
+    """A file is missing, cut or altered, so that an older checkpoint may serve instead."""
+
+
+class Stretch(NamedTuple):
+    """An array's bytes in a shard file."""
+
+    offset: int
+    nbytes: int
+    crc32: int
+
+
+class ShardFile(NamedTuple):
+    name: str
+    nbytes: int
+    header: Stretch
+
+
+class Piece(NamedTuple):
+    """One server's part: `size` elements of a flat variable from `start` on, or `size` rows."""
+
+    file: int
+    start: int
+    size: int
+    arrays: dict[str, Stretch]  # by role
+
+
+class Entry(NamedTuple):
+    name: str
+    kind: str
+    shape: tuple[int, ...]  # an open table's begins with its number of rows
+    dtype: str
+    state: tuple[str, ...]  # the dtype of each array kept beside the values
+    optimizer: str | None  # its class
+    updates: int
+    lr: float | None  # if set_learning_rate has replaced the declared one
+    pieces: tuple[Piece, ...]
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind} {self.name!r}"
+
+    @property
+    def width(self) -> int:
+        """How many elements make one unit of a piece's size."""
+        return 1 if self.kind == VARIABLE else math.prod(self.shape[1:])
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * itemsize(self.dtype)
+
+    def columns(self) -> dict[str, tuple[str, int]]:
+        """The dtype and width of each of a piece's arrays, by role."""
+        columns = {VALUES: (self.dtype, self.width)}
+        columns |= {f"state{slot}": (kind, self.width) for slot, kind in enumerate(self.state)}
+        if self.kind != VARIABLE:
+            columns |= {COUNTS: ("int64", 1)} if self.optimizer else {}
+            columns[KEYS] = "uint64", 1
+        return columns
+
+
+class Manifest(NamedTuple):
+    step: int
+    worker_steps: tuple[int, ...]
+    extra: Any
+    files: tuple[ShardFile, ...]
+    entries: tuple[Entry, ...]
+
+
+def itemsize(dtype: str) -> int:
+    return _ITEMSIZES.get(dtype) or int(dtype[-2:]) // 8
+
+
+def dump(manifest: Manifest) -> bytes:
+    """The last field is the checksum of all bytes before it."""
+    fields = {"format": FORMAT, "version": VERSION, **_plain(manifest._replace(extra=None))}
+    body = json.dumps(fields | {"extra": manifest.extra}, indent=1).removesuffix("\n}")
+    data = f"{body},\n ".encode()
+    return data + _CHECKSUM + b"%d\n}\n" % zlib.crc32(data)
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, dict) or hasattr(item, "_asdict"):
+        fields = item if isinstance(item, dict) else item._asdict()
+        return {name: _plain(value) for name, value in fields.items()}
+    return list(map(_plain, item)) if isinstance(item, tuple) else item
+
+
+def parse(data: bytes, path: str) -> Manifest:
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise DamagedError(f"{path} is cut or altered: it is not JSON ({error}).") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise DamagedError(f"{path} is not the manifest of a psvar checkpoint.")
+    if type(version := fields.get("version")) is int and version > VERSION:
+        raise CheckpointError(
+            f"{path} has format version {version}, and this psvar reads up to version {VERSION}. "
+            "Install a newer psvar."
+        )
+    if zlib.crc32(data[: data.rfind(_CHECKSUM)]) != fields.get("crc32"):
+        hint = " Its line endings were changed: copy it as binary." if b"\r\n" in data else ""
+        raise DamagedError(f"{path} has been altered: its checksum does not match.{hint}")
+    try:
+        manifest = _manifest(fields)
+        fault = next(_faults(manifest), None)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        fault = f"a field is missing or wrong ({error!r})"
+    if fault:
+        raise DamagedError(f"{path} is not valid: {fault}.")
+    return manifest
+
+
+def _manifest(fields: dict[str, Any]) -> Manifest:
+    def piece(arrays: dict[str, Any], **rest: Any) -> Piece:
+        return Piece(arrays={role: Stretch(**where) for role, where in arrays.items()}, **rest)
+
+    def entry(shape: list[int], state: list[str], pieces: list[Any], **rest: Any) -> Entry:
+        parts = tuple(piece(**each) for each in pieces)
+        return Entry(shape=tuple(shape), state=tuple(state), pieces=parts, **rest)
+
+    return Manifest(
+        fields["step"],
+        tuple(fields["worker_steps"]),
+        fields["extra"],
+        tuple(ShardFile(f["name"], f["nbytes"], Stretch(**f["header"])) for f in fields["files"]),
+        tuple(entry(**each) for each in fields["entries"]),
+    )
+
+
+def _are_counts(*numbers: object) -> bool:
+    return all(type(number) is int and 0 <= number < 2**63 for number in numbers)
+
+
+def _faults(manifest: Manifest) -> Iterator[str]:
+    if not _are_counts(manifest.step, *manifest.worker_steps):
+        yield "a step is no count"
+    for file in manifest.files:
+        if not OWN_FILE.fullmatch(file.name):
+            yield f"{file.name!r} is not the name of a shard file in its folder"
+        if not _lies_in(file.header, file):
+            yield f"the header of {file.name} lies outside it"
+    if len({entry.name for entry in manifest.entries}) < len(manifest.entries):
+        yield "a name comes twice"
+    for entry in manifest.entries:
+        if not _is_known(entry):
+            yield f"{entry.name!r} has an unknown kind, dtype or shape"
+        if not all(_is_whole(piece, entry, manifest.files) for piece in entry.pieces):
+            yield f"an array of {entry.label} has the wrong size or lies outside its file"
+        if not _is_covered(entry):
+            yield f"the pieces of {entry.label} do not make up its shape"
+
+
+def _is_known(entry: Entry) -> bool:
+    return (
+        isinstance(entry.name, str)
+        and (entry.kind == VARIABLE or (entry.kind in (TABLE, OPEN_TABLE) and entry.width > 0))
+        and all(kind in SUPPORTED for kind in (entry.dtype, *entry.state))
+        and _are_counts(entry.updates, *entry.shape)
+        and (entry.lr is None or 0 <= entry.lr < math.inf)
+    )
+
+
+def _lies_in(stretch: Stretch, file: ShardFile) -> bool:
+    return _are_counts(*stretch, file.nbytes) and stretch.offset + stretch.nbytes <= file.nbytes
+
+
+def _is_whole(piece: Piece, entry: Entry, files: tuple[ShardFile, ...]) -> bool:
+    return _are_counts(piece.file, piece.start, piece.size) and all(
+        _lies_in(piece.arrays[role], files[piece.file])
+        and piece.arrays[role].nbytes == piece.size * width * itemsize(dtype)
+        for role, (dtype, width) in entry.columns().items()
+    )
+
+
+def _is_covered(entry: Entry) -> bool:
+    if entry.kind != VARIABLE:
+        return sum(piece.size for piece in entry.pieces) == entry.shape[0]
+    ends = itertools.accumulate((piece.size for piece in entry.pieces), initial=0)
+    return [*(piece.start for piece in entry.pieces), math.prod(entry.shape)] == list(ends)

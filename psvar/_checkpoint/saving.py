@@ -1,0 +1,124 @@
+"""Every rank's part in a save. Each server writes one file, through worker 0 if it must."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psvar._checkpoint import folder, tensors
+from psvar._checkpoint.crew import Crew
+from psvar._checkpoint.holdings import Holding
+from psvar._checkpoint.manifest import OPEN_TABLE, Entry, Manifest, Piece, ShardFile
+from psvar._store.dtypes import Array
+from psvar._transport.base import Buffer
+
+
+class _Written(NamedTuple):
+    file: ShardFile
+    pieces: dict[str, tuple[Piece, int]]  # by name, each with its count of updates
+
+
+class _Stream:
+    """A file that the leader writes for this rank."""
+
+    def __init__(self, crew: Crew, name: str) -> None:
+        self._crew = crew
+        self._name = name
+        self._parcel = np.empty(crew.parcel_bytes + tensors.BLOCK_BYTES, np.uint8)
+        self._filled = 0
+
+    def write(self, data: Array) -> None:
+        for start in range(0, len(data), tensors.BLOCK_BYTES):
+            block = data[start : start + tensors.BLOCK_BYTES]
+            self._parcel[self._filled : self._filled + len(block)] = block
+            self._filled += len(block)
+            if self._filled >= self._crew.parcel_bytes:
+                self._send(is_last=False)
+
+    def finish(self) -> None:
+        self._send(is_last=True)
+
+    def _send(self, is_last: bool) -> None:
+        self._crew.ask(self._crew.leader, (self._name, is_last), [self._parcel[: self._filled]])
+        self._filled = 0
+
+
+class Save:
+    def __init__(
+        self, crew: Crew, servers: Sequence[int], holdings: Mapping[str, Holding], path: Path
+    ) -> None:
+        self._crew = crew
+        self._servers = servers
+        self._holdings = holdings
+        self._path = path
+        self._files: dict[str, folder.NewFile] = {}
+
+    def run(self, step: int, worker_steps: tuple[int, ...], extra: Any) -> None:
+        crew, draft = self._crew, folder.Draft(self._path)
+        crew.task, crew.serve = f"save the checkpoint at {self._path}", self._write_for
+
+        def begin() -> str:
+            draft.begin()
+            return draft.token
+
+        def commit(results: list[_Written]) -> None:
+            written = [results[rank] for rank in self._servers]
+            files = tuple(each.file for each in written)
+            entries = tuple(_entry(holding, written) for holding in self._holdings.values())
+            draft.commit(Manifest(step, worker_steps, extra, files, entries))
+
+        try:
+            token = crew.decide(begin)
+            crew.stage(lambda: self._write_shards(token), commit)
+        finally:
+            for file in self._files.values():
+                file.abandon()
+            draft.close()
+
+    def _write_shards(self, token: str) -> _Written | None:
+        if self._crew.rank not in self._servers:
+            return None
+        number = self._servers.index(self._crew.rank)
+        name = folder.shard_name(token, number)
+        file = self._open(name, token)
+
+        def put(data: Array) -> None:
+            self._crew.breathe()
+            file.write(data)
+
+        own = {holding: holding.tensors() for holding in self._holdings.values() if holding.size}
+        header, where = tensors.write([t for roles in own.values() for t in roles.values()], put)
+        file.finish()
+        pieces = {}
+        for holding in self._holdings.values():
+            arrays = {role: where[tensor.name] for role, tensor in own.get(holding, {}).items()}
+            piece = Piece(number, holding.start, holding.size, arrays)
+            pieces[holding.entry.name] = piece, holding.updates
+        nbytes = header.nbytes + sum(stretch.nbytes for stretch in where.values())
+        return _Written(ShardFile(name, nbytes, header), pieces)
+
+    def _open(self, name: str, token: str) -> folder.NewFile | _Stream:
+        with contextlib.suppress(OSError):  # the leader's attempt will tell the cause
+            if (self._path / folder.pending_name(token)).exists():
+                self._files[name] = folder.NewFile(self._path / name)
+                return self._files[name]
+        return _Stream(self._crew, name)
+
+    def _write_for(self, _: int, request: tuple[str, bool], buffers: Sequence[Buffer]) -> None:
+        name, is_last = request
+        if name not in self._files:
+            self._files[name] = folder.NewFile(self._path / name)
+        self._files[name].write(buffers[0])
+        if is_last:
+            self._files[name].finish()
+
+
+def _entry(holding: Holding, written: Sequence[_Written]) -> Entry:
+    entry = holding.entry
+    parts = [each.pieces[entry.name] for each in written]
+    pieces = sorted((piece for piece, _ in parts if piece.size), key=lambda piece: piece.start)
+    if entry.kind == OPEN_TABLE:
+        entry = entry._replace(shape=(sum(piece.size for piece in pieces), *entry.shape[1:]))
+    return entry._replace(updates=max(updates for _, updates in parts), pieces=tuple(pieces))

@@ -1,0 +1,46 @@
+"""A folder of periodic checkpoints, each in a folder named after its step."""
+
+import contextlib
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from psvar._checkpoint import folder, manifest
+from psvar._errors import CheckpointError
+
+_STEP = re.compile(r"step-([0-9]{9,})")
+
+
+def path_of(series: Path, step: int) -> Path:
+    return series / f"step-{step:09}"
+
+
+def newest_first(series: Path) -> list[Path]:
+    """Damaged ones count, and unfinished ones do not."""
+    return [path for _, path in _steps(series) if not _is_unfinished(path)]
+
+
+def prune(series: Path, step: int, keep: int, damaged: Collection[Path]) -> None:
+    """After the save of `step`. Later steps stay: they are of a run that was given up."""
+    for number, path in _steps(series):
+        with contextlib.suppress(OSError, CheckpointError):
+            is_unfinished = _is_unfinished(path)
+            if number > step and not is_unfinished:
+                continue
+            if keep and not is_unfinished and path not in damaged:
+                keep -= 1
+            else:
+                folder.remove_checkpoint(path)
+
+
+def _steps(series: Path) -> list[tuple[int, Path]]:
+    found = ((_STEP.fullmatch(path.name), path) for path in series.iterdir())
+    steps = [(int(match[1]), path) for match, path in found if match and path.is_dir()]
+    return sorted(steps, reverse=True)
+
+
+def _is_unfinished(path: Path) -> bool:
+    if (path / manifest.NAME).exists():
+        return False
+    suffixes = {file.suffix for file in folder.own_files(path)}
+    return not suffixes or ".pending" in suffixes

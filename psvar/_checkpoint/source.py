@@ -1,0 +1,126 @@
+"""Reads a checkpoint's files, and checks them against the manifest."""
+
+import contextlib
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from psvar._checkpoint import manifest, series, tensors
+from psvar._checkpoint.manifest import DamagedError, Entry, Manifest, Piece, Stretch
+from psvar._errors import CheckpointError
+from psvar._store.dtypes import Array
+
+
+def find(path: Path) -> Path:
+    """The checkpoint at this path, or the newest of the series there."""
+    try:
+        if not (path / manifest.NAME).exists() and (steps := series.newest_first(path)):
+            return steps[0]
+    except FileNotFoundError:
+        raise CheckpointError(f"there is no checkpoint at {path}: no such folder.") from None
+    except NotADirectoryError:
+        raise CheckpointError(f"{path} is a file. Pass the checkpoint's folder.") from None
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}.") from None
+    return path
+
+
+def read_manifest(folder: Path) -> Manifest:
+    with _opened(folder, manifest.NAME) as file:
+        return manifest.parse(file.readall(), str(folder / manifest.NAME))
+
+
+@contextlib.contextmanager
+def _opened(folder: Path, name: str) -> Iterator[io.FileIO]:
+    path = folder / name
+    try:
+        if path.is_symlink() and path.resolve().parent != folder.resolve():
+            raise CheckpointError(f"{path} links out of its folder. Put the file itself there.")
+        if not path.is_file():  # opening a pipe would wait for ever
+            raise DamagedError(f"{path} is missing.")
+        with io.FileIO(path) as file:
+            yield file
+    except PermissionError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}.") from None
+    except (OSError, RuntimeError) as error:
+        raise DamagedError(f"cannot read {path}: {error}.") from None
+
+
+class ShardReader:
+    def __init__(self, file: io.FileIO, on_block: Callable[[], None]) -> None:
+        self._file = file
+        self._on_block = on_block
+        self._scratch = np.empty(tensors.BLOCK_BYTES, np.uint8)
+
+    def read_into(self, offset: int, out: Array) -> None:
+        self._on_block()
+        rest = tensors.raw(out).data
+        self._file.seek(offset)
+        while rest:
+            if not (count := self._file.readinto(rest)):
+                raise DamagedError(f"{self._file.name} is cut short.")
+            rest = rest[count:]
+
+    def blocks(self, stretch: Stretch, what: str, out: Array | None = None) -> Iterator[Array]:
+        """Yields the bytes, in `out` if given, and raises after the last if they are wrong."""
+        crc, checksum = 0, tensors.crc32()
+        for start in range(0, stretch.nbytes, tensors.BLOCK_BYTES):
+            size = min(tensors.BLOCK_BYTES, stretch.nbytes - start)
+            block = self._scratch[:size] if out is None else tensors.raw(out)[start : start + size]
+            self.read_into(stretch.offset + start, block)
+            crc = checksum(block, crc)
+            yield block
+        if crc != stretch.crc32:
+            raise DamagedError(f"{self._file.name} has been altered: {what} fails its checksum.")
+
+    def check(self, stretch: Stretch, what: str, out: Array | None = None) -> None:
+        for _ in self.blocks(stretch, what, out):
+            pass
+
+    def check_piece(self, entry: Entry, piece: Piece) -> None:
+        for role in entry.columns():
+            for block in self.blocks(piece.arrays[role], entry.label):
+                if role == manifest.KEYS:
+                    self.check_keys(entry, block.view(np.uint64))
+
+    def check_keys(self, entry: Entry, keys: Array) -> None:
+        if entry.kind == manifest.TABLE and len(keys) and int(keys.max()) >= entry.shape[0]:
+            raise DamagedError(f"{self._file.name} has a row that {entry.label} does not.")
+
+
+class Source:
+    def __init__(self, folder: Path, contents: Manifest) -> None:
+        self.folder = folder
+        self.manifest = contents
+        self.pieces: list[list[tuple[Entry, Piece]]] = [[] for _ in contents.files]
+        for entry in contents.entries:
+            for piece in entry.pieces:
+                self.pieces[piece.file].append((entry, piece))
+
+    def has(self, number: int) -> bool:
+        """Whether this host sees that shard file, whole and readable."""
+        with contextlib.suppress(CheckpointError), self.shard(number):
+            return True
+        return False
+
+    @contextlib.contextmanager
+    def shard(
+        self, number: int, on_block: Callable[[], None] = lambda: None
+    ) -> Iterator[ShardReader]:
+        expected = self.manifest.files[number]
+        with _opened(self.folder, expected.name) as file:
+            if (nbytes := os.fstat(file.fileno()).st_size) != expected.nbytes:
+                raise DamagedError(
+                    f"{file.name} is cut or altered: it has {nbytes} bytes, not {expected.nbytes}."
+                )
+            yield ShardReader(file, on_block)
+
+    def verify(self, numbers: Iterable[int], on_block: Callable[[], None] = lambda: None) -> None:
+        for number in numbers:
+            with self.shard(number, on_block) as reader:
+                reader.check(self.manifest.files[number].header, "its header")
+                for entry, piece in self.pieces[number]:
+                    reader.check_piece(entry, piece)

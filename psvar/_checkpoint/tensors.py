@@ -1,0 +1,80 @@
+"""The safetensors layout and its checksums. The safetensors package cannot write in blocks."""
+
+import functools
+import importlib
+import json
+import math
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from psvar._checkpoint.manifest import Stretch, itemsize
+from psvar._store.dtypes import Array
+
+# Small enough to stay in the cache between its checksum and its copy.
+BLOCK_BYTES = 512 << 10
+
+_CODES = {
+    "float16": "F16", "bfloat16": "BF16", "float32": "F32", "float64": "F64",
+    "complex64": "F32", "complex128": "F64", "int32": "I32", "int64": "I64", "uint64": "U64",
+}  # fmt: skip
+
+
+class Tensor(NamedTuple):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    blocks: Callable[[], Iterable[Array]]  # contiguous, and in order
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * itemsize(self.dtype)
+
+
+@functools.cache
+def crc32() -> Callable[[Any, int], int]:
+    """zlib's CRC-32, from the several times faster zlib-ng where that is installed."""
+    try:
+        function: Callable[[Any, int], int] = importlib.import_module("zlib_ng.zlib_ng").crc32
+    except ImportError:
+        return zlib.crc32
+    return function
+
+
+def raw(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def write(
+    tensors: Sequence[Tensor], put: Callable[[Array], object]
+) -> tuple[Stretch, dict[str, Stretch]]:
+    """Passes a whole file's bytes to `put`. Returns where the header and each tensor lie."""
+    ordered = sorted(tensors, key=lambda tensor: -itemsize(tensor.dtype))  # so all are aligned
+    header = _header(ordered)
+    put(np.frombuffer(header, np.uint8))
+    offset, stretches, checksum = len(header), {}, crc32()
+    for tensor in ordered:
+        crc, end = 0, offset
+        for data in map(raw, tensor.blocks()):
+            for start in range(0, len(data), BLOCK_BYTES):
+                crc = checksum(block := data[start : start + BLOCK_BYTES], crc)
+                put(block)
+            end += len(data)
+        assert end - offset == tensor.nbytes
+        stretches[tensor.name], offset = Stretch(offset, tensor.nbytes, crc), end
+    return Stretch(0, len(header), zlib.crc32(header)), stretches
+
+
+def _header(tensors: Sequence[Tensor]) -> bytes:
+    fields, offset = {}, 0
+    for tensor in tensors:
+        # A complex number is its two parts, along a last axis.
+        shape = [*tensor.shape, 2] if tensor.dtype.startswith("complex") else tensor.shape
+        span = offset, offset + tensor.nbytes
+        fields[tensor.name] = {"dtype": _CODES[tensor.dtype], "shape": shape, "data_offsets": span}
+        offset = span[1]
+    text = json.dumps(fields, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

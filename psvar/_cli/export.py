@@ -1,0 +1,27 @@
+"""`psvar export`."""
+
+import argparse
+from pathlib import Path
+
+from psvar._checkpoint.export import export
+from psvar._checkpoint.reader import read_checkpoint
+from psvar._cli.errors import CommandError
+
+SUMMARY = "Write a checkpoint's arrays to one .npz or .safetensors file."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a checkpoint, or the folder of a series")
+    parser.add_argument("out", metavar="OUT", type=Path, help="the file to write")
+    parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="these arrays only")
+    parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
+
+
+def execute(args: argparse.Namespace) -> int:
+    checkpoint = read_checkpoint(args.path)
+    try:
+        export(checkpoint, args.names or list(checkpoint), args.out, args.force)
+    except KeyError as error:
+        raise CommandError(error.args[0]) from None
+    print(f"Wrote step {checkpoint.step} to {args.out}")
+    return 0

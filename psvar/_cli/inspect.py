@@ -1,0 +1,37 @@
+"""`psvar inspect`."""
+
+import argparse
+import json
+
+from psvar._checkpoint.reader import read_checkpoint
+from psvar._cli import display
+from psvar._protocol import wording
+
+SUMMARY = "List what a checkpoint holds."
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", metavar="PATH", help="a checkpoint, or the folder of a series")
+    parser.add_argument("--verify", action="store_true", help="read it all, and check the sums")
+
+
+def execute(args: argparse.Namespace) -> int:
+    source = read_checkpoint(args.path)._source
+    manifest = source.manifest
+    on_disk = wording.size(sum(file.nbytes for file in manifest.files))
+    print(f"{source.folder}: step {manifest.step}, {on_disk} in {len(manifest.files)} file(s)")
+    if manifest.extra is not None:
+        print(f"extra: {json.dumps(manifest.extra)}")
+    rows = [
+        (
+            entry.name if entry.name.isprintable() else ascii(entry.name),
+            entry.kind, str(entry.shape), entry.dtype, wording.size(entry.nbytes),
+            entry.optimizer or "",
+        )
+        for entry in manifest.entries
+    ]  # fmt: skip
+    print(display.table([("name", "kind", "shape", "dtype", "size", "optimizer"), *rows]))
+    if args.verify:
+        source.verify(range(len(manifest.files)))
+        print("All checksums match.")
+    return 0

@@ -1,0 +1,308 @@
+"""What a checkpoint is on disk, and what happens when that is not as it should be."""
+
+import fcntl
+import json
+import os
+import shutil
+import zlib
+
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+from launching import ROOT
+from numpy.testing import assert_array_equal
+
+import psvar
+from psvar import optim
+from psvar._store.dtypes import SUPPORTED
+
+NAMES = [
+    "a/b",
+    "..",
+    "../up",
+    "/etc/x",
+    "Größe 模型",
+    "\ud800",
+    "a\nb\0",
+    "__metadata__",
+    "x" * 300,
+]
+
+
+@pytest.fixture(autouse=True)
+def _job(_no_settings_from_the_shell, monkeypatch):
+    monkeypatch.setenv("PSVAR_FAST", "0")
+    psvar.init()
+    yield
+    psvar.shutdown()
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """A checkpoint of ones, in a job that has since moved on to twos."""
+    variable = psvar.shared(np.ones(9), "W", optimizer=optim.SGD(1, momentum=0.5))
+    table = psvar.table("E", (4, 2), init=1)
+    psvar.save(tmp_path)
+    variable.assign(np.full(9, 2))
+    table.assign(range(4), np.full((4, 2), 2))
+    return lambda: {*variable.pull(), *table.pull().flat}
+
+
+def shard(folder):
+    (path,) = folder.glob("*.safetensors")
+    return path
+
+
+def rewrite_manifest(folder, change):
+    """With a checksum that matches, as docs/checkpoints.md describes it."""
+    fields = json.loads((folder / "manifest.json").read_text())
+    del fields["crc32"]
+    change(fields)
+    head = json.dumps(fields)[:-1] + ", "
+    (folder / "manifest.json").write_text(f'{head}"crc32": {zlib.crc32(head.encode())}}}')
+
+
+def test_every_dtype_shape_and_name_comes_back(tmp_path):
+    rng = np.random.default_rng(0)
+    arrays = {name: np.array([n]) for n, name in enumerate(NAMES)}
+    for dtype in SUPPORTED:
+        for shape in [(), (0, 3), (3, 5)]:
+            value = rng.normal(size=shape) * (99 + 7j if "complex" in dtype else 99)
+            arrays[f"{dtype}{shape}"] = np.array(value, getattr(ml_dtypes, dtype, dtype), order="F")
+    arrays["special"] = np.array([np.inf, -np.inf, np.nan, -0.0])
+    variables = [psvar.shared(array.copy("K"), name) for name, array in arrays.items()]
+    extra = {"epoch": 3, "best": float("inf"), "tags": ["é", None], "crc32": 1}
+    psvar.save(tmp_path / "new" / "folder", extra)
+    for variable in variables:
+        variable.assign(np.zeros_like(variable.value))
+
+    assert psvar.load(tmp_path / "new" / "folder") == extra
+    read = psvar.read_checkpoint(tmp_path / "new" / "folder")
+    assert (list(read), read.extra) == (list(arrays), extra)
+    for variable, (name, array) in zip(variables, arrays.items(), strict=True):
+        for copy in (variable.value, read[name]):
+            assert (copy.dtype, copy.shape, copy.tobytes()) == (
+                array.dtype,
+                array.shape,
+                array.tobytes(),
+            )
+    assert len(list(tmp_path.rglob("*"))) == 4
+
+
+def test_tables_of_many_blocks_come_back(tmp_path):
+    keys = np.random.default_rng(0).integers(2**64, size=50_000, dtype=np.uint64)
+    tables = [
+        psvar.table(f"E{rows}", (rows, 3, 7), init=psvar.normal(1)) for rows in (None, 50_000, 0)
+    ]
+    tables += [psvar.table("unused", (None,), "int32")]
+    tables[0].pull(keys)
+    expected = [table.pull() for table in tables]
+    psvar.save(tmp_path)
+    tables[1].push(range(9), np.ones((9, 3, 7)))
+    tables[3].push([5], [1])
+    psvar.load(tmp_path)
+    read = psvar.read_checkpoint(tmp_path)
+    for table, rows in zip(tables, expected, strict=True):
+        assert_array_equal(table.pull(), rows, strict=True)
+        assert_array_equal(read[table.name], rows, strict=True)
+        assert_array_equal(read.row_keys(table.name), table.keys())
+
+
+def test_the_safetensors_package_reads_a_shard(saved, tmp_path):
+    arrays = safetensors.numpy.load_file(shard(tmp_path))
+    assert sorted(arrays) == ["0.state0", "0.values", "1.keys", "1.values"]
+    assert_array_equal(arrays["1.values"], np.ones((4, 2), np.float32), strict=True)
+
+
+def test_a_change_of_any_byte_is_refused_before_a_value_changes(saved, tmp_path):
+    for path, stride in [(shard(tmp_path), 7), (tmp_path / "manifest.json", 23)]:
+        whole = path.read_bytes()
+        flipped = (
+            whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :]
+            for at in range(0, len(whole) - 3, stride)
+        )
+        for damaged in [b"", whole[:-3], whole + b"0", *flipped]:
+            path.write_bytes(damaged)
+            with pytest.raises(psvar.CheckpointError, match=path.name):
+                psvar.load(tmp_path)
+        path.unlink()
+        with pytest.raises(psvar.CheckpointError, match=f"{path.name} is missing"):
+            psvar.load(tmp_path)
+        path.write_bytes(whole)
+    assert saved() == {2}
+    psvar.load(tmp_path)
+    assert saved() == {1}
+
+
+def test_reading_touches_only_the_arrays_that_are_asked_for(saved, tmp_path):
+    shard(tmp_path).write_bytes(shard(tmp_path).read_bytes()[:-1] + b"\1")
+    read = psvar.read_checkpoint(tmp_path)
+    assert "E" in read
+    assert_array_equal(read["W"], 1)
+    with pytest.raises(psvar.CheckpointError, match="table 'E' fails its checksum"):
+        read["E"]
+    with pytest.raises(KeyError, match="It has 'W', 'E'"):
+        read["w"]
+
+
+def first_array(fields):
+    return fields["entries"][0]["pieces"][0]["arrays"]["values"]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda fields: fields.update(version=2), "format version 2.*newer psvar"),
+        (
+            lambda fields: fields["files"][0].update(name="../x"),
+            "'../x' is not the name of a shard",
+        ),
+        (lambda fields: first_array(fields).update(offset=10**6), "variable 'W'.*outside its file"),
+        (
+            lambda fields: fields["entries"][0].update(dtype="object"),
+            "unknown kind, dtype or shape",
+        ),
+        (lambda fields: fields["entries"][0].update(pieces=[]), "do not make up its shape"),
+        (lambda fields: fields.pop("step"), "a field is missing"),
+    ],
+)
+def test_a_manifest_that_is_whole_but_wrong_is_refused(saved, tmp_path, change, cause):
+    rewrite_manifest(tmp_path, change)
+    for read in (psvar.load, psvar.read_checkpoint):
+        with pytest.raises(psvar.CheckpointError, match=cause):
+            read(tmp_path)
+
+
+def test_a_shard_may_not_link_out_of_its_folder(saved, tmp_path, tmp_path_factory):
+    path = shard(tmp_path)
+    path.symlink_to(shutil.move(path, tmp_path_factory.mktemp("elsewhere")))
+    with pytest.raises(psvar.CheckpointError, match="links out of its folder"):
+        psvar.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("declare", "cause"),
+    [
+        (lambda: psvar.shared(np.zeros((3, 3)), "W"), r"'W' was saved as .*\(9,\).*\(3, 3\)"),
+        (lambda: psvar.shared(np.zeros(9, np.float32), "W"), "'W' .*float64.*float32"),
+        (lambda: psvar.table("E", (None, 2)), "'E' was saved as table .* as open table"),
+    ],
+)
+def test_another_shape_dtype_or_kind_never_loads(saved, tmp_path, declare, cause):
+    psvar.init()
+    declare()
+    with pytest.raises(psvar.CheckpointError, match=cause):
+        psvar.load(tmp_path, strict=False)
+
+
+def test_names_on_one_side_only_need_strict_false(saved, tmp_path):
+    psvar.init()
+    old, new = psvar.shared(np.zeros(9), "W"), psvar.shared(np.full(2, 5), "new")
+    with pytest.raises(psvar.CheckpointError, match=r"not declared: 'E'.*checkpoint: 'new'"):
+        psvar.load(tmp_path)
+    new += 1
+    psvar.load(tmp_path, strict=False)
+    assert ({*old}, {*new}) == ({1}, {5})
+
+
+def test_another_optimizer_needs_strict_false_and_starts_afresh(saved, tmp_path):
+    psvar.init()
+    variable = psvar.shared(np.zeros(9), "W", optimizer=optim.Adagrad(1))
+    psvar.table("E", (4, 2))
+    variable.push(grad=np.full(9, 100))
+    with pytest.raises(psvar.CheckpointError, match=r"'W' was saved with .*SGD.*Adagrad"):
+        psvar.load(tmp_path)
+    psvar.load(tmp_path, strict=False)
+    variable.push(grad=np.ones(9))
+    np.testing.assert_allclose(variable.pull(), 0, atol=1e-9)
+
+
+def test_saving_again_clears_its_own_files_and_no_others(saved, tmp_path):
+    leftover = tmp_path / f"psvar-{'0' * 32}-00007.safetensors"
+    theirs = ["model.safetensors", "psvar-notes.pending", "manifest.json.bak"]
+    for path in [leftover, *(tmp_path / name for name in theirs)]:
+        path.write_text("kept")
+    before = set(tmp_path.glob("psvar-*.safetensors"))
+    psvar.save(tmp_path)
+    assert len(before) == 2
+    assert not any(path.exists() for path in before)
+    assert [(tmp_path / name).read_text() for name in theirs] == ["kept"] * 3
+    assert len(list(tmp_path.iterdir())) == 5
+
+
+@pytest.mark.parametrize("content", ['{"name": "my app"}', "[]", "not JSON", ""])
+def test_a_manifest_that_is_not_psvars_stays(tmp_path, content):
+    (tmp_path / "manifest.json").write_text(content)
+    with pytest.raises(psvar.CheckpointError, match="not written by psvar"):
+        psvar.save(tmp_path)
+    with pytest.raises(psvar.CheckpointError, match="is a file"):
+        psvar.save(tmp_path / "manifest.json")
+    assert [path.read_text() for path in tmp_path.iterdir()] == [content]
+
+
+def test_two_jobs_cannot_save_to_one_folder_at_once(saved, tmp_path):
+    other = os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(other, fcntl.LOCK_EX)
+    with pytest.raises(psvar.CheckpointError, match="another job is saving"):
+        psvar.save(tmp_path)
+    os.close(other)
+    psvar.save(tmp_path)
+
+
+def test_all_is_on_the_disk_before_the_switch_and_the_switch_before_the_old_files_go(
+    saved, tmp_path, monkeypatch
+):
+    events = []
+
+    def record(name, describe):
+        shipped = getattr(os, name)
+        monkeypatch.setattr(os, name, lambda *a: (events.append(describe(*a)), shipped(*a))[1])
+
+    record("fsync", lambda fd: f"flush {os.path.splitext(os.readlink(f'/dev/fd/{fd}'))[1]}")
+    record("replace", lambda *_: "switch")
+    record("unlink", lambda *_: "remove")
+    psvar.save(tmp_path)
+    folder = "flush "
+    assert events == ["flush .safetensors", "flush .pending", folder, "switch", folder, "remove"]
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (
+            lambda path: psvar.save(path, {"x": {1}}),
+            "extra cannot be saved as JSON: it holds a set",
+        ),
+        (lambda path: psvar.save(None), "path=None"),
+        (lambda path: psvar.resume(path, every=0), "every=0"),
+        (lambda path: psvar.resume(path, seconds=-1), "seconds=-1"),
+        (lambda path: psvar.resume(path, keep=0), "keep=0"),
+    ],
+)
+def test_bad_arguments_write_nothing(tmp_path, call, cause):
+    with pytest.raises(psvar.UsageError, match=cause):
+        call(tmp_path / "new")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_checkpoint_of_format_version_1_opens_whole():
+    """fixtures/make_checkpoint.py wrote it on 3 ranks. It must never be written again."""
+    from fixtures.make_checkpoint import declare, read, train
+
+    path = ROOT / "tests" / "fixtures" / "checkpoint-v1"
+    model = declare()
+    train(model, range(3))
+    after_three = read(model)
+    train(model, range(3, 5))
+    after_five = read(model)
+
+    psvar.init()
+    model, saved = declare(), psvar.read_checkpoint(path)
+    assert (psvar.load(path), saved.step) == ({"note": "version 1"}, 3)
+    np.testing.assert_equal(dict(saved), read(model))
+    train(model, range(3, 5))
+    for arrays, expected in [(saved, after_three), (read(model), after_five)]:
+        assert list(arrays) == list(expected)
+        for name, array in expected.items():
+            np.testing.assert_allclose(arrays[name], array, 1e-6, err_msg=name)

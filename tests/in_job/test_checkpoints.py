@@ -1,0 +1,227 @@
+"""save, load and resume, in every mode and on every data path."""
+
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import Signals, add, assert_all, counters, lag_behind
+from mpi4py import MPI
+from numpy.testing import assert_array_equal
+from setups import LARGE, SETUPS, SMALL
+
+import psvar
+from psvar import optim
+
+KEYS = np.array([0, 7, -1, 2**62, -(2**63), *range(100, 160)])
+
+
+@pytest.fixture
+def folder():
+    """The same on every rank."""
+    path = MPI.COMM_WORLD.bcast(tempfile.mkdtemp() if MPI.COMM_WORLD.rank == 0 else None)
+    yield Path(path)
+    if MPI.COMM_WORLD.rank == 0:
+        shutil.rmtree(path)
+
+
+class Model:
+    """One of everything that has state."""
+
+    def __init__(self):
+        adam = optim.Adam(optim.LinearDecay(0.1, 0, 20))
+        self.variables = [
+            psvar.shared(np.ones(LARGE, np.float32), "large", optimizer=adam, reduce="mean"),
+            psvar.shared(np.ones(SMALL), "small", optimizer=optim.SGD(0.1, momentum=0.9)),
+            psvar.shared(np.ones((7, 9), np.complex64).T, "complex"),
+            psvar.shared(np.zeros(LARGE, np.int64), "carried", reduce="mean"),
+        ]
+        self.tables = [
+            psvar.table("fixed", (101, 3), init=psvar.normal(1), optimizer=adam),
+            psvar.table("open", (None, 2), init=psvar.uniform(0, 1), optimizer=optim.Adagrad(1)),
+        ]
+
+    def train(self, steps, alone=False):
+        """With `alone`, only worker 0 pushes, so that every mode and layout has one result."""
+        for step in steps:
+            rng = np.random.default_rng([step, psvar.worker_id()])
+            if step == 2:
+                psvar.set_learning_rate(0.03, self.variables[1])
+            if not alone or psvar.worker_id() == 0:
+                # Outside sync mode a mean divides by all workers.
+                for variable in self.variables[1:3] if alone else self.variables:
+                    variable.push(rng.integers(1, 9, variable.shape).astype(variable.dtype))
+                for table, keys in zip(self.tables, (101, KEYS), strict=True):
+                    rows = rng.choice(keys, 20)
+                    table.push(rows, grad=rng.normal(size=(20, table.shape[1])))
+            psvar.sync(*self.variables[3:], barrier=True)
+
+    def read(self):
+        arrays = {each.name: each.pull().copy() for each in self.variables + self.tables}
+        psvar.barrier()
+        return arrays
+
+
+def assert_same(arrays, expected):
+    assert list(arrays) == list(expected)
+    for name, array in expected.items():
+        assert_array_equal(arrays[name], array, name, strict=True)
+
+
+@pytest.mark.only(mode="sync")
+def test_a_resumed_run_has_the_bits_of_one_that_never_stopped(setup, folder):
+    def unbroken():
+        model = Model()
+        model.train(range(4))
+        psvar.save(folder, {"next": np.int64(4)})
+        saved = model.read()
+        assert_same(psvar.read_checkpoint(folder), saved)
+        model.train(range(4, 8))
+        return model.read()
+
+    def resumed():
+        model = Model()
+        model.train(range(psvar.load(folder)["next"], 8))
+        assert_same(model.read(), expected)
+
+    expected = setup.run(unbroken)
+    setup.run(resumed)
+
+
+@pytest.mark.every_setup
+def test_any_layout_and_mode_loads_what_another_saved(setup, folder, monkeypatch):
+    def first():
+        model = Model()
+        model.train(range(4), alone=True)
+        psvar.save(folder)
+        clock = psvar.stats()["clock"]
+        model.train(range(4, 6), alone=True)
+        return clock, model.read()
+
+    def second():
+        model = Model()
+        model.train(range(3))  # which the load must undo
+        model.tables[1].pull([-5])
+        model.variables[2] += 1
+        assert psvar.load(folder) is None
+        assert psvar.stats()["clock"] == clock
+        model.train(range(4, 6), alone=True)
+        assert_same(model.read(), expected)
+
+    clock, expected = MPI.COMM_WORLD.bcast(setup.run(first))
+    other = SETUPS[(SETUPS.index(setup) * 5 + 7) % len(SETUPS)]
+    for name in setup.environment:
+        monkeypatch.delenv(name)
+    for name, value in (other.environment | {"_PSVAR_SIZES": "512,64,64"}).items():
+        monkeypatch.setenv(name, value)
+    other.run(second)
+
+
+def test_save_and_a_failed_load_keep_local_changes_while_others_step_on(job, folder, caplog):
+    variables = counters()
+
+    def fail_to_load(path):
+        with pytest.raises(psvar.CheckpointError, match="no such folder"):
+            psvar.load(path / "missing")
+
+    for call in (psvar.save, fail_to_load):
+        variables[0] += 1  # never synced before the call
+        if psvar.worker_id() == 1:
+            lag_behind(1)
+            for variable in variables:
+                variable.push(np.full(variable.shape, 100))
+            psvar.step()
+        with caplog.at_level(logging.WARNING, "psvar"):
+            call(folder)
+        psvar.sync(barrier=True)
+        psvar.barrier()
+    assert_all(variables[:1], 200 + 2 * job.workers)
+    assert_all(variables[1:], 200)
+    assert_array_equal(psvar.read_checkpoint(folder)[variables[0].name], 100)
+    assert (
+        caplog.text.count(f"saves with local changes that were never synced, to 'n{SMALL}'.") == 1
+    )
+
+
+def test_a_damaged_file_fails_every_worker_before_any_value_changes(job, folder):
+    variables = counters()
+    psvar.save(folder)
+    add(variables, 1)
+    psvar.sync(barrier=True)
+    last = max(folder.glob("*.safetensors"))
+    if psvar.worker_id() == 0:
+        last.write_bytes(last.read_bytes()[:-1] + b"\1")
+    with pytest.raises(psvar.CheckpointError, match=f"{last} has been altered"):
+        psvar.load(folder)
+    psvar.sync(barrier=True)
+    assert_all(variables, job.workers)
+
+
+def test_a_periodic_save_is_a_cut_of_whole_steps(job, folder):
+    """Each worker counts its steps in its own column, of arrays that lie on all servers."""
+    me, workers = psvar.worker_id(), job.workers
+    dense = psvar.shared(np.zeros((LARGE // 4, workers)), "dense")
+    tables = [psvar.table(f"rows{size}", (size, workers)) for size in (9, None)]
+    assert psvar.resume(folder, every=3, keep=99) == 0
+    one = np.eye(workers)[me]
+    for _ in range(steps := 4 + 6 * me):  # and worker 0 leaves long before the others
+        for table in tables:
+            table.push(range(9), np.tile(one, (9, 1)))
+        dense += one
+        psvar.sync()
+    if me == workers - 1:
+        psvar.shutdown()
+        saves = [psvar.read_checkpoint(path) for path in sorted(folder.iterdir())]
+        for saved in saves:
+            counts = saved["dense"][0]
+            assert len(np.unique(np.concatenate(list(saved.values())), axis=0)) == 1
+            assert tuple(counts) == saved.worker_steps
+        if job.mode == "sync":
+            assert [saved.step for saved in saves] == list(range(3, steps + 1, 3))
+        assert saves[-1]["dense"][0, me] >= steps - steps % 3
+
+
+def test_a_periodic_save_waits_for_no_worker_that_is_elsewhere(job, folder):
+    variables, signals, me = counters(), Signals(), psvar.worker_id()
+    psvar.resume(folder, every=2)
+    if me == 1:
+        for _ in range(2):
+            add(variables, 1)
+            psvar.sync()
+        if job.mode == "async":
+            while not list(folder.glob("*/manifest.json")):
+                variables[0].pull()
+            signals.release(0)
+    elif me == 0 and job.mode == "async":
+        signals.wait(1)  # in its own code, which in the other modes would hold the clock back
+    psvar.barrier()
+    assert_array_equal(psvar.read_checkpoint(folder)[variables[1].name], 2)
+
+
+def test_all_workers_resume_at_the_step_of_the_slowest(setup, folder):
+    def train():
+        variables, me = counters(), psvar.worker_id()
+        start = psvar.resume(folder, every=4, keep=1)
+        for _ in range(start, 5 + 2 * me):
+            add(variables, 1)
+            psvar.sync()
+        psvar.barrier()
+        return start, variables
+
+    def finish():
+        saved = psvar.read_checkpoint(folder)
+        step, count = saved.step, saved[f"n{SMALL}"][0]
+        assert max(saved.worker_steps) >= 8
+        start, variables = train()
+        assert start == step
+        psvar.sync(barrier=True)
+        assert_all(variables, count + sum(max(5 + 2 * w - step, 0) for w in range(setup.workers)))
+        if setup.mode == "sync":
+            assert_all(variables, sum(5 + 2 * w for w in range(setup.workers)))
+
+    setup.run(train)
+    assert len(list(folder.iterdir())) == 1
+    MPI.COMM_WORLD.Barrier()
+    setup.run(finish)
