@@ -30,10 +30,15 @@ class Case:
     idle:   at most this share of a core, while waiting
     memory: at most this share of the allowance for a host
     growth: at most this share of the growth that counts as flat
+    save, load: at most this many times as slow as numpy's, with `fsync`
+    checkpoint memory: at most this share of what a save and a load may add to a rank
+    overlap: at least this share of the exchange is hidden behind compute that is as long
     """
 
     name: str
-    kind: Literal["speed", "idle", "memory", "growth"]
+    kind: Literal[
+        "speed", "idle", "memory", "growth", "save", "load", "checkpoint memory", "overlap"
+    ]
     layout: Layout
     variable_bytes: int
     target: float
@@ -41,6 +46,8 @@ class Case:
     mode: str = "sync"
     rounds: int = 5  # In one turn of one contender.
     peers: tuple[str, ...] = ("by hand",)  # Keys of contenders.CONTENDERS.
+    in_table: bool = False
+    is_cached: bool = False  # Whether the files that are loaded lie in the page cache.
 
     @property
     def model(self) -> str:
@@ -67,5 +74,22 @@ CASES = {
         Case("memory", "memory", PAIR, 256 * MiB, target=1),
         Case("memory-hosts", "memory", CLUSTER, 128 * MiB, target=1),
         Case("million", "growth", PAIR, 1 * KiB, target=1, rounds=1_000_000),
+        Case("save", "save", PAIR, 1024 * MiB, target=1.5),
+        Case("save-table", "save", PAIR, 1024 * MiB, target=1.5, in_table=True),
+        Case("load", "load", PAIR, 1024 * MiB, target=2),
+        Case("load-cached", "load", PAIR, 1024 * MiB, target=2, is_cached=True),
+        Case("load-table", "load", PAIR, 1024 * MiB, target=2, in_table=True),
+        Case("checkpoint-memory", "checkpoint memory", PAIR, 1024 * MiB, target=1),
+        Case(
+            "checkpoint-memory-table",
+            "checkpoint memory",
+            PAIR,
+            1024 * MiB,
+            target=1,
+            in_table=True,
+        ),
+        Case("overlap", "overlap", Layout(2, 1, "1gbit"), 16 * MiB, target=0.7),
+        Case("overlap-async", "overlap", Layout(2, 1, "1gbit"), 16 * MiB, target=0.7, mode="async"),
+        Case("overlap-crowded", "overlap", GIGABIT_CLUSTER, 16 * MiB, target=0.7),
     ]
 }

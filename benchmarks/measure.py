@@ -1,6 +1,7 @@
 """The ranks' side of one case: `measure.py CASE TURNS RESULT.json`, started by run.py."""
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import measure_checkpoints
 import measure_tables
 import numpy as np
 from cases import CASES, Case, MiB
@@ -133,11 +135,64 @@ def growth(case: Case, turns: int) -> Result:
     }
 
 
+def compute_for(seconds: float) -> Callable[[], None]:
+    """A fixed number of matrix products; or a sleep, where the ranks outnumber the cores."""
+    if WORLD.size > len(os.sched_getaffinity(0)):
+        return lambda: time.sleep(seconds)
+    matrix, products, start = np.ones((400, 400), np.float32), 0, time.perf_counter()
+    while time.perf_counter() - start < seconds:
+        np.dot(matrix, matrix)
+        products += 1
+
+    def compute() -> None:
+        for _ in range(products):
+            np.dot(matrix, matrix)
+
+    return compute
+
+
+def overlap(case: Case, turns: int) -> Result:
+    model = Model(case)
+
+    def timed(work: Callable[[], object]) -> float:
+        total = 0.0
+        for _ in range(case.rounds):
+            model.change()
+            start = time.perf_counter()
+            work()
+            total += time.perf_counter() - start
+        return float(psvar.allreduce(total / case.rounds, "max"))
+
+    def both() -> None:
+        handle = psvar.sync(wait=False)
+        compute()
+        handle.wait()
+
+    seconds: dict[str, list[float]] = {"exchange": [], "compute": [], "both": []}
+    with with_psvar(case, model.arrays) as exchange:
+        timed(exchange)
+        compute = compute_for(timed(exchange))
+        for _ in range(turns):
+            for samples, work in zip(seconds.values(), (exchange, compute, both), strict=True):
+                samples.append(timed(work))
+    model.check("psvar")
+    median = {name: statistics.median(samples) for name, samples in seconds.items()}
+    return {
+        "figure": (median["exchange"] + median["compute"] - median["both"]) / median["exchange"],
+        "summary": "; ".join(f"{name} {time * 1e3:.0f} ms" for name, time in median.items()),
+        "seconds_by_turn": seconds,
+    }
+
+
 MEASURES: dict[str, Callable[[Any, int], Result]] = {
     "speed": speed,
     "idle": idle,
     "memory": memory,
     "growth": growth,
+    "overlap": overlap,
+    "save": measure_checkpoints.save,
+    "load": measure_checkpoints.load,
+    "checkpoint memory": measure_checkpoints.memory,
     "row speed": measure_tables.speed,
     "row cost": measure_tables.cost,
     "table memory": measure_tables.memory,

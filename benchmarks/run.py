@@ -29,6 +29,7 @@ CASES: dict[str, Case] = {**cases.CASES, **TABLE_CASES}
 # By kind: on which side of its target a figure must lie, and how both are written.
 SPEED_UP, SLOW_DOWN, SHARE = (">=", "{:.2f}×"), ("<=", "{:.2f}×"), ("<=", "{:.1%}")
 TARGETS = {"speed": SPEED_UP, "row speed": SPEED_UP, "row cost": SLOW_DOWN}
+TARGETS |= {"save": SLOW_DOWN, "load": SLOW_DOWN, "overlap": (">=", "{:.1%}")}
 
 HERE = Path(__file__).resolve().parent
 TESTCLUSTER = HERE.parent / "tests" / "testcluster"
@@ -60,7 +61,8 @@ def measure(case: Case, turns: int) -> dict[str, Any]:
             return {"verdict": "FAILED", "summary": f"the job ended with status {job.returncode}"}
         result = json.loads(path.read_text())
     figure = result["figure"]
-    met = figure >= case.target if TARGETS.get(case.kind) == SPEED_UP else figure <= case.target
+    is_floor = TARGETS.get(case.kind, SHARE)[0] == ">="
+    met = figure >= case.target if is_floor else figure <= case.target
     return {"verdict": "pass" if met else "MISS", **result}
 
 

@@ -90,7 +90,7 @@ def descend(weights: Weights, images: Array, labels: Array) -> float:
 def train(weights: Weights, images: Array, labels: Array, args: argparse.Namespace) -> Losses:
     """Trains `weights` in place, together with the other workers."""
     for name, array in weights.items():
-        psvar.shared(array, name)  # From now on, a sync writes into this very array.
+        psvar.shared(array, name, compress=args.compress)  # A sync writes into this very array.
     me, workers = psvar.worker_id(), psvar.num_workers()
     done = psvar.resume(args.checkpoints, every=args.every) if args.checkpoints else 0
     first_epoch, skipped = divmod(done, math.ceil(len(labels) / BATCH_SIZE))
@@ -123,6 +123,10 @@ def plot(losses: Losses, path: str) -> None:
     figure.savefig(path)
 
 
+def compression(text: str) -> str | psvar.TopK:
+    return psvar.TopK(float(text)) if text[:1] in "0." else text
+
+
 def main(args: argparse.Namespace) -> None:
     images, labels, test_images, test_labels = load(args.data)
     weights = starting_weights(pixels=images.shape[1])
@@ -146,5 +150,8 @@ if __name__ == "__main__":
     parser.add_argument("--save", metavar="FILE.npz", help="write the trained weights")
     parser.add_argument("--checkpoints", metavar="FOLDER", help="save there, and resume from there")
     parser.add_argument("--every", type=int, default=100, help="steps between checkpoints")
+    parser.add_argument(
+        "--compress", type=compression, help="fp16, bf16, int8, sign, or a fraction for TopK"
+    )
     args = parser.parse_args()
     psvar.run(lambda: main(args))

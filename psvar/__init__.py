@@ -31,6 +31,7 @@ from psvar._api import (
     worker_id,
 )
 from psvar._checkpoint.reader import Checkpoint, read_checkpoint
+from psvar._compression import TopK
 from psvar._errors import (
     CheckpointError,
     DeadlockError,
@@ -41,6 +42,7 @@ from psvar._errors import (
     UsageError,
 )
 from psvar._job import Job
+from psvar._pending import PendingSync
 from psvar._table import Prefetch, Table
 from psvar._table_arguments import normal, uniform
 from psvar._tree import SharedTree, share
@@ -55,11 +57,13 @@ __all__ = [
     "Job",
     "LaunchError",
     "MismatchError",
+    "PendingSync",
     "Prefetch",
     "SharedTree",
     "SharedVariable",
     "StallError",
     "Table",
+    "TopK",
     "UsageError",
     "__version__",
     "allreduce",

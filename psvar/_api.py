@@ -1,14 +1,16 @@
 """The functions of `psvar`: a thin front on the current job."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from numpy.typing import ArrayLike, DTypeLike
 
 from psvar._checkpoint.reader import PathLike
+from psvar._compression import TopK
 from psvar._errors import UsageError
 from psvar._job import Job
 from psvar._lifecycle import Lifecycle
+from psvar._pending import PendingSync
 from psvar._runtime.options import UNSET, Unset
 from psvar._table import Table
 from psvar._table_arguments import Distribution
@@ -88,14 +90,18 @@ def shared(
     *,
     reduce: str = "sum",
     optimizer: Optimizer | None = None,
+    compress: str | TopK | None = None,
     root: int = 0,
 ) -> SharedVariable:
     """Declares a variable. Workers match it by `name`, and start from the value of worker `root`.
 
     A writable ndarray is used in place; anything else is copied. `reduce` is "sum" to add the
     workers' changes, or "mean" to average them. An `optimizer` gets minus that as its gradient.
+    `compress` shrinks what crosses the network: "fp16", "bf16", "int8", "sign" or a `TopK`.
     """
-    return _current.job.shared(value, name, reduce=reduce, optimizer=optimizer, root=root)
+    return _current.job.shared(
+        value, name, reduce=reduce, optimizer=optimizer, compress=compress, root=root
+    )
 
 
 def table(
@@ -120,13 +126,26 @@ def set_learning_rate(lr: float, *targets: SharedVariable | Table) -> None:
     _current.job.set_learning_rate(lr, *targets)
 
 
-def sync(*variables: SharedVariable, weight: float = 1, barrier: bool = False) -> None:
+@overload
+def sync(*variables: SharedVariable, weight: float = 1, wait: Literal[False]) -> PendingSync: ...
+
+
+@overload
+def sync(
+    *variables: SharedVariable, weight: float = 1, barrier: bool = False, wait: bool = True
+) -> PendingSync | None: ...
+
+
+def sync(
+    *variables: SharedVariable, weight: float = 1, barrier: bool = False, wait: bool = True
+) -> PendingSync | None:
     """Pushes each variable's change since its last pull, ends the step, and pulls.
 
     With no variables, it syncs all. In sync mode, `weight` is this worker's share in the step's
-    means, and 0 abstains. `barrier=True` puts a barrier before the pull.
+    means, and 0 abstains. `barrier=True` puts a barrier before the pull. With `wait=False` it
+    returns a handle at once, and the exchange goes on until the handle's `wait()`.
     """
-    _current.job.sync(*variables, weight=weight, barrier=barrier)
+    return _current.job.sync(*variables, weight=weight, barrier=barrier, wait=wait)
 
 
 def step() -> None:

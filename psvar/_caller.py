@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable
 
 from psvar._errors import UsageError
 from psvar._runtime.member import Member
@@ -12,6 +13,7 @@ class OneCaller:
 
     def __init__(self, member: Member) -> None:
         self.member: Member | None = member
+        self.pending: Callable[[Member], None] | None = None  # what the next call must do first
         self._lock = threading.Lock()
         self._pid = os.getpid()
 
@@ -46,6 +48,13 @@ class OneCaller:
         if self.member is None:  # another thread has just shut it down
             self._lock.release()
             self.live_member()
+        if self.pending:
+            pending, self.pending = self.pending, None
+            try:
+                pending(member)
+            except BaseException:
+                self._lock.release()
+                raise
         return member
 
     def __exit__(self, *_: object) -> None:

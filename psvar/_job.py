@@ -11,8 +11,10 @@ from numpy.typing import ArrayLike, DTypeLike
 from psvar import _arguments, _checkpoint_calls, _guards, _table_arguments
 from psvar._caller import OneCaller
 from psvar._checkpoint.reader import PathLike
+from psvar._compression import TopK, with_compression
 from psvar._declared import Declared, Mirror
 from psvar._errors import Preempted, UsageError
+from psvar._pending import PendingSync
 from psvar._protocol import wording
 from psvar._protocol.messages import Call
 from psvar._protocol.placement import Spec
@@ -64,6 +66,8 @@ class Job:
             return
         # In a `finally`, waiting for the others would hide the exception until they finish.
         in_haste = exits.is_failing(sys.exc_info()[1])
+        if in_haste or not self._caller.live_member().is_healthy:
+            self._caller.pending = None
         with self._caller as member:
             if member.is_healthy and not in_haste:
                 self._declared.before_push(self._declared.select())
@@ -100,6 +104,7 @@ class Job:
         *,
         reduce: str = "sum",
         optimizer: Optimizer | None = None,
+        compress: str | TopK | None = None,
         root: int = 0,
     ) -> SharedVariable:
         with self._caller as member:
@@ -114,6 +119,7 @@ class Job:
             self._declared.claims.check(plain, name)
             spec = Spec(name, plain.shape, plain.dtype.name, plain.itemsize, reduce, root)
             spec = _arguments.with_optimizer(spec, optimizer, member.catalog)
+            spec = with_compression(spec, compress)
             member.headroom.check(spec)
             self._declared.add(member.run(member.worker.declare(spec, plain)), optimizer)
             member.headroom.add(spec)
@@ -150,7 +156,15 @@ class Job:
             call = Call("set_learning_rate", wording.some(list(numbers), 5), rate=rate, mask=mask)
             member.run(member.worker.set_rate(call))
 
-    def sync(self, *variables: SharedVariable, weight: float = 1, barrier: bool = False) -> None:
+    def sync(
+        self,
+        *variables: SharedVariable,
+        weight: float = 1,
+        barrier: bool = False,
+        wait: bool = True,
+    ) -> PendingSync | None:
+        if barrier and not wait:
+            raise UsageError("a sync with barrier=True must wait. Leave out one of the two.")
         with self._caller as member:
             selection = self._declared.select(variables)
             if type(weight) is not int or weight != 1:
@@ -162,6 +176,8 @@ class Job:
                     _guards.check_finite(member, replica.spec, (change for (change,) in changes))
             while self._dropped:
                 _guards.warn_if_replaced(member, self._declared.replicas[self._dropped.pop()])
+            if not wait:
+                return self._start_sync(member, selection, weight)
             member.run(member.worker.sync(selection, weight, bool(barrier)))
             self._declared.after_pull(selection)
             if not member.worker.has_seen_change and selection.nbytes:
@@ -169,6 +185,7 @@ class Job:
                 if self._idle_syncs == _guards.IDLE_SYNCS_BEFORE_WARNING:
                     member.worker.has_seen_change = True
                     _guards.warn_of_idle_syncs()
+            return None
 
     def step(self) -> None:
         with self._caller as member:
@@ -212,6 +229,23 @@ class Job:
             request = _checkpoint_calls.resume_request(path, every, seconds, keep, strict)
             return _checkpoint_calls.resume(member, self._declared, request)
 
+    def _start_sync(self, member: Member, selection: Selection, weight: float) -> PendingSync:
+        handle = PendingSync(self)
+
+        def merge(member: Member) -> None:
+            self._declared.before_push(selection)
+            member.run(member.worker.finish_sync(selection))
+            self._declared.after_pull(selection)
+            handle._is_merged = True
+
+        member.run(member.worker.start_sync(selection, weight))
+        self._caller.pending = merge
+        return handle
+
+    def _merge(self) -> None:
+        with self._caller:
+            pass
+
     def _push(
         self, variable: SharedVariable, delta: ArrayLike | None, grad: ArrayLike | None
     ) -> None:
@@ -241,8 +275,7 @@ class Job:
             self._declared.after_pull(select(replica))
 
     def _mirror(self, variable: SharedVariable, *hooks: Callable[[], None]) -> None:
-        with self._caller:
-            self._declared.mirrors[self._declared.replica_of(variable)] = Mirror(*hooks)
+        self._declared.mirrors[self._declared.replica_of(variable)] = Mirror(*hooks)
 
     @property
     def _is_live(self) -> bool:
@@ -251,6 +284,7 @@ class Job:
     def _forget(self) -> Member:
         """Variables outlive the job, and must not keep its memory alive."""
         member, self._caller.member = self._caller.live_member(), None
+        self._caller.pending = None
         self._declared = Declared(self)
         return member
 

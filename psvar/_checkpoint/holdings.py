@@ -94,9 +94,9 @@ class VariableHolding(Holding):
     def _reset(self, updates: int, keeps_state: bool) -> None:
         for role in () if keeps_state else self.entry.columns().keys() - {VALUES}:
             self.part(role, self.start, self.start + self.size).fill(0)
-        for parcel in self._parcels().get(self._rank, ()) if self.entry.optimizer else ():
+        for parcel in self._parcels().get(self._rank, ()):
             for _, start, _ in parcel.spans:
-                self._bank.set_updates(start, updates)
+                self._bank.restart(start, updates)
 
 
 class TableHolding(Holding):

@@ -18,6 +18,8 @@ Push = tuple[int, int, float]
 ADD, SET, GET = 1, 2, 4
 # For tables only: keep rows until the step closes; list the keys; count them.
 STAGE, KEYS, SIZE = 8, 16, 32
+# With ADD: send what compression has held back too, and hold nothing back.
+IN_FULL = 64
 
 
 class Call(NamedTuple):
@@ -98,6 +100,7 @@ class Close(NamedTuple):
 
     groups: tuple[Group, ...]
     pushes: tuple[Push, ...]  # of the receiver's island, if its leader sends this
+    is_step: bool = True  # or else it only sends what compression has held back
 
 
 class Partial(NamedTuple):

@@ -52,6 +52,7 @@ class Spec(NamedTuple):
     root: int = 0
     optimizer: Recipe | None = None
     slots: int | None = None  # the optimizer's state arrays
+    compress: str | float | None = None  # a number is the fraction of TopK
     is_table: bool = False
     init: tuple[Any, ...] = ()  # how a table's rows start
     open: bool = False
@@ -74,6 +75,7 @@ class Spec(NamedTuple):
 
     def __str__(self) -> str:
         kind = f"a table with init={self.init}" if self.is_table else f"root={self.root}"
+        kind += "" if self.compress is None else f", compress={self.compress!r}"
         return (
             f"shape={self.declared_shape}, dtype={self.dtype}, reduce={self.reduce!r}, "
             f"optimizer={self.optimizer!r}, {kind}"
@@ -86,6 +88,7 @@ class Segment:
     dtype: str
     mean: bool
     slots: int | None  # None: no optimizer
+    compress: str | float | None
     on_tree: bool
     capacity: int  # elements
     used: int = 0
@@ -122,15 +125,17 @@ class Directory:
         self.segments: list[Segment] = []
         self.tree_mask = 0
         self.mean_mask = 0
+        self.compressed_mask = 0
         self.table_mask = 0
         self.has_open_table = False
         self.version = 0  # counts the changes, so that a server can tell that it is behind
         self.load = dict.fromkeys(layout.servers, 0)  # bytes
         self._coordinator = layout.coordinator
+        self._has_network = len(layout.hosts) > 1
         self._sizes = sizes
         self._tree_room = sizes.tree if use_tree else 0
         self._chunk = min(sizes.chunk, max(_BYTES_IN_FLIGHT // (WINDOW * layout.size), 16 << 10))
-        self._open: dict[tuple[str, bool, int | None, bool], Segment] = {}
+        self._open: dict[tuple[object, ...], Segment] = {}
         self._filling = layout.coordinator
         # A training loop names the same few sets in every step.
         self.spans = functools.lru_cache(maxsize=64)(self._spans)
@@ -156,7 +161,10 @@ class Directory:
 
     def _place_variable(self, number: int, spec: Spec) -> Placed:
         small = spec.nbytes <= self._sizes.small
-        on_tree = small and 0 < spec.nbytes <= self._tree_room
+        compress = spec.compress if self._has_network else None
+        if compress is not None:
+            self.compressed_mask |= 1 << number
+        on_tree = small and 0 < spec.nbytes <= self._tree_room and compress is None
         if on_tree:
             self._tree_room -= spec.nbytes
             self.tree_mask |= 1 << number
@@ -164,7 +172,7 @@ class Directory:
         else:
             owners = [self._server_for_small()] if small else self._servers_for_large(spec.nbytes)
 
-        segment, start, stop = span = self._reserve(spec, on_tree, aligned=not small)
+        segment, start, stop = span = self._reserve(spec, compress, on_tree, aligned=not small)
         cuts = [start + (stop - start) * part // len(owners) for part in range(len(owners) + 1)]
         shards = []
         for owner, first, end in zip(owners, cuts, cuts[1:], strict=False):
@@ -184,9 +192,11 @@ class Directory:
         count = 4 * nbytes // self._sizes.small
         return sorted(sorted(self.load, key=self.load.__getitem__)[:count])
 
-    def _reserve(self, spec: Spec, on_tree: bool, aligned: bool) -> Span:
+    def _reserve(
+        self, spec: Spec, compress: str | float | None, on_tree: bool, aligned: bool
+    ) -> Span:
         size, mean = math.prod(spec.shape), spec.reduce == "mean"
-        kind = spec.dtype, mean, spec.slots, on_tree
+        kind = spec.dtype, mean, spec.slots, compress, on_tree
         segment = self._open.get(kind)
         start = segment.used if segment else 0
         if aligned:
@@ -205,14 +215,15 @@ class Directory:
     def _runs(self, mask: int) -> list[tuple[int, int, Span]]:
         """The shards of these variables as (owner, itemsize, span), with neighbours joined.
 
-        Those with optimizers stay apart, as each span keeps its own count of updates.
+        Those with optimizers or compression stay apart, as each of their spans has its own records.
         """
         runs: list[tuple[int, int, Span]] = []
         latest: dict[int, int] = {}
         for number in numbers_in(mask):
             placed = self.variables[number]
+            may_join = placed.spec.optimizer is None and placed.spec.compress is None
             for owner, (segment, start, stop) in placed.shards:
-                if segment in latest and placed.spec.optimizer is None:
+                if may_join and segment in latest:
                     last_owner, itemsize, (_, last_start, last_stop) = runs[latest[segment]]
                     if (last_owner, last_stop) == (owner, start):
                         runs[latest[segment]] = owner, itemsize, (segment, last_start, stop)

@@ -71,11 +71,15 @@ class Context:
     def as_values(self, spans: Sequence[Span], buffers: Sequence[Buffer]) -> list[Array]:
         banks = self.store.banks
         return [
-            np.frombuffer(buffer, banks[span[0]].dtype)
-            for span, buffer in zip(spans, buffers, strict=True)
+            banks[segment].received(buffer, stop - start, banks[segment].dtype)
+            for (segment, start, stop), buffer in zip(spans, buffers, strict=True)
         ]
 
     def mirror(self, spans: Sequence[Span], buffers: Sequence[Buffer]) -> None:
         """Writes values that another island has sent into this island's copy."""
-        for ours, new in zip(self.store.values(spans), self.as_values(spans, buffers), strict=True):
-            ours[...] = new
+        for (segment, start, stop), buffer in zip(spans, buffers, strict=True):
+            bank = self.store.banks[segment]
+            if bank.feedback:
+                bank.feedback.follow(bank.values[start:stop], buffer)
+            else:
+                bank.values[start:stop] = np.frombuffer(buffer, bank.dtype)

@@ -4,6 +4,9 @@ For each parcel, each island's relay sums the island's pushes and sends them to 
 server. The server adds the islands' sums in the order of the tree, and answers with the new
 values. An answer is the credit for the next parcel. Both sides derive the list of parcels from
 the step's groups, and go through it in order, so the messages need no addresses.
+
+A compressed mean is divided before it travels, as what is held back may join a step with
+another total weight.
 """
 
 from collections import deque
@@ -15,6 +18,7 @@ from psvar._protocol.messages import Group, Partial, Push, Values
 from psvar._protocol.placement import WINDOW, Span
 from psvar._runtime.context import Context
 from psvar._store import kernels
+from psvar._store.bank import Bank
 from psvar._store.dtypes import Array
 from psvar._transport.base import Buffer
 
@@ -29,6 +33,7 @@ class Fold:
         self._banks = context.store.banks
         self._on_done = on_done
         self._active = False
+        self._in_full = False
 
         # Each island starts with another server, so that they do not all crowd the same link.
         in_turn = sorted(layout.servers, key=lambda owner: (owner - rank) % layout.size)
@@ -51,7 +56,9 @@ class Fold:
         }
         context.handle({Partial: self._on_partial, Values: self._on_values})
 
-    def begin(self, groups: Sequence[Group], pushes: Sequence[Push]) -> None:
+    def begin(self, groups: Sequence[Group], pushes: Sequence[Push], in_full: bool) -> None:
+        """`in_full` sends all that compression has held back, in both directions."""
+        self._in_full = in_full
         directory = self._context.directory
         queues = {**self._unsent, self._context.rank: self._own}
         for mask, weight in groups:
@@ -69,15 +76,29 @@ class Fold:
     def _send_next(self, owner: int) -> None:
         if not self._unsent[owner]:
             return
-        spans, pushers, _ = task = self._unsent[owner].popleft()
+        spans, pushers, weight = task = self._unsent[owner].popleft()
         self._unanswered[owner].append(task)
         sums = []
-        for segment, start, stop in spans if pushers else ():
+        # An island that has stopped pushing, as its workers have left, sends what it owes in full.
+        for segment, start, stop in spans if pushers or any(map(self._owes, spans)) else ():
             bank = self._banks[segment]
-            sums.append(
-                bank.staged_sum(pushers, start, stop, np.empty(stop - start, bank.sum_dtype))
-            )
+            total = self._island_sum(bank, pushers, start, np.empty(stop - start, bank.sum_dtype))
+            if bank.feedback:
+                change = total / weight if bank.mean else total
+                total = bank.feedback.push(start, change, self._in_full or not pushers)
+            sums.append(total)
         self._context.send(owner, Partial(), sums)
+
+    def _owes(self, span: Span) -> bool:
+        feedback = self._banks[span[0]].feedback
+        return feedback is not None and feedback.owes(span[1])
+
+    @staticmethod
+    def _island_sum(bank: Bank, pushers: list[tuple[int, float]], start: int, out: Array) -> Array:
+        if pushers:
+            return bank.staged_sum(pushers, start, start + len(out), out)
+        out.fill(0)
+        return out
 
     def _on_values(self, owner: int, _message: Values, values: Sequence[Buffer]) -> None:
         self._send_next(owner)
@@ -99,21 +120,35 @@ class Fold:
         context = self._context
         island_of = context.layout.island
         received = {island_of[relay][0]: queue.popleft() for relay, queue in self._partials.items()}
+        answer = []
         for place, (segment, start, stop) in enumerate(spans):
             bank = self._banks[segment]
             sums: dict[int, Array] = {
-                leader: np.frombuffer(buffers[place], bank.sum_dtype)
+                leader: bank.received(buffers[place], stop - start, bank.sum_dtype)
                 for leader, buffers in received.items()
                 if buffers
             }
-            if pushers:
-                scratch = bank.scratch(stop - start)
-                sums[context.island[0]] = bank.staged_sum(pushers, start, stop, scratch)
+            if pushers or self._in_full:
+                own = self._island_sum(bank, pushers, start, bank.scratch(stop - start))
+                sums[context.island[0]] = own / weight if bank.feedback and bank.mean else own
             total = self._subtree_sum(context.layout.coordinator, sums)
             assert total is not None
-            bank.apply(start, stop, total, weight)
+            answer.append(self._apply(bank, start, total, weight))
         for relay in self._partials:
-            context.send(relay, Values(), context.store.values(spans))
+            context.send(relay, Values(), answer)
+
+    def _apply(self, bank: Bank, start: int, total: Array, weight: float) -> Array:
+        """Returns what to send to the other islands."""
+        stop = start + len(total)
+        values = bank.values[start:stop]
+        if not bank.feedback:
+            bank.apply(start, stop, total, weight)
+            return values
+        published = bank.feedback.reveal(start, values)
+        bank.apply(start, stop, total, 1)
+        may_lag = bank.is_published[start] and self._partials and not self._in_full
+        bank.is_published[start] = True
+        return bank.feedback.publish(start, values, published) if may_lag else values
 
     def _subtree_sum(self, rank: int, sums: dict[int, Array]) -> Array | None:
         terms = [sums.pop(rank)] if rank in sums else []

@@ -1,5 +1,7 @@
 """A worker in stale or async mode: pushes go to the shards at once, and pulls read them."""
 
+import functools
+
 from psvar._protocol.messages import ADD, GET, Call
 from psvar._protocol.steps import PARKED
 from psvar._runtime.context import Block, Operation
@@ -15,6 +17,7 @@ class LooseWorker(Worker):
         super().__init__(node)
         self._clocks = node.clocks
         self._staleness = node.context.options.staleness or 0
+        self._has_read = False  # whether a sync that does not wait could read as it pushed
 
     def push(self, replica: Replica, delta: Array) -> Operation[None]:
         bit = 1 << replica.number
@@ -46,15 +49,7 @@ class LooseWorker(Worker):
     def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]:
         if not self.has_seen_change:
             self._look_for_change(selection)
-        if self._shards.busy & selection.mask:
-            yield from self._flush()
-        if self._pauses.current:
-            yield from self.sit_out_pause()
-        self._pushed |= selection.mask
-        kernels.write_changes(
-            [(each.outgoing, each.value, each.last) for each in selection.replicas]
-        )
-        self.bytes_pushed += selection.nbytes
+        yield from self._stage_changes(selection)
         if barrier:
             yield from self._shards.transfer(ADD, selection.mask)
             self._count_step()
@@ -65,6 +60,32 @@ class LooseWorker(Worker):
         if not self.has_seen_change:
             self._look_for_change(selection)
         self._hand_over(selection)
+
+    def _stage_changes(self, selection: Selection) -> Operation[None]:
+        if self._shards.busy & selection.mask:
+            yield from self._flush()
+        if self._pauses.current:
+            yield from self.sit_out_pause()
+        self._pushed |= selection.mask
+        kernels.write_changes(
+            [(each.outgoing, each.value, each.last) for each in selection.replicas]
+        )
+        self.bytes_pushed += selection.nbytes
+
+    def _start_exchange(self, selection: Selection, weight: float) -> Operation[None]:
+        yield from self._flush()  # a clock vouches for all pushes before it
+        yield from self._stage_changes(selection)
+        clock = self.clock + 1
+        self._has_read = self._clocks.floor >= clock - self._staleness
+        announce = functools.partial(self._clocks.advance, clock)
+        yield from self._shards.transfer(ADD | GET * self._has_read, selection.mask, announce)
+        self._count_step()
+
+    def _finish_exchange(self, selection: Selection) -> Operation[None]:
+        yield from self._flush()
+        if not self._has_read:
+            yield self._wait_for_floor(self.clock - self._staleness)
+            yield from self._get(selection)
 
     def refetch(self, call: Call) -> Operation[None]:
         yield from self.pull(select(*self.replicas.values()))

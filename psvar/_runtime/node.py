@@ -22,6 +22,7 @@ class Node:
     def __init__(self, context: Context, transport: Transport, surroundings: Surroundings) -> None:
         self.context = context
         self.transport = transport
+        self.has_exchange = False  # whether a sync goes on while the worker computes
         self.row_server = RowServer(context, self._floor)
         self.rows = RowClient(context, self.row_server)
         self.pauses = Pauses(context, self._floor, surroundings.now, self._on_resume)

@@ -11,7 +11,7 @@ from psvar._store.dtypes import Array
 class Replica:
     """The user's array, beside this variable's part of each of its bank's arrays."""
 
-    __slots__ = ("last", "number", "outgoing", "pulled", "shared", "spec", "value")
+    __slots__ = ("last", "number", "outgoing", "pulled", "sent", "shared", "spec", "value")
 
     def __init__(self, placed: Placed, bank: Bank, value: Array) -> None:
         _, start, stop = placed.span
@@ -22,6 +22,7 @@ class Replica:
         self.pulled = bank.pulled[start:stop].reshape(value.shape)
         self.shared = bank.values[start:stop].reshape(value.shape)
         self.last = self.pulled  # what the last pull gave: local changes count from here
+        self.sent: Array | None = None  # the value when a sync that does not wait began
 
 
 class Selection(NamedTuple):

@@ -29,6 +29,8 @@ class Rounds(Clocks):
         self._leader, *self._members = context.island
         self._leads = self._leader == context.rank
         self._other_islands = [child for child in context.children if child not in context.island]
+        self._held_back = 0  # the variables of which compression may have held something back
+        self._extra_rounds = 0  # those that sent it, and were no steps
         self._unfolded = 0  # on the leader: ranks of the island that are still folding
         context.handle(
             {
@@ -41,7 +43,12 @@ class Rounds(Clocks):
 
     @property
     def announced(self) -> int:
-        return self._round.begun
+        return self._round.begun - self._extra_rounds
+
+    @property
+    def folds(self) -> int:
+        """How often the island's copy may have changed."""
+        return self._round.closed
 
     @property
     def settled(self) -> bool:
@@ -71,9 +78,11 @@ class Rounds(Clocks):
         if context.parent is not None:
             context.send(context.parent, report, sums)
         elif report.ended:
-            self._pauses.before_close(self._round.begun + 1)
+            self._pauses.before_close(self.announced + 1)
             self._tree.apply(report.groups)
             self._close(report.groups, self._round.pushes())
+        elif self._held_back:
+            self._close(((self._held_back, 1.0),), (), is_step=False)
         else:
             self._on_settled()
 
@@ -86,26 +95,35 @@ class Rounds(Clocks):
     def _on_close(self, _parent: int, close: Close, values: Sequence[Buffer]) -> None:
         if values:
             self._context.mirror(self._tree.spans(close.groups), values)
-        self._close(close.groups, self._round.pushes() if self._leads else close.pushes)
+        self._close(
+            close.groups, self._round.pushes() if self._leads else close.pushes, close.is_step
+        )
 
-    def _close(self, groups: tuple[Group, ...], pushes: tuple[Push, ...]) -> None:
+    def _close(
+        self, groups: tuple[Group, ...], pushes: tuple[Push, ...], is_step: bool = True
+    ) -> None:
         context = self._context
         self._round.begin()
         pushed = union(groups)
         self.mirrored |= pushed
+        if is_step:
+            self._held_back |= pushed & context.directory.compressed_mask
+        else:
+            self._held_back = 0
+            self._extra_rounds += 1
         needs_fold = pushed & ~context.directory.tree_mask
         if self._leads:
             for member in self._members:
-                context.send(member, Close(groups, pushes if needs_fold else ()))
+                context.send(member, Close(groups, pushes if needs_fold else (), is_step))
             if self._other_islands:
                 values = context.store.values(self._tree.spans(groups))
                 for child in self._other_islands:
-                    context.send(child, Close(groups, ()), values)
+                    context.send(child, Close(groups, (), is_step), values)
         if needs_fold:
             self._unfolded = len(context.island)
             if pushed & context.directory.table_mask:
                 self._rows.fold(groups)
-            self._fold.begin(groups, pushes)
+            self._fold.begin(groups, pushes, in_full=not is_step)
         else:
             self._finish()
 
@@ -124,5 +142,5 @@ class Rounds(Clocks):
 
     def _finish(self) -> None:
         self._round.finish()
-        self.floor = self._round.closed
+        self.floor = self._round.closed - self._extra_rounds
         self.try_report()

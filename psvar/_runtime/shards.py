@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from psvar._protocol.messages import ADD, GET, SET, Reply, Request, RowRequest
+from psvar._protocol.messages import ADD, GET, IN_FULL, SET, Reply, Request, RowRequest
 from psvar._protocol.placement import WINDOW, Parcel, Span
 from psvar._runtime.context import POLL, Block, Context, Operation
 from psvar._runtime.row_server import RowServer
@@ -88,6 +88,7 @@ class ShardClient:
 
     def __init__(self, context: Context) -> None:
         self.busy = 0  # the variables whose outgoing arrays are still needed
+        self.held_back = 0  # the variables of which compression may have held something back
         self._transfers = 0
         self._context = context
         self._banks = context.store.banks
@@ -106,6 +107,10 @@ class ShardClient:
         self._transfers += 1
         if action != GET:
             self.busy |= mask
+        if action & IN_FULL:
+            self.held_back &= ~mask
+        elif action & ADD:
+            self.held_back |= mask & context.directory.compressed_mask
         local: deque[Parcel] = deque()
         for owner, parcels in context.directory.parcels(mask).items():
             if owner in context.island:
@@ -153,8 +158,12 @@ class ShardClient:
             self._banks[segment].pulled[start:stop] = array
 
     def _send(self, transfer: _Transfer, parcel: Parcel) -> None:
-        request = Request(transfer.action, parcel.spans, self._context.directory.version)
-        arrays = self._outgoing(transfer.action, parcel.spans) if transfer.action != GET else []
+        action = transfer.action
+        request = Request(action, parcel.spans, self._context.directory.version)
+        arrays = self._outgoing(action, parcel.spans) if action != GET else []
+        for place, (segment, start, _) in enumerate(parcel.spans) if action & ADD else ():
+            if feedback := self._banks[segment].feedback:
+                arrays[place] = feedback.push(start, arrays[place], bool(action & IN_FULL))
         self._context.send(parcel.owner, request, arrays)
 
     def _on_reply(self, owner: int, _reply: Reply, buffers: Sequence[Buffer]) -> None:

@@ -44,17 +44,29 @@ class SyncWorker(Worker):
     def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]:
         if not self.has_seen_change:
             self._look_for_change(selection)
-        yield from self._settle(weight)
-        self._stage_changes(selection)
-        yield None
-        self._end_step(weight, selection, park=barrier)
+        yield from self._start_exchange(selection, weight, park=barrier)
         if barrier:
             yield from self._arrive(BARRIER)
         else:
             yield self._wait_for_floor(self.clock)
-        self._read(selection, after_sync=True)
+        self._borrow(selection)
+        if not self.has_seen_change:
+            self._look_for_change(selection)
+        self._hand_over(selection)
         if self._pauses.current:
             yield from self.sit_out_pause()
+
+    def _start_exchange(
+        self, selection: Selection, weight: float, park: bool = False
+    ) -> Operation[None]:
+        yield from self._settle(weight)
+        self._stage_changes(selection)
+        yield None
+        self._end_step(weight, selection, park)
+
+    def _finish_exchange(self, selection: Selection) -> Operation[None]:
+        yield self._wait_for_floor(self.clock)
+        self._borrow(selection)
 
     def refetch(self, call: Call) -> Operation[None]:
         self._rounds.mirrored = 0
@@ -69,10 +81,10 @@ class SyncWorker(Worker):
 
     def _meet_sparingly(self, call: Call, unchanged: int) -> Operation[None]:
         """An unchanged array is its own record of the last pull, so it is copied only if needed."""
-        spared, floor = self._borrowed & unchanged, self._rounds.floor
+        spared, folds = self._borrowed & unchanged, self._rounds.folds
         self._borrowed &= ~spared
         yield from self.meet(call)
-        if self._rounds.floor == floor:
+        if self._rounds.folds == folds:
             self._borrowed |= spared
             return
         for replica in self._among(spared):
@@ -125,16 +137,17 @@ class SyncWorker(Worker):
                 replica.last = replica.pulled
             self._borrowed &= ~mask
 
-    def _read(self, selection: Selection, after_sync: bool = False) -> None:
+    def _read(self, selection: Selection) -> None:
+        self._borrow(selection)
+        self._hand_over(selection)
+
+    def _borrow(self, selection: Selection) -> None:
         """A variable that the island lacks has not moved since it was fetched."""
         in_island = self._rounds.mirrored | self._held_here
         if to_borrow := selection.mask & in_island & ~self._borrowed:
             for replica in self._among(to_borrow):
                 replica.last = replica.shared
             self._borrowed |= to_borrow
-        if after_sync and not self.has_seen_change:
-            self._look_for_change(selection)
-        self._hand_over(selection)
 
     def _is_in_island(self, replica: Replica) -> bool:
         context, bit = self._node.context, 1 << replica.number

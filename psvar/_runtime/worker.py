@@ -3,10 +3,12 @@
 import abc
 import functools
 
+import numpy as np
+
 from psvar._errors import MismatchError
-from psvar._protocol.messages import SET, Call, Standing
-from psvar._protocol.placement import Placed, Spec
-from psvar._runtime.context import Block, Operation
+from psvar._protocol.messages import ADD, IN_FULL, SET, Call, Standing
+from psvar._protocol.placement import Placed, Spec, numbers_in
+from psvar._runtime.context import POLL, Block, Operation
 from psvar._runtime.node import Node
 from psvar._runtime.payloads import NOTHING, Payload
 from psvar._runtime.replica import Replica, Selection, select
@@ -44,6 +46,14 @@ class Worker(abc.ABC):
 
     @abc.abstractmethod
     def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]: ...
+
+    @abc.abstractmethod
+    def _start_exchange(self, selection: Selection, weight: float) -> Operation[None]:
+        """The part of a sync that reads the user's arrays and ends the step."""
+
+    @abc.abstractmethod
+    def _finish_exchange(self, selection: Selection) -> Operation[None]:
+        """The rest, up to where the result is each replica's last pull."""
 
     @abc.abstractmethod
     def end_step_if_pushed(self, number: int) -> Operation[None]:
@@ -90,8 +100,30 @@ class Worker(abc.ABC):
         self.note_declared(placed.number)
         return replica
 
+    def start_sync(self, selection: Selection, weight: float) -> Operation[None]:
+        """The worker's next call must be `finish_sync` or `depart`."""
+        self.has_seen_change = self._node.has_exchange = True
+        yield from self._start_exchange(selection, weight)
+        for replica in selection.replicas:
+            if replica.sent is None:
+                replica.sent = np.empty_like(replica.value)
+            replica.sent[...] = replica.value
+            yield POLL
+
+    def finish_sync(self, selection: Selection) -> Operation[None]:
+        yield from self._finish_exchange(selection)
+        self._node.has_exchange = False
+        for replica in selection.replicas:
+            assert replica.sent is not None
+            kernels.rebase(replica.value, replica.sent, replica.last)
+        self.bytes_pulled += selection.nbytes
+        yield from self.sit_out_pause()
+
     def meet(self, call: Call, payload: Payload = NOTHING) -> Operation[Payload]:
         yield from self._settle()
+        if self._shards.held_back:
+            yield from self._send_held_back()
+            yield from self._flush()
         self._before_waiting()
         self._park()
         return (yield from self._arrive(call, payload))
@@ -154,11 +186,24 @@ class Worker(abc.ABC):
         monitor, meetings = self._node.monitor, self._node.meetings
         if monitor.failure is None:
             yield from self._rows.send_held(1.0, self.clock)
-        yield Block(lambda: self._is_idle() or monitor.failure is not None)
+        is_ready = Block(lambda: self._is_idle() or monitor.failure is not None)
+        yield is_ready
+        if monitor.failure is None and self._shards.held_back:
+            yield from self._send_held_back()
+            yield is_ready
         if monitor.failure is None:
             self._park()
         self._is_parked = True
         meetings.depart()
+
+    def _send_held_back(self) -> Operation[None]:
+        """Outside sync mode, where each worker compresses its own pushes."""
+        pauses, monitor, mask = self._pauses, self._node.monitor, self._shards.held_back
+        while pauses.is_still and not monitor.failure:
+            yield Block(lambda: not pauses.is_still or monitor.failure is not None, "checkpoint")
+        for number in numbers_in(mask):
+            self.replicas[number].outgoing.fill(0)
+        yield from self._shards.transfer(ADD | IN_FULL, mask)
 
     def _meet_sparingly(self, call: Call, unchanged: int) -> Operation[None]:
         yield from self.meet(call)

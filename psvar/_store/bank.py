@@ -2,12 +2,15 @@
 
 import bisect
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from psvar._protocol.placement import Segment, Span
 from psvar._store import kernels
-from psvar._store.dtypes import Array, dtype_named, sum_dtype
+from psvar._store.codecs import codec_for
+from psvar._store.dtypes import Array, DType, dtype_named, sum_dtype
+from psvar._store.feedback import Feedback
 from psvar._store.region import Allocator, Memory, private
 from psvar._store.updates import Update, state_dtypes
 
@@ -29,11 +32,15 @@ class Bank:
         self.sum_dtype = sum_dtype(dtype, self.mean)
         size = segment.capacity
         self._optimized = segment.slots is not None
+        codec = codec_for(segment.compress)
+        self.feedback = codec and Feedback(codec)
         # A span's count of updates stands at its first element, so most pages stay untouched.
-        self.offset, (self.values, self._counts, *arrays) = allocator.allocate(
+        # So does the mark that all islands have its values, which lets a change stand for them.
+        self.offset, (self.values, self._counts, self.is_published, *arrays) = allocator.allocate(
             [
                 (size, dtype, 1024),
                 (size if self._optimized else 0, np.dtype(np.int64), 0),
+                (size if codec else 0, np.dtype(np.bool_), 0),
                 *((size, dtype, 2048 + 64 * (place % 8)) for place in range(len(stagers))),
                 *((size, kind, 1536) for kind in state_dtypes(dtype, self.mean, segment.slots)),
             ]
@@ -65,8 +72,16 @@ class Bank:
     def updates_at(self, start: int) -> int:
         return int(self._counts[start]) if self._optimized else 0
 
-    def set_updates(self, start: int, count: int) -> None:
-        self._counts[start] = count
+    def restart(self, start: int, updates: int) -> None:
+        """Sets a span's records, as its values are about to be loaded."""
+        self._counts[start : start + 1] = updates
+        self.is_published[start : start + 1] = False
+
+    def received(self, buffer: Any, size: int, dtype: DType) -> Array:
+        """A change that another rank has sent."""
+        if self.feedback:
+            return self.feedback.codec.decode(buffer, size, dtype)
+        return np.frombuffer(buffer, dtype)
 
     def scratch(self, size: int) -> Array:
         """Room for a sum, until the next call."""
@@ -98,6 +113,7 @@ class Bank:
 
     def overwrite(self, start: int, stop: int, values: Array) -> None:
         self.values[start:stop] = values
+        self.is_published[start : start + 1] = False
         self.update_at(start).reset(self._state, slice(start, stop))
 
 

@@ -54,6 +54,12 @@ def changes(value: Array, last: Array, *beside: Array) -> Iterator[tuple[Array, 
         yield change, *others
 
 
+def rebase(value: Array, old: Array, new: Array) -> None:
+    """value = new + (value - old)"""
+    for change, target, base in changes(value, old, value, new):
+        np.add(base, change, target)
+
+
 def add_delta(out: Array, delta: Array) -> None:
     """Rounds the delta to the variable's type first, as a push that stands alone does."""
     for total, part in blocks(out, delta):

@@ -17,6 +17,8 @@ _LONGEST_SUBJECT = 120
 # By function: what its work counts as at first, and once it has read. Any other is a "call".
 _WORK = {
     "sync": ("push", "pull"),
+    "start_sync": ("push", "push"),
+    "finish_sync": ("pull", "pull"),
     "push": ("push", "push"),
     **dict.fromkeys(("pull", "start_pull", "finish_pull", "survey"), ("pull", "pull")),
 }

@@ -94,7 +94,8 @@ def psvar_run(*words):
 
 
 def test_hosts_that_share_no_folder_and_a_disk_that_is_full_or_read_only(tmp_path):
-    outcome = run_in_cluster(psvar_run("--npernode", 2, write_script(tmp_path, OWN_DISKS))).check()
+    command = psvar_run("--npernode", 2, write_script(tmp_path, OWN_DISKS))
+    outcome = run_in_cluster(command, env={"PSVAR_FAST": 0}).check()
     assert outcome.stdout.count("whole") == 6
 
 
@@ -125,6 +126,8 @@ def test_digits_loses_a_host_in_training_and_finishes_on_the_other_two(tmp_path)
 def test_a_save_that_hangs_on_its_disk_is_reported_and_ends_the_job(tmp_path):
     script = """
         import os, sys, time, numpy as np, psvar
+        from mpi4py import MPI
+        MPI.COMM_WORLD.Barrier()  # so that the short limit does not fall on a late start
         psvar.init(warn_after=0.5, timeout=2)
         psvar.shared(np.zeros(10**5), "W")
         if psvar.worker_id() == 1:

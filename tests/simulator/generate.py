@@ -37,6 +37,8 @@ def generate(rng):
         tuple((*program, Op("leave")) for program in programs),
         catches_errors=rng.random() < 0.5,
         save_every=rng.choice([None, None, 1, 2]),
+        overlaps=rng.random() < 0.25,
+        compresses=rng.random() < 0.25,
     )
 
 

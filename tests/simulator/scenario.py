@@ -71,6 +71,8 @@ class Scenario:
     programs: tuple[tuple[Op, ...], ...]  # each ends with leave
     catches_errors: bool = False  # whether workers answer a failed job with a plain shutdown
     save_every: int | None = None  # steps between periodic pauses
+    overlaps: bool = False  # whether a sync starts in one call and ends in the next
+    compresses: bool = False  # plain float sums do, with a fraction that leaves nothing out
 
     def layout(self):
         return make_layout(self.hosts, self.sharing, self.servers)
@@ -91,7 +93,7 @@ class Scenario:
         layout = self.layout()
         lines = [
             f"mode={self.mode} staleness={self.staleness} {self.sizes}",
-            f"save_every={self.save_every}",
+            f"save_every={self.save_every} overlaps={self.overlaps} compresses={self.compresses}",
             f"hosts={self.hosts} sharing={self.sharing} dedicated={sorted(layout.dedicated)}",
             *(f"{name}: {variable}" for name, variable in self.variables.items()),
         ]

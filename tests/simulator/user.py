@@ -5,7 +5,7 @@ import numpy as np
 from psvar._protocol.messages import Call, Failure
 from psvar._protocol.placement import Spec
 from psvar._runtime import payloads
-from psvar._runtime.context import Block
+from psvar._runtime.context import POLL, Block
 from psvar._runtime.member import make_worker
 from psvar._runtime.replica import select
 from psvar._runtime.worker import BARRIER
@@ -75,6 +75,9 @@ class User:
         if variable.table:
             yield from self._tables.declare(spec)
         else:
+            is_plain = variable.dtype == "float32" and variable.reduce == "sum" and not variable.rule
+            if is_plain and self._oracle.scenario.compresses:
+                spec = spec._replace(compress=1.0)
             value = ledger.array(ledger.set_level(None) if op.root == self._id else -1, size)
             self._replicas[name] = yield from self._worker.declare(spec, value)
 
@@ -87,7 +90,12 @@ class User:
         return self._worker.pull(self._selection(op))
 
     def _sync(self, op):
-        return self._worker.sync(self._selection(op), op.weight, op.barrier)
+        if op.barrier or not self._oracle.scenario.overlaps:
+            yield from self._worker.sync(self._selection(op), op.weight, op.barrier)
+        else:
+            yield from self._worker.start_sync(self._selection(op), op.weight)
+            yield POLL
+            yield from self._worker.finish_sync(self._selection(op))
 
     def _barrier(self, _):
         return self._worker.meet(BARRIER)
