@@ -14,6 +14,8 @@ from launching import ROOT, run, run_in_cluster, run_job
 # Slow imports are inside the tests, as every process of a parallel run imports this file.
 pytestmark = pytest.mark.long
 
+import psvar
+
 EXAMPLES = ROOT / "examples"
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(EXAMPLES)
@@ -49,7 +51,8 @@ def test_matrix_factorization_on_movielens(tmp_path):
     ratings.to_csv(tmp_path / "ratings.csv", index=False)
     job = "matrix_factorization.py", tmp_path / "ratings.csv", "--epochs", "4", "--save"
 
-    rmse = alone(*job, tmp_path / "one.npz")
+    checkpoints = "--checkpoints", tmp_path / "run", "--every", 25  # of 80 steps
+    rmse = alone(*job, tmp_path / "one.npz", *checkpoints)
     assert rmse <= 0.92
     with np.load(tmp_path / "one.npz") as file:
         saved = dict(file)
@@ -64,6 +67,11 @@ def test_matrix_factorization_on_movielens(tmp_path):
     with np.load(tmp_path / "four.npz") as file:
         for name in ("user_biases", "user_factors", "item_biases", "item_factors"):
             np.testing.assert_allclose(file[name], saved[name], atol=1e-3, err_msg=name)
+
+    assert psvar.read_checkpoint(tmp_path / "run").step == 75
+    alone(*job, tmp_path / "resumed.npz", *checkpoints)
+    with np.load(tmp_path / "resumed.npz") as file:
+        np.testing.assert_equal(dict(file), saved)
 
 
 def write_january_flights(training, test):
