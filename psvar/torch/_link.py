@@ -29,7 +29,8 @@ class Link:
             self.array = _memory.as_array(tensor)
             # The same memory in a storage of its own, which share_memory_() may swap out
             # without freeing what psvar writes to.
-            tensor.data = _memory.as_tensor(self.array)
+            for tied in map(self._find, self.names):
+                tied.data = _memory.as_tensor(_memory.as_array(tied))
         else:
             buffer = _memory.host_buffer(tensor, _memory.SHARED_AS[tensor.dtype])
             self.array = _memory.as_array(buffer.copy_(tensor.detach()))

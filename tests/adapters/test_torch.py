@@ -203,10 +203,14 @@ class TestLaterChanges:
         assert model.weight.data_ptr() != variable.value.ctypes.data
         assert_changes_go_both_ways(variable, lambda: model.weight)
 
-    def test_the_old_memory_outlives_share_memory(self):
-        variable = share(model := nn.Linear(2, 2)).variables["weight"]
+    def test_the_old_memory_outlives_share_memory(self, job):
+        model = nn.Linear(2, 2)
+        model.transposed = nn.Parameter(model.weight.T)
+        variable = share(model).variables["weight"]
         model.share_memory()
         assert variable.value.base.data_ptr() == variable.value.ctypes.data
+        with refused("no longer tied"), job:
+            psvar.sync()
 
     def test_a_replaced_layer_is_followed_and_the_old_one_left_alone(self):
         variable = share(model := network()).variables["2.weight"]
