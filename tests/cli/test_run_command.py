@@ -21,6 +21,7 @@ AWKWARD_ARGUMENTS = [
 LAUNCHER_SYNTAX = [":", "--mca", "pml", "none"]
 
 
+@pytest.mark.one_mpi
 def test_the_installed_command_gives_its_version():
     assert run(["psvar", "--version"]).check().stdout == f"psvar {__version__}\n"
 
@@ -71,7 +72,9 @@ def test_a_signal_to_the_command_ends_the_job(tmp_path):
     assert outcome.survivors == []
 
 
-def test_uneven_hosts_over_an_ssh_that_passes_no_environment(tmp_path):
+def test_a_hostfile_from_windows_over_an_ssh_that_passes_no_environment(tmp_path):
+    hostfile = tmp_path / "hosts.txt"
+    hostfile.write_text("localhost:1\r\nroot@NODE2\tslots=2\r\n10.77.0.3 # spare\r\n", "utf-16")
     ssh = tmp_path / "ssh"
     ssh.write_text(
         '#!/bin/sh\nexec env -i HOME="$HOME" PATH=/usr/bin:/bin CLUSTER_DIR="$CLUSTER_DIR" '
@@ -80,34 +83,26 @@ def test_uneven_hosts_over_an_ssh_that_passes_no_environment(tmp_path):
     ssh.chmod(0o755)
     arguments = AWKWARD_ARGUMENTS + LAUNCHER_SYNTAX
     run_in_cluster(
-        f"PATH={tmp_path}:$PATH {PSVAR} run --hostfile hostfiles/uneven-hosts --mode async "
-        f"{write_reporter(tmp_path)} {shlex.join(arguments)}",
-        hosts=2,
+        f"PATH={tmp_path}:$PATH {PSVAR} run --hostfile {hostfile} --mode async "
+        f"{write_reporter(tmp_path)} {shlex.join(arguments)}"
     ).check()
     reports = read_reports(tmp_path)
-    assert [report["host"] for report in reports] == ["node1", "node1", "node1", "node2"]
+    assert [report["host"] for report in reports] == ["node1", "node2", "node2", "node3"]
     assert all(report["arguments"] == arguments for report in reports)
     assert reports[-1]["environment"]["PSVAR_MODE"] == "async"
 
 
-def test_a_hostfile_from_windows_in_both_dialects(tmp_path):
-    hostfile = tmp_path / "hosts.txt"
-    hostfile.write_text("localhost:1\r\nroot@NODE2\tslots=2\r\n10.77.0.3 # spare\r\n", "utf-16")
-    run_in_cluster(f"{PSVAR} run --hostfile {hostfile} {write_reporter(tmp_path)}").check()
-    hosts = [report["host"] for report in read_reports(tmp_path)]
-    assert hosts == ["node1", "node2", "node2", "node3"]
-
-
 def test_the_text_of_a_dry_run_starts_the_job(tmp_path):
-    hostfile = HOSTFILES / "three-hosts"
+    hostfile = HOSTFILES / "uneven-hosts"
     text = (
         psvar("run", "--dry-run", "--hostfile", hostfile, "--npernode", 2, COUNTER).check().stdout
     )
-    assert ("node3 slots=2\n" if is_open_mpi() else "node3:2\n") in text
-    assert f"-n 6 {sys.executable} -m psvar._runtime.script {COUNTER}\n" in text
-    assert "exact on 6 workers" in run_in_cluster(text, cwd=tmp_path).check().stdout
+    assert ("node2 slots=2\n" if is_open_mpi() else "node2:2\n") in text
+    assert f"-n 4 {sys.executable} -m psvar._runtime.script {COUNTER}\n" in text
+    assert "exact on 4 workers" in run_in_cluster(text, hosts=2, cwd=tmp_path).check().stdout
 
 
+@pytest.mark.one_mpi
 def test_a_host_that_cannot_be_reached_stops_the_launch():
     outcome = run_in_cluster(f"{PSVAR} run --hostfile hostfiles/three-hosts {COUNTER}", hosts=2)
     assert outcome.status == 2
@@ -203,6 +198,8 @@ def test_no_launcher_fits(machine_with, library, cause):
         ("run --min-hosts 1 .", "--min-hosts needs --hostfile"),
         ("run --hostfile hosts --min-hosts 3 .", "--min-hosts is 3, but hosts lists 2"),
         ("run --hostfile hosts --min-hosts 2 .", "with PBS_JOBID set"),
+        ("run --trace train.py .", "--trace train.py: the name must end in .json"),
+        ("run --trace absent/out.json .", "there is no folder"),
         ("scale --npernode 1,,2", "--npernode: ''"),
         ("scale --npernode 1 --time-limit nan", "--time-limit: 'nan'"),
         ("scale --npernode 1 --json absent/out.json", "cannot write absent/out.json"),
