@@ -11,7 +11,8 @@ from psvar._cli.display import name_some, say
 from psvar._cli.errors import CommandError
 from psvar._cli.hosts import Layout
 from psvar._cli.launch import Launch
-from psvar._cli.signals import PAUSED_STATUS, Relay
+from psvar._cli.signals import Relay
+from psvar._errors import PREEMPTED_STATUS
 
 
 def run_with_restarts(launch: Launch, most: int, next_layout: Callable[[], Layout]) -> int:
@@ -21,7 +22,7 @@ def run_with_restarts(launch: Launch, most: int, next_layout: Callable[[], Layou
             settings = {**launch.settings, "PSVAR_RESTART_COUNT": str(restarts)}
             began = time.monotonic()
             code = replace(launch, settings=settings).supervise(relay)
-            if code in (0, PAUSED_STATUS):
+            if code in (0, PREEMPTED_STATUS):
                 break
             say(f"psvar run: after {time.monotonic() - began:.0f} s {_what_happened(code)}.")
             if relay.stopped_by:

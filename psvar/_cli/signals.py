@@ -1,23 +1,20 @@
 """What `psvar run` does with signals for as long as it is not the launcher itself."""
 
 import contextlib
-import os
 import signal
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 
 from psvar._cli.display import say
-
-# A job that has saved after SIGUSR1 ends with this: start it again later, but not here.
-PAUSED_STATUS = os.EX_TEMPFAIL
+from psvar._errors import PREEMPTED_STATUS
 
 _STOPPING = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 def stop_without_a_job(number: int, _frame: object = None) -> None:
     say(f"psvar run: {signal.Signals(number).name} came while no job was running. Stopping.")
-    sys.exit(PAUSED_STATUS if number == signal.SIGUSR1 else 128 + number)
+    sys.exit(PREEMPTED_STATUS if number == signal.SIGUSR1 else 128 + number)
 
 
 class Relay:

@@ -19,8 +19,10 @@ _WORK = {
     "sync": ("push", "pull"),
     "start_sync": ("push", "push"),
     "finish_sync": ("pull", "pull"),
-    "push": ("push", "push"),
-    **dict.fromkeys(("pull", "start_pull", "finish_pull", "survey"), ("pull", "pull")),
+    **dict.fromkeys(("push", "start_sync"), ("push", "push")),
+    **dict.fromkeys(
+        ("pull", "start_pull", "finish_pull", "finish_sync", "survey"), ("pull", "pull")
+    ),
 }
 _PUBLIC_NAMES = {"leave": "shutdown", "depart": "shutdown"}
 

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from typing import NamedTuple
 
-# Perfetto still opens a file of this many, and a rank holds its share in at most 25 MB.
+# A slice takes about 100 bytes, in the file and in its rank's memory.
 _SLICES_IN_A_JOB = 1_000_000
 _MOST_SLICES, _FEWEST_SLICES = 100_000, 2_000
 

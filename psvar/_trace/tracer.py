@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from psvar._errors import Preempted
 from psvar._runtime.context import Operation, Result
 from psvar._runtime.driver import pause
 from psvar._trace.gathering import Gathering
@@ -55,4 +56,6 @@ class Tracer:
         if not member.is_worker:
             timeline.add(time.monotonic_ns(), Activity("serve"), 0)
         totals = Totals.of(timeline.spent, member.stats()) if member.is_worker else None
-        self._gathering.finish(totals, timeline.take_slices(), not member.is_healthy)
+        failure = member._node.monitor.failure
+        has_failed = failure is not None and failure.error != Preempted.__name__  # ends in order
+        self._gathering.finish(totals, timeline.take_slices(), has_failed)

@@ -2,7 +2,9 @@ import itertools
 import json
 import os
 import re
+import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -126,6 +128,7 @@ def test_slices_are_named_after_calls_and_variables(trace, mode):
         odd.push(np.ones(2))
         odd.pull()
         table.prefetch([1]).result()
+        psvar.sync(odd, wait=False).wait()
         odd.assign(np.ones(2))
         psvar.barrier()
         psvar.broadcast(1, name="seed")
@@ -133,7 +136,8 @@ def test_slices_are_named_after_calls_and_variables(trace, mode):
     work = names_in(each for each in slices if each["cat"] not in ("compute", "wait"))
     assert work[work.index("declare E") + 1 :] == [
         *('push "ä", b, c, d and 2 more', 'pull "ä", b, c, d and 2 more'),
-        *('push "ä"', 'pull "ä"', "pull E", 'assign "ä"', "barrier", "broadcast seed", "shutdown"),
+        *('push "ä"', 'pull "ä"', "pull E", 'push "ä"', 'pull "ä"'),
+        *('assign "ä"', "barrier", "broadcast seed", "shutdown"),
     ]
 
 
@@ -187,6 +191,18 @@ def test_a_failed_job_leaves_the_last_trace_alone(trace):
         patch.delenv("PSVAR_TRACE")
         psvar.run(lambda: None)  # which first lets the failed job end
     assert trace.read_text() == "earlier"
+
+
+def test_a_job_that_saves_and_stops_on_sigusr1_is_traced(trace, tmp_path):
+    with pytest.raises(SystemExit, match="75"), psvar.init():
+        psvar.shared(np.zeros(2), name="W")
+        psvar.resume(tmp_path / "checkpoints")
+        signal.raise_signal(signal.SIGUSR1)
+        for _ in range(10_000):
+            psvar.sync()
+            time.sleep(0.005)
+    (slices,) = tracks_of(trace.read_text()).values()
+    assert "resume" in names_in(slices)
 
 
 def test_a_clock_that_drifts_is_followed():
