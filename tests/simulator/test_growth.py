@@ -1,0 +1,34 @@
+import pytest
+
+from psvar._protocol import layout
+from simulator.traffic import (
+    Traffic,
+    bytes_against_level,
+    count_traffic,
+    messages_against_logarithm,
+)
+
+ByHosts = dict[int, dict[str, Traffic]]
+ROOM_FOR_HEADERS = 1.05
+
+
+@pytest.fixture(scope="module")
+def by_hosts() -> ByHosts:
+    return {hosts: count_traffic(hosts, per_host=2) for hosts in (4, 16, 32)}
+
+
+def test_the_bytes_of_a_host_stay_level(by_hosts: ByHosts) -> None:
+    assert 1 <= bytes_against_level(by_hosts) <= ROOM_FOR_HEADERS
+
+
+def test_the_busiest_ranks_messages_grow_at_most_as_the_logarithm(by_hosts: ByHosts) -> None:
+    assert messages_against_logarithm(by_hosts) <= 1
+
+
+def test_a_copy_for_each_worker_would_show() -> None:
+    assert bytes_against_level({4: count_traffic(4, per_host=2, sharing=False)}) > ROOM_FOR_HEADERS
+
+
+def test_one_coordinator_for_all_hosts_would_show(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(layout, "HOST_FANOUT", 16)
+    assert messages_against_logarithm({n: count_traffic(n, per_host=2) for n in (4, 16)}) > 1
