@@ -7,20 +7,16 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from cases import Case, MiB
-from memory_use import proc_bytes
-from mpi4py import MPI
+from memory_use import forget_peak, proc_bytes
+from timing import WORLD, Result
 
 import psvar
 
-WORLD = MPI.COMM_WORLD
 ALLOWED_BYTES = 256 * MiB
 ROW_WIDTH = 64
-
-Result = dict[str, Any]
 
 
 @contextlib.contextmanager
@@ -109,7 +105,7 @@ def load(case: Case, turns: int) -> Result:
 def memory(case: Case, turns: int) -> Result:
     with model_in_folder(case) as (_, folder, check):
         psvar.sync()
-        Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.
+        forget_peak()
         before = proc_bytes("status", "VmRSS")
         psvar.save(folder / "saved")
         psvar.load(folder / "saved")

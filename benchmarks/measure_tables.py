@@ -9,19 +9,15 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from cases import MiB
+from cases import RPC_PEERS, STALENESS, MiB
 from memory_use import peak_bytes, proc_bytes, sum_by_host
-from mpi4py import MPI
 from row_traffic import ADAGRAD_RATE, CHANGE, Array, Traffic
 from table_cases import MILLION, WIDTH, TableCase
+from timing import WORLD, Result
 
 import psvar
 
-WORLD = MPI.COMM_WORLD
-STALENESS = 2
 BLOCK_ROWS = 2**15
-
-Result = dict[str, Any]
 
 
 def join(case: TableCase) -> psvar.Job:
@@ -52,7 +48,7 @@ def compared(seconds: dict[str, list[float]], dividend: str, divisor: str) -> Re
 
 
 def speed(case: TableCase, turns: int) -> Result:
-    from rpc_table import SETTINGS, rpc_table  # Only these cases need torch.
+    from rpc_table import rpc_table  # Only these cases need torch.
 
     def checked_turn(traffic: Traffic) -> float:
         time = traffic.time_one_turn()
@@ -60,14 +56,14 @@ def speed(case: TableCase, turns: int) -> Result:
         return time
 
     # A job for each turn, so that no thread of one contender runs while another is timed.
-    seconds: dict[str, list[float]] = {name: [] for name in ("psvar", *SETTINGS)}
+    seconds: dict[str, list[float]] = {name: [] for name in ("psvar", *RPC_PEERS)}
     for _ in range(turns):
         with join(case):
             seconds["psvar"].append(checked_turn(declare(case)))
-        for setting in SETTINGS:
+        for setting in RPC_PEERS:
             with rpc_table(case.rows, setting) as table:
                 seconds[setting].append(checked_turn(Traffic(case, table, table.barrier)))
-    peer = min(SETTINGS, key=lambda setting: statistics.median(seconds[setting]))
+    peer = min(RPC_PEERS, key=lambda setting: statistics.median(seconds[setting]))
     return compared(seconds, peer, "psvar")
 
 

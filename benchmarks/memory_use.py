@@ -4,15 +4,16 @@ import socket
 from pathlib import Path
 
 from cases import KiB
-from contenders import wait_yielding
-from mpi4py import MPI
-
-WORLD = MPI.COMM_WORLD
+from timing import WORLD, wait_yielding
 
 
 def proc_bytes(file: str, field: str) -> int:
     lines = Path("/proc/self", file).read_text().splitlines()
     return next(int(line.split()[1]) * KiB for line in lines if line.startswith(f"{field}:"))
+
+
+def forget_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def peak_bytes() -> int:

@@ -5,12 +5,10 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
-from contenders import wait_yielding
-from mpi4py import MPI
 from numpy.typing import NDArray
 from table_cases import BATCH, WIDTH, TableCase
+from timing import WORLD, slowest
 
-WORLD = MPI.COMM_WORLD
 WARM_UP_ROUNDS = 5
 ZIPF_EXPONENT = 1.1
 ADAGRAD_RATE = 0.1
@@ -45,9 +43,7 @@ class Traffic:
                 self._table.pull(rows)
                 self._table.push(rows, delta)
             self._barrier()
-        seconds = np.array((time.perf_counter() - start) / self._case.rounds)
-        wait_yielding(WORLD.Iallreduce(MPI.IN_PLACE, seconds, MPI.MAX))
-        return float(seconds)
+        return slowest((time.perf_counter() - start) / self._case.rounds)
 
     def check(self, starting_rows: Callable[[Array], Array] | None = None) -> None:
         """Compares the rows of this rank's first and last batch."""

@@ -5,24 +5,16 @@ local work, and a push is not awaited until the next pull.
 """
 
 import contextlib
-import os
-import tempfile
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from mpi4py import MPI
 from row_traffic import Array
 from table_cases import WIDTH
+from timing import WORLD
 from torch.distributed import rpc
-
-WORLD = MPI.COMM_WORLD
-# TensorPipe's transports and channels. Which is faster depends on the number of cores.
-SETTINGS = {
-    "torch rpc, tcp": (["uv"], ["cma", "basic"]),
-    "torch rpc, shm": (["shm", "uv"], ["cma", "basic"]),
-}
+from torch_groups import rpc_barrier, rpc_group
 
 _shard = torch.empty(0)
 _adding = threading.Lock()
@@ -61,7 +53,7 @@ class RpcTable:
 
     def barrier(self) -> None:
         self._await_pushes()
-        rpc.api._barrier([str(rank) for rank in range(WORLD.size)])
+        rpc_barrier()
 
     def _await_pushes(self) -> None:
         while self._pushes:
@@ -81,20 +73,6 @@ class RpcTable:
 
 @contextlib.contextmanager
 def rpc_table(rows: int, setting: str) -> Iterator[RpcTable]:
-    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
-    torch.set_num_threads(1)
     table = RpcTable(rows)
-    transports, channels = SETTINGS[setting]
-    with tempfile.TemporaryDirectory() as folder:
-        options = rpc.TensorPipeRpcBackendOptions(
-            init_method=f"file://{WORLD.bcast(folder)}/rendezvous",
-            num_worker_threads=4,
-            _transports=transports,
-            _channels=channels,
-        )
-        rpc.init_rpc(
-            str(WORLD.rank), rank=WORLD.rank, world_size=WORLD.size, rpc_backend_options=options
-        )
+    with rpc_group(setting):
         yield table
-        rpc.shutdown()
-        WORLD.Barrier()

@@ -2,9 +2,11 @@
 
     python benchmarks/run.py                    every case
     python benchmarks/run.py large 'memory*'    some, by name
-    python benchmarks/run.py --json out.json    with every sample, as data
+    python benchmarks/run.py --json out.json    with every sample, as data, for plot.py
+    python benchmarks/run.py --quick            tiny sizes: only shows that the cases run
 
 The status is 0 if all targets are met. Use an idle machine; only ratios from one run count.
+The peers gloo and RPC need torch, and the training cases need mlxtend.
 """
 
 import argparse
@@ -12,11 +14,13 @@ import dataclasses
 import fnmatch
 import json
 import os
+import pickle
 import platform
 import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Hashable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -28,19 +32,25 @@ Case = cases.Case | TableCase
 CASES: dict[str, Case] = {**cases.CASES, **TABLE_CASES}
 # By kind: on which side of its target a figure must lie, and how both are written.
 SPEED_UP, SLOW_DOWN, SHARE = (">=", "{:.2f}×"), ("<=", "{:.2f}×"), ("<=", "{:.1%}")
+HIGH_SHARE = ">=", "{:.1%}"
 TARGETS = {"speed": SPEED_UP, "row speed": SPEED_UP, "row cost": SLOW_DOWN}
-TARGETS |= {"save": SLOW_DOWN, "load": SLOW_DOWN, "overlap": (">=", "{:.1%}")}
+TARGETS |= {"save": SLOW_DOWN, "load": SLOW_DOWN, "overlap": HIGH_SHARE, "link": HIGH_SHARE}
+TARGETS |= {"delay": SLOW_DOWN, "training cost": ("<=", "{:.3f}×"), "training speed": SPEED_UP}
+TARGETS |= {"stragglers": SLOW_DOWN, "pull": ("<=", "{:.2f} ms"), "exact sums": ("<=", "{:.0f}")}
+TARGETS |= dict.fromkeys(["tenfold", "simulated messages", "simulated bytes"], SLOW_DOWN)
 
 HERE = Path(__file__).resolve().parent
 TESTCLUSTER = HERE.parent / "tests" / "testcluster"
 CORES = len(os.sched_getaffinity(0))
 LIMIT_SECONDS = 600
-ROW = "{:<25} {:<19} {:<12} {:<54} {:>7} {:>9}  {}"
+ROW = "{:<25} {:<19} {:<13} {:<66} {:>8} {:>10}  {}"
 
 
 def command(case: Case, script: list[str]) -> list[str]:
     layout = case.layout
     launch = [sys.executable, "-m", "psvar", "run"]
+    if cases.FAMILIES.get(case.kind) == "simulated":
+        return [*launch, "-n", "1", *script]
     if layout.hosts == 1:
         return [*launch, "-n", str(layout.ranks), *script]
     line = f'{shlex.join(launch)} --hostfile "$HOSTFILE" --npernode {layout.per_host}'
@@ -49,21 +59,32 @@ def command(case: Case, script: list[str]) -> list[str]:
     return [*cluster, "--", "sh", "-c", f"{line} {shlex.join(script)}"]
 
 
-def measure(case: Case, turns: int) -> dict[str, Any]:
+def measure(group: list[Case], turns: int, quick: bool) -> list[dict[str, Any]]:
+    """Runs the one job of these cases."""
     # Open MPI's own waits are many times quicker on a crowded host if they yield.
-    env = {"OMPI_MCA_mpi_yield_when_idle": str(int(case.layout.ranks > CORES)), **os.environ}
+    env = {"OMPI_MCA_mpi_yield_when_idle": str(int(group[0].layout.ranks > CORES)), **os.environ}
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "result.json")
-        script = [str(HERE / "measure.py"), case.name, str(turns), str(path)]
-        limited = ["timeout", "--kill-after=10", str(LIMIT_SECONDS), *command(case, script)]
+        order, path = Path(folder, "order.pickle"), Path(folder, "results.json")
+        order.write_bytes(pickle.dumps((group, turns)))
+        script = [str(HERE / "measure.py"), str(order), str(path)]
+        limited = ["timeout", "--kill-after=10", str(LIMIT_SECONDS), *command(group[0], script)]
         job = subprocess.run(limited, env=env, stdin=subprocess.DEVNULL, stdout=sys.stderr)
         if job.returncode:
-            return {"verdict": "FAILED", "summary": f"the job ended with status {job.returncode}"}
-        result = json.loads(path.read_text())
-    figure = result["figure"]
+            summary = f"the job ended with status {job.returncode}"
+            return [{"verdict": "FAILED", "summary": summary} for _ in group]
+        results = json.loads(path.read_text())
+    return [
+        {"verdict": verdict(case, result["figure"], quick), **result}
+        for case, result in zip(group, results, strict=True)
+    ]
+
+
+def verdict(case: Case, figure: float, quick: bool) -> str:
+    if quick and case.kind != "exact sums":
+        return "ran"
     is_floor = TARGETS.get(case.kind, SHARE)[0] == ">="
     met = figure >= case.target if is_floor else figure <= case.target
-    return {"verdict": "pass" if met else "MISS", **result}
+    return "pass" if met else "MISS"
 
 
 def row(case: Case, result: dict[str, Any]) -> str:
@@ -92,6 +113,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--turns", type=int, default=5, help="turns of each contender (5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    parser.add_argument("--quick", action="store_true", help="one tiny turn, with no verdict")
     args = parser.parse_args()
     if args.turns < 1:
         parser.error("--turns must be at least 1")
@@ -100,16 +122,22 @@ def main() -> int:
         if not (names := fnmatch.filter(CASES, pattern)):
             parser.error(f"no case is named {pattern!r}; there are {', '.join(CASES)}")
         chosen.update({name: CASES[name] for name in names})
+    jobs: dict[Hashable, list[Case]] = {}
+    for case in chosen.values():
+        jobs.setdefault(case.job, []).append(case.shrunk() if args.quick else case)
 
     print(ROW.format("case", "layout", "model", "measured", "figure", "target", "").rstrip())
     results = []
-    for case in chosen.values():
-        result = measure(case, args.turns)
-        print(row(case, result), flush=True)
-        results.append({**dataclasses.asdict(case), **result})
+    for group in jobs.values():
+        measured = measure(group, 1 if args.quick else args.turns, args.quick)
+        for case, result in zip(group, measured, strict=True):
+            print(row(case, result), flush=True)
+            label = f"{case.layout}, {case.model}"
+            results.append({**dataclasses.asdict(case), "label": label, **result})
     if args.json:
-        args.json.write_text(json.dumps({"machine": machine(), "cases": results}, indent=2) + "\n")
-    return int(any(result["verdict"] != "pass" for result in results))
+        report = {"machine": machine(), "quick": args.quick, "cases": results}
+        args.json.write_text(json.dumps(report, indent=2) + "\n")
+    return int(any(result["verdict"] in ("MISS", "FAILED") for result in results))
 
 
 if __name__ == "__main__":

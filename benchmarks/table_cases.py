@@ -1,9 +1,9 @@
 """The cases of tables. In a round, each rank pulls a batch of rows and then pushes to them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from cases import CLUSTER, PAIR, Layout
+from cases import CLUSTER, PAIR, QUICK_ROUNDS, Layout
 
 BATCH, WIDTH = 4096, 64  # The elements are float32.
 MILLION = 10**6
@@ -35,6 +35,13 @@ class TableCase:
     @property
     def model(self) -> str:
         return f"{self.rows / MILLION:.3g}M × {WIDTH}"
+
+    @property
+    def job(self) -> str:
+        return self.name
+
+    def shrunk(self) -> "TableCase":
+        return replace(self, rows=min(self.rows, MILLION), rounds=QUICK_ROUNDS)
 
 
 def _cases() -> list[TableCase]:

@@ -1,0 +1,88 @@
+"""The ranks' side of the training cases: the same loop without psvar, on one worker and on two."""
+
+import functools
+import itertools
+
+import numpy as np
+from cases import Case
+from contenders import Array
+from mlp import Digits, starting_weights
+from mpi4py import MPI
+from threadpoolctl import threadpool_limits
+from timing import (
+    WARM_UP_ROUNDS,
+    WORLD,
+    Result,
+    barrier_asleep,
+    in_milliseconds,
+    in_turns,
+    mean_seconds,
+    medians,
+    slowest,
+)
+
+import psvar
+
+WORKERS = {"no psvar": 1, "1 worker": 1, "2 workers": 2}
+TOLERANCE = 2e-3  # Of the distance that training moves the weights. It is for rounding.
+
+
+class Training:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._digits = Digits()
+        self._expected = functools.cache(self._train_on_joint_batches)
+
+    def time_one_turn(self, contender: str) -> float:
+        """The mean seconds of a step."""
+        workers, weights, seconds = WORKERS[contender], starting_weights(), 0.0
+        if WORLD.rank < workers:
+            if contender == "no psvar":
+                seconds = self._time_steps(weights, syncs=False)
+            else:
+                with psvar.init("sync", comm=WORLD if workers > 1 else MPI.COMM_SELF):
+                    for index, array in enumerate(weights):
+                        psvar.shared(array, f"layer{index}", reduce="mean")
+                    seconds = self._time_steps(weights, syncs=True)
+            expected = self._expected(workers)
+            moved = _distance(starting_weights(), expected)
+            if not _distance(weights, expected) < TOLERANCE * moved:
+                raise AssertionError(f"{contender}: wrong weights on rank {WORLD.rank}")
+        barrier_asleep()
+        return slowest(seconds)
+
+    def _time_steps(self, weights: list[Array], syncs: bool) -> float:
+        steps = itertools.count()
+
+        def step() -> None:
+            self._digits.descend(weights, next(steps), [WORLD.rank])
+            if syncs:
+                psvar.sync()
+
+        return mean_seconds(self._steps, lambda: None, step)
+
+    def _train_on_joint_batches(self, workers: int) -> list[Array]:
+        weights = starting_weights()
+        for step in range(WARM_UP_ROUNDS + self._steps):
+            self._digits.descend(weights, step, list(range(workers)))
+        return weights
+
+
+def _distance(ours: list[Array], theirs: list[Array]) -> float:
+    return float(np.sqrt(sum(np.square(a - b).sum() for a, b in zip(ours, theirs, strict=True))))
+
+
+def training(cases: list[Case], turns: int) -> list[Result]:
+    pairs = {"training cost": ("1 worker", "no psvar"), "training speed": ("1 worker", "2 workers")}
+    names = [name for case in cases for name in pairs[case.kind]]
+    with threadpool_limits(1):
+        seconds = in_turns(names, turns, Training(cases[0].rounds).time_one_turn)
+    median = medians(seconds)
+    return [
+        {
+            "figure": median[alone] / (median[other] / WORKERS[other]),
+            "summary": "a step: " + in_milliseconds(median, alone, other),
+            "seconds_by_turn": {name: seconds[name] for name in (alone, other)},
+        }
+        for alone, other in (pairs[case.kind] for case in cases)
+    ]
