@@ -41,7 +41,7 @@ class TableCase:
         return self.name
 
     def shrunk(self) -> "TableCase":
-        return replace(self, rows=min(self.rows, MILLION), rounds=QUICK_ROUNDS)
+        return replace(self, rows=min(self.rows, 2 * MILLION), rounds=QUICK_ROUNDS)
 
 
 def _cases() -> list[TableCase]:
