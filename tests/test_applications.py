@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 from launching import ROOT, run, run_in_cluster, run_job
 
+import psvar
+
 # Slow imports are inside the tests, as every process of a parallel run imports this file.
 pytestmark = pytest.mark.long
-
-import psvar
 
 EXAMPLES = ROOT / "examples"
 with pytest.MonkeyPatch.context() as patch:
