@@ -34,6 +34,13 @@ def warn_of_idle_syncs() -> None:
     )
 
 
+def warn_of_late_declaration(spec: Spec) -> None:
+    process.warn(
+        f"{spec.label} is declared after psvar.resume, at {sites.caller()}, so a restart could not "
+        "load it. Declare it before."
+    )
+
+
 def warn_if_replaced(member: Member, replica: Replica) -> None:
     """For a variable that the script has let go of, after using it only as an operand."""
     if member.worker.id == 0 and not kernels.differ(replica.value, replica.last):

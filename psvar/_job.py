@@ -1,5 +1,6 @@
 """The job, as users call it: checks each call, and hands it to the worker."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from types import TracebackType
@@ -65,16 +66,26 @@ class Job:
         if not self._is_live:
             return
         # In a `finally`, waiting for the others would hide the exception until they finish.
-        in_haste = exits.is_failing(sys.exc_info()[1])
+        error = sys.exc_info()[1]
+        in_haste = exits.is_failing(error)
         if in_haste or not self._caller.live_member().is_healthy:
             self._caller.pending = None
+        with contextlib.suppress(Preempted, UsageError):
+            self._merge()
         with self._caller as member:
+            if error and in_haste and member.is_healthy and member.keeper.keeps_series:
+                # Or the others would go on to save steps that lack this worker's part.
+                self._forget().abandon(error, is_in_call=False)
+                return
             if member.is_healthy and not in_haste:
-                self._declared.before_push(self._declared.select())
+                with contextlib.suppress(UsageError):  # a model may have been converted since
+                    self._declared.before_push(self._declared.select())
                 _guards.warn_of_unsynced_changes(
                     member, _guards.with_local_changes(member), "leaves"
                 )
             self._forget().leave(wait=not in_haste or member.layout.size == 1)
+        if not in_haste:
+            member.raise_if_preempted()
 
     def worker_id(self) -> int:
         return self._caller.live_member().worker.id
@@ -122,7 +133,7 @@ class Job:
             spec = with_compression(spec, compress)
             member.headroom.check(spec)
             self._declared.add(member.run(member.worker.declare(spec, plain)), optimizer)
-            member.headroom.add(spec)
+            self._note_declared(member, spec)
             return SharedVariable(self, name, array)
 
     def table(
@@ -145,7 +156,7 @@ class Job:
             member.headroom.check(spec)
             blocks = () if array is None else _table_arguments.stream(array, spec)
             self._declared.add(member.run(member.tables.declare(spec, blocks)), optimizer)
-            member.headroom.add(spec)
+            self._note_declared(member, spec)
             return Table(self, spec)
 
     def set_learning_rate(self, lr: float, *targets: SharedVariable | Table) -> None:
@@ -290,6 +301,12 @@ class Job:
 
     def _stored(self, table: Table) -> StoredTable:
         return self._declared.tables[table.name]
+
+    @staticmethod
+    def _note_declared(member: Member, spec: Spec) -> None:
+        member.headroom.add(spec)
+        if member.keeper.keeps_series and member.worker.id == spec.root:
+            _guards.warn_of_late_declaration(spec)
 
     @staticmethod
     def _call_name(name: str | None) -> str:

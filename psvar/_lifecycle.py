@@ -1,11 +1,12 @@
 """The current job of this process: joining it, and making sure that it ends."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Mapping
 from typing import Any
 
-from psvar._errors import Error, UsageError
+from psvar._errors import Error, Preempted, UsageError
 from psvar._job import Job
 from psvar._runtime import exits, options, startup
 from psvar._runtime.member import Member
@@ -38,6 +39,7 @@ class Lifecycle:
             self._joining.release()
         if not member.is_worker:
             member.leave()
+            member.raise_if_preempted()
         return self._job
 
     def shutdown(self) -> None:
@@ -63,7 +65,8 @@ class Lifecycle:
             return
         if self._job and self._job._is_live and self._member.layout.size > 1:
             raise UsageError("psvar.init was already called. Call psvar.shutdown() first.")
-        self.shutdown()
+        with contextlib.suppress(Preempted):  # the program has got to its end, or goes on anyway
+            self.shutdown()
         self._member.finish()
         if self._member.is_lost:
             raise Error("the last job stalled or was interrupted, so no new one can start.")
@@ -77,7 +80,8 @@ class Lifecycle:
         """As the process or its MPI ends."""
         if self._member is None:
             return
-        self.shutdown()
+        with contextlib.suppress(Preempted):  # the program has got to its end, or goes on anyway
+            self.shutdown()
         self._member.finish()
         if self._member.is_lost:
             who = self._member.layout.describe(self._member.rank)

@@ -104,6 +104,10 @@ class SGD(Optimizer):
     def slots(self) -> int:
         return 1 if self.momentum else 0
 
+    @property
+    def _is_linear(self) -> bool:
+        return type(self) is SGD and not (self.momentum or self.weight_decay)
+
     def update(
         self, value: Array, grad: Array, state: Sequence[Array], count: Any, lr: float
     ) -> None:

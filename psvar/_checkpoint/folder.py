@@ -9,6 +9,7 @@ import fcntl
 import json
 import os
 import secrets
+from collections.abc import Iterator
 from pathlib import Path
 
 from psvar._checkpoint import manifest
@@ -62,13 +63,13 @@ class Draft:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.token = secrets.token_hex(16)
-        self._lock: int | None = None
+        self._held = contextlib.ExitStack()
         self._pending: NewFile | None = None
         self._is_committed = False
 
     def begin(self) -> None:
         make_folder(self.folder)
-        self._take_lock()
+        self._held.enter_context(_locked(self.folder))
         in_use = _tokens_in_use(self.folder)
         self._pending = NewFile(self.folder / pending_name(self.token))
         if in_use is not None:
@@ -90,31 +91,37 @@ class Draft:
             self._pending.abandon()
             with contextlib.suppress(OSError):
                 _remove([path for path in own_files(self.folder) if self.token in path.name])
-        if self._lock is not None:
-            with contextlib.suppress(OSError):
-                fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked child may hold it open
-            os.close(self._lock)
+        self._held.close()
 
-    def _take_lock(self) -> None:
-        """Two jobs would clear each other's files. Some file systems have no such lock."""
-        self._lock = os.open(self.folder, os.O_RDONLY)
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Two jobs would clear each other's files. Some file systems have no such lock."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
         with contextlib.suppress(OSError):
             try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise CheckpointError(
-                    f"another job is saving to {self.folder}. Give each job a path of its own."
+                    f"another job is saving to {folder}. Give each job a path of its own."
                 ) from None
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked child may hold it open
+        os.close(descriptor)
 
 
 def remove_checkpoint(folder: Path) -> None:
     """If this is cut short, the folder looks like that of an unfinished save."""
-    _tokens_in_use(folder)
-    with contextlib.suppress(FileNotFoundError):
-        os.replace(folder / manifest.NAME, folder / pending_name(secrets.token_hex(16)))
-    _remove(own_files(folder))
-    with contextlib.suppress(OSError):  # it stays if it holds anything else
-        folder.rmdir()
+    with _locked(folder):
+        _tokens_in_use(folder)
+        with contextlib.suppress(FileNotFoundError):
+            os.replace(folder / manifest.NAME, folder / pending_name(secrets.token_hex(16)))
+        _remove(own_files(folder))
+        with contextlib.suppress(OSError):  # it stays if it holds anything else
+            folder.rmdir()
 
 
 def make_folder(folder: Path) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 
 from psvar._checkpoint.manifest import KEYS, OPEN_TABLE, TABLE, VALUES, VARIABLE, Entry
 from psvar._checkpoint.tensors import BLOCK_BYTES, Tensor
-from psvar._protocol.placement import Placed, numbers_in
+from psvar._protocol.placement import Placed, Span, numbers_in
 from psvar._runtime.node import Node
 from psvar._store.dtypes import Array, dtype_named
 from psvar._store.updates import state_dtypes
@@ -79,6 +79,21 @@ class VariableHolding(Holding):
         self._bank = context.store.banks[segment]
         self._parcels = functools.partial(context.directory.parcels, 1 << placed.number)
         self._rank = context.rank
+        self._owed: dict[int, Array] = {}  # by a span's start: what other ranks have held back
+        self._divisor = 1 if context.options.mode == "sync" else len(context.layout.workers)
+
+    def held_back(self) -> Iterator[tuple[int, int, Array]]:
+        """The pushes that compression has left here: each owner, span's start, and change."""
+        feedback = self._bank.feedback
+        if not (feedback and self._bank.update_at(self._origin).is_linear):
+            return
+        for owner in self.ranges:
+            for _, start, _ in self._spans(owner):
+                if (change := feedback.unsent(start)) is not None:
+                    yield owner, start, change
+
+    def add_owed(self, start: int, change: Array) -> None:
+        self._owed[start] = self._owed.get(start, 0) + change
 
     @property
     def updates(self) -> int:
@@ -89,14 +104,28 @@ class VariableHolding(Holding):
         return arrays[role][self._origin + start : self._origin + stop]
 
     def _blocks(self, role: str) -> Iterator[Array]:
-        yield self.part(role, self.start, self.start + self.size)
+        if role != VALUES or not (feedback := self._bank.feedback):
+            yield self.part(role, self.start, self.start + self.size)
+            return
+        # The values as a barrier would leave them, while the job's own stay as they are.
+        for _, start, stop in self._spans(self._rank):
+            values = feedback.exact(start, self._bank.values[start:stop]).copy()
+            if start in self._owed:
+                update, done = self._bank.update_at(start), self.updates
+                update.apply(values, self._owed.pop(start), self._divisor, (), done + 1, done)
+            yield values
+
+    def _spans(self, owner: int) -> list[Span]:
+        return [span for parcel in self._parcels().get(owner, ()) for span in parcel.spans]
 
     def _reset(self, updates: int, keeps_state: bool) -> None:
         for role in () if keeps_state else self.entry.columns().keys() - {VALUES}:
             self.part(role, self.start, self.start + self.size).fill(0)
-        for parcel in self._parcels().get(self._rank, ()):
-            for _, start, _ in parcel.spans:
-                self._bank.restart(start, updates)
+        for _, start, _ in self._spans(self._rank):
+            self._bank.restart(start, updates)
+        if feedback := self._bank.feedback:
+            for _, start, _ in (span for owner in self.ranges for span in self._spans(owner)):
+                feedback.forget(start)
 
 
 class TableHolding(Holding):

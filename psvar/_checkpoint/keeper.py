@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from psvar._checkpoint import folder, manifest, series, source
+from psvar._checkpoint import folder, series, source
 from psvar._checkpoint.crew import Crew, Dismissed
 from psvar._checkpoint.holdings import Holding, holdings_of
 from psvar._checkpoint.loading import Load
@@ -36,7 +36,8 @@ class Keeper(Chores):
         self._is_signalled = False
         self._series: ResumeRequest | None = None
         self._damaged: set[Path] = set()
-        self._saved_step = 0  # of the worker that was furthest
+        # At the last save: the step of the worker that was furthest, and of this rank's.
+        self._furthest_step = self._own_step = 0
         self._saved_at = 0.0
         self._previous_handler: Any = None
 
@@ -45,11 +46,18 @@ class Keeper(Chores):
         is_busy = self._thread and self._thread.is_alive() and not self._crew.is_waiting
         return f"waiting for the disk, to {self._crew.task}" if is_busy else ""
 
+    @property
+    def keeps_series(self) -> bool:
+        return self._series is not None
+
     def is_due(self, clock: int) -> bool:
         if (plan := self._series) is None:
             return False
         step = self.first_step + clock
-        if plan.every and step // plan.every > self._saved_step // plan.every:
+        if plan.every and (
+            step // plan.every > self._furthest_step // plan.every
+            or step - self._own_step >= plan.every  # the furthest may have left
+        ):
             return True
         return self.stop_is_wanted or time.monotonic() - self._saved_at >= plan.seconds
 
@@ -100,7 +108,7 @@ class Keeper(Chores):
 
     @property
     def stop_is_wanted(self) -> bool:
-        return self._is_signalled and self._series is not None
+        return self._is_signalled and self.keeps_series
 
     def _work(self, chore: object, cut: Cut, holdings: Mapping[str, Holding]) -> None:
         try:
@@ -115,24 +123,24 @@ class Keeper(Chores):
 
     def _carry_out(self, chore: object, cut: Cut, holdings: Mapping[str, Holding]) -> Outcome:
         load = Load(self._crew, self._servers, holdings)
-        loaded = None
         try:
             if isinstance(chore, SaveRequest):
                 self._save(cut, holdings, chore.path, chore.extra)
-            elif isinstance(chore, LoadRequest):
-                path = self._crew.decide(lambda: source.find(chore.path))
-                loaded = load.run(path, chore.strict)
-            elif isinstance(chore, ResumeRequest):
-                loaded = self._load_newest(load, chore)
-                self._series, self._saved_at = chore, time.monotonic()
-                self._saved_step = self.first_step + cut.clock
+                return Outcome()
+            if isinstance(chore, LoadRequest):
+                loaded = load.run(self._crew.decide(lambda: source.find(chore.path)), chore.strict)
+                if (
+                    not self.keeps_series
+                ):  # whose steps only grow, so that the highest is the newest
+                    self.first_step = loaded.step - cut.clock
+                return Outcome(has_changed_values=True, extra=loaded.extra)
+            assert isinstance(chore, ResumeRequest)
+            self._furthest_step = self._own_step = step = self._load_newest(load, chore)
+            self._series, self._saved_at = chore, time.monotonic()
+            self.first_step = step - cut.clock
+            return Outcome(has_changed_values=load.has_changed_values)
         except CheckpointError as error:
             return Outcome(str(error), load.has_changed_values)
-        if loaded is None:
-            return Outcome()
-        self.first_step = loaded.step - cut.clock
-        self._saved_step = loaded.step
-        return Outcome(has_changed_values=True, extra=loaded.extra)
 
     def _save(self, cut: Cut, holdings: Mapping[str, Holding], path: Path, extra: Any) -> None:
         steps = tuple(self.first_step + each.clock for each in cut.standings)
@@ -154,15 +162,18 @@ class Keeper(Chores):
             self._ends_job = cut.stop
             if cut.stop:
                 self._say(f"saved {path} after SIGUSR1. Exiting with status {PREEMPTED_STATUS}.")
-        self._saved_step = self.first_step + max(each.clock for each in cut.standings)
+        own = self._node.context.layout.worker_id.get(self._crew.rank, 0)
+        self._own_step = self.first_step + max(cut.standings[own].clock, cut.clock)
+        self._furthest_step = self.first_step + max(each.clock for each in cut.standings)
         self._saved_at = time.monotonic()
 
-    def _load_newest(self, load: Load, plan: ResumeRequest) -> manifest.Manifest | None:
+    def _load_newest(self, load: Load, plan: ResumeRequest) -> int:
+        """Returns its step, or 0 if there is none."""
         self._crew.task = f"keep checkpoints in {plan.path}"
         paths = self._crew.decide(functools.partial(_candidates, plan.path))
         for path, older in zip(paths, [*paths[1:], None], strict=False):
             try:
-                return load.run(path, plan.strict)
+                return load.run(path, plan.strict).step
             except DamagedError as error:
                 if older is None:
                     raise CheckpointError(
@@ -171,7 +182,7 @@ class Keeper(Chores):
                     ) from None
                 self._damaged.add(path)
                 self._say(f"{error} Using {older} instead.")
-        return None
+        return 0
 
     def _say(self, text: str) -> None:
         if self._crew.leads:
@@ -183,4 +194,4 @@ def _candidates(path: Path) -> list[Path]:
     folder.make_folder(path)
     with tempfile.TemporaryFile(dir=path):
         pass
-    return series.newest_first(path) + [path] * (path / manifest.NAME).exists()
+    return source.newest_first(path)

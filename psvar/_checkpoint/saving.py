@@ -9,15 +9,21 @@ import numpy as np
 
 from psvar._checkpoint import folder, tensors
 from psvar._checkpoint.crew import Crew
-from psvar._checkpoint.holdings import Holding
+from psvar._checkpoint.holdings import Holding, VariableHolding
 from psvar._checkpoint.manifest import OPEN_TABLE, Entry, Manifest, Piece, ShardFile
-from psvar._store.dtypes import Array
+from psvar._store.dtypes import Array, dtype_named
 from psvar._transport.base import Buffer
 
 
 class _Written(NamedTuple):
     file: ShardFile
     pieces: dict[str, tuple[Piece, int]]  # by name, each with its count of updates
+
+
+class _Owed(NamedTuple):
+    name: str
+    start: int
+    dtype: str
 
 
 class _Stream:
@@ -57,9 +63,9 @@ class Save:
 
     def run(self, step: int, worker_steps: tuple[int, ...], extra: Any) -> None:
         crew, draft = self._crew, folder.Draft(self._path)
-        crew.task, crew.serve = f"save the checkpoint at {self._path}", self._write_for
+        crew.task, crew.serve = f"save the checkpoint at {self._path}", self._serve
 
-        def begin() -> str:
+        def begin(_: object) -> str:
             draft.begin()
             return draft.token
 
@@ -70,12 +76,18 @@ class Save:
             draft.commit(Manifest(step, worker_steps, extra, files, entries))
 
         try:
-            token = crew.decide(begin)
+            token = crew.stage(self._send_held_back, begin)
             crew.stage(lambda: self._write_shards(token), commit)
         finally:
             for file in self._files.values():
                 file.abandon()
             draft.close()
+
+    def _send_held_back(self) -> None:
+        for name, holding in self._holdings.items():
+            if isinstance(holding, VariableHolding):
+                for owner, start, change in holding.held_back():
+                    self._crew.ask(owner, _Owed(name, start, change.dtype.name), [change])
 
     def _write_shards(self, token: str) -> _Written | None:
         if self._crew.rank not in self._servers:
@@ -106,7 +118,12 @@ class Save:
                 return self._files[name]
         return _Stream(self._crew, name)
 
-    def _write_for(self, _: int, request: tuple[str, bool], buffers: Sequence[Buffer]) -> None:
+    def _serve(self, _: int, request: Any, buffers: Sequence[Buffer]) -> None:
+        if isinstance(request, _Owed):
+            holding = self._holdings[request.name]
+            assert isinstance(holding, VariableHolding)
+            holding.add_owed(request.start, np.frombuffer(buffers[0], dtype_named(request.dtype)))
+            return
         name, is_last = request
         if name not in self._files:
             self._files[name] = folder.NewFile(self._path / name)

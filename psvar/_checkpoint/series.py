@@ -15,17 +15,17 @@ def path_of(series: Path, step: int) -> Path:
     return series / f"step-{step:09}"
 
 
-def newest_first(series: Path) -> list[Path]:
-    """Damaged ones count, and unfinished ones do not."""
-    return [path for _, path in _steps(series) if not _is_unfinished(path)]
+def finished(series: Path) -> list[tuple[int, Path]]:
+    """With their steps, the highest first. Damaged ones count."""
+    return [(step, path) for step, path in _steps(series) if not _is_unfinished(path)]
 
 
 def prune(series: Path, step: int, keep: int, damaged: Collection[Path]) -> None:
-    """After the save of `step`. Later steps stay: they are of a run that was given up."""
+    """After the save of `step`. Later steps stay, and so does what a link leads to."""
     for number, path in _steps(series):
         with contextlib.suppress(OSError, CheckpointError):
             is_unfinished = _is_unfinished(path)
-            if number > step and not is_unfinished:
+            if path.is_symlink() or (number > step and not is_unfinished):
                 continue
             if keep and not is_unfinished and path not in damaged:
                 keep -= 1

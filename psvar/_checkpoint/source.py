@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -15,17 +16,26 @@ from psvar._store.dtypes import Array
 
 
 def find(path: Path) -> Path:
-    """The checkpoint at this path, or the newest of the series there."""
+    """The newest checkpoint at this path."""
     try:
-        if not (path / manifest.NAME).exists() and (steps := series.newest_first(path)):
-            return steps[0]
+        return next(iter(newest_first(path)), path)
     except FileNotFoundError:
         raise CheckpointError(f"there is no checkpoint at {path}: no such folder.") from None
     except NotADirectoryError:
         raise CheckpointError(f"{path} is a file. Pass the checkpoint's folder.") from None
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}.") from None
-    return path
+
+
+def newest_first(path: Path) -> list[Path]:
+    """The checkpoints of the series in this folder, and one that was saved to the folder itself."""
+    steps = series.finished(path)
+    if (path / manifest.NAME).exists():
+        step = math.inf  # so that its damage is told
+        with contextlib.suppress(CheckpointError):
+            step = read_manifest(path).step if steps else 0
+        steps.insert(sum(number > step for number, _ in steps), (0, path))
+    return [each for _, each in steps]
 
 
 def read_manifest(folder: Path) -> Manifest:

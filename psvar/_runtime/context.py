@@ -51,6 +51,7 @@ class Context:
         stagers = [member for member in self.island if in_rounds and member in layout.worker_id]
         self.store = Store(memory, stagers, rank)
         self.catalog = Catalog(alone=layout.size == 1)
+        self.nonlinear_mask = 0  # the variables whose optimizer cannot take a change in parts
         self.handlers: dict[type, Handler] = {}
         self.send = transport.send
 

@@ -53,6 +53,7 @@ class Declarations:
         optimizer = context.catalog.build(spec.optimizer)
         update = Update(dtype_named(spec.dtype), spec.reduce == "mean", optimizer)
         self.updates[placed.number] = update
+        context.nonlinear_mask |= (not update.is_linear) << placed.number
         if spec.is_table:
             self._row_server.add(placed, update, functools.partial(self.filled, placed.number))
         else:

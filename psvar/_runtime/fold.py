@@ -78,20 +78,25 @@ class Fold:
             return
         spans, pushers, weight = task = self._unsent[owner].popleft()
         self._unanswered[owner].append(task)
-        sums = []
         # An island that has stopped pushing, as its workers have left, sends what it owes in full.
-        for segment, start, stop in spans if pushers or any(map(self._owes, spans)) else ():
-            bank = self._banks[segment]
-            total = self._island_sum(bank, pushers, start, np.empty(stop - start, bank.sum_dtype))
-            if bank.feedback:
-                change = total / weight if bank.mean else total
-                total = bank.feedback.push(start, change, self._in_full or not pushers)
-            sums.append(total)
+        has_sums = pushers or any(map(self._owes, spans))
+        sums = [self._partial(span, pushers, weight) for span in spans if has_sums]
         self._context.send(owner, Partial(), sums)
 
+    def _partial(self, span: Span, pushers: list[tuple[int, float]], weight: float) -> Array:
+        segment, start, stop = span
+        bank = self._banks[segment]
+        total = self._island_sum(bank, pushers, start, np.empty(stop - start, bank.sum_dtype))
+        if not bank.feedback or not (pushers or self._owes(span)):
+            return total
+        return bank.feedback.push(start, total / weight if bank.mean else total, not pushers)
+
     def _owes(self, span: Span) -> bool:
-        feedback = self._banks[span[0]].feedback
-        return feedback is not None and feedback.owes(span[1])
+        """What is owed to an optimizer with state waits for its next update."""
+        bank, start = self._banks[span[0]], span[1]
+        if bank.feedback is None or bank.feedback.unsent(start) is None:
+            return False
+        return not self._in_full or bank.update_at(start).is_linear
 
     @staticmethod
     def _island_sum(bank: Bank, pushers: list[tuple[int, float]], start: int, out: Array) -> Array:
@@ -145,7 +150,8 @@ class Fold:
             bank.apply(start, stop, total, weight)
             return values
         published = bank.feedback.reveal(start, values)
-        bank.apply(start, stop, total, 1)
+        if not self._in_full or bank.update_at(start).is_linear:
+            bank.apply(start, stop, total, 1, counts=not self._in_full)
         may_lag = bank.is_published[start] and self._partials and not self._in_full
         bank.is_published[start] = True
         return bank.feedback.publish(start, values, published) if may_lag else values

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from psvar._checkpoint.keeper import Keeper
-from psvar._errors import Error
+from psvar._errors import PREEMPTED_STATUS, Error, Preempted
 from psvar._runtime import exits
 from psvar._runtime.context import Context, Operation
 from psvar._runtime.driver import Driver
@@ -67,6 +67,15 @@ class Member:
         """Whether only an abort can end the job: a rank is stuck, or this one is half way."""
         return self._driver.broken and self.layout.size > 1
 
+    @property
+    def has_failed(self) -> bool:
+        return self._node.monitor.failure is not None and not self._node.monitor.is_preempted
+
+    def raise_if_preempted(self) -> None:
+        """After leaving: the rest of the program must not take the job for complete."""
+        if self._node.monitor.is_preempted:
+            raise Preempted(PREEMPTED_STATUS)
+
     def worker_comm(self) -> Any:
         if self._worker_comm is None:  # a job of one, which has not needed MPI so far
             self._worker_comm = library.start().COMM_SELF.Dup()
@@ -77,6 +86,7 @@ class Member:
         transport = self._node.transport
         return {
             "worker": self.worker.id,
+            "mode": self.options.mode,
             "workers": len(self.layout.workers),
             "hosts": len(self.layout.hosts),
             "shared_memory": len(self.layout.island[self.rank]) > 1,

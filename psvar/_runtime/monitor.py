@@ -80,11 +80,15 @@ class Monitor:
     def stalled(self) -> bool:
         return self.failure is not None and self.failure.error == "StallError"
 
+    @property
+    def is_preempted(self) -> bool:
+        return self.failure is _PREEMPTION
+
     def error(self, leaving: bool) -> BaseException | None:
         """What a call must raise. Leaving works in a failed job, unless a rank is stuck."""
         if self.failure is None or (leaving and not self.stalled):
             return None
-        if self.failure is _PREEMPTION:
+        if self.is_preempted:
             return _errors.Preempted(_errors.PREEMPTED_STATUS)
         error: _errors.Error = getattr(_errors, self.failure.error)(self.failure.text)
         error._echo = self.failure.speaker != self._context.rank

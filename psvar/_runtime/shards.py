@@ -30,7 +30,7 @@ def _write(context: Context, action: int, spans: Sequence[Span], arrays: Sequenc
             continue
         if (update := bank.update_at(start)).compensation:
             array = update.compensated(array, bank.values[start:stop], next(pulled))
-        bank.apply(start, stop, array, len(context.layout.workers))
+        bank.apply(start, stop, array, len(context.layout.workers), not action & IN_FULL)
 
 
 class ShardServer:
@@ -110,7 +110,7 @@ class ShardClient:
         if action & IN_FULL:
             self.held_back &= ~mask
         elif action & ADD:
-            self.held_back |= mask & context.directory.compressed_mask
+            self.held_back |= mask & context.directory.compressed_mask & ~context.nonlinear_mask
         local: deque[Parcel] = deque()
         for owner, parcels in context.directory.parcels(mask).items():
             if owner in context.island:

@@ -33,7 +33,7 @@ class Bank:
         size = segment.capacity
         self._optimized = segment.slots is not None
         codec = codec_for(segment.compress)
-        self.feedback = codec and Feedback(codec)
+        self.feedback = Feedback(codec) if codec else None
         # A span's count of updates stands at its first element, so most pages stay untouched.
         # So does the mark that all islands have its values, which lets a change stand for them.
         self.offset, (self.values, self._counts, self.is_published, *arrays) = allocator.allocate(
@@ -100,13 +100,15 @@ class Bank:
         terms = (self.weighted(rank, start, stop, weight) for rank, weight in pushers)
         return kernels.add_up(terms, out)
 
-    def apply(self, start: int, stop: int, total: Array, divisor: float) -> None:
-        """Updates the values with the combined pushes."""
+    def apply(
+        self, start: int, stop: int, total: Array, divisor: float, counts: bool = True
+    ) -> None:
+        """Updates the values with the combined pushes. The rest of earlier ones does not count."""
         values = self.values[start:stop]
         state = [array[start:stop] for array in self._state] if self._state else ()
         if self._optimized:
             done = int(self._counts[start])
-            self._counts[start] = done + 1
+            self._counts[start] = done + counts
             self.update_at(start).apply(values, total, divisor, state, done + 1, done)
         else:
             self._updates[0].apply(values, total, divisor, state)

@@ -17,12 +17,18 @@ class Feedback:
         self._unsent: dict[int, Array] = {}  # of pushes
         self._exact: dict[int, Array] = {}  # a server's values, where the islands' copies lag
 
-    def owes(self, start: int) -> bool:
-        return start in self._unsent
+    def unsent(self, start: int) -> Array | None:
+        return self._unsent.get(start)
+
+    def exact(self, start: int, values: Array) -> Array:
+        return self._exact.get(start, values)
+
+    def forget(self, start: int) -> None:
+        self._unsent.pop(start, None)
 
     def push(self, start: int, change: Array, in_full: bool) -> Array:
         """What to send for this change, which may be overwritten afterwards."""
-        total = change + self._unsent.pop(start) if self.owes(start) else change.copy()
+        total = change + self._unsent.pop(start) if start in self._unsent else change.copy()
         if in_full or (data := self.codec.encode(total)) is None:
             return total
         total -= self.codec.decode(data, len(total), total.dtype)

@@ -26,6 +26,11 @@ class Update:
         self.new_rate: float | None = None  # where one has replaced the declared rate
         self.compensation: float = getattr(optimizer, "_compensation", 0)
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether a change may be applied in parts. Any other rule must see it once, and whole."""
+        return self.optimizer is None or bool(getattr(self.optimizer, "_is_linear", False))
+
     def set_rate(self, rate: float | None) -> None:
         """None goes back to the declared one."""
         self.new_rate = rate

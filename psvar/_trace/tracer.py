@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from psvar._errors import Preempted
 from psvar._runtime.context import Operation, Result
 from psvar._runtime.driver import pause
 from psvar._trace.gathering import Gathering
@@ -56,6 +55,4 @@ class Tracer:
         if not member.is_worker:
             timeline.add(time.monotonic_ns(), Activity("serve"), 0)
         totals = Totals.of(timeline.spent, member.stats()) if member.is_worker else None
-        failure = member._node.monitor.failure
-        has_failed = failure is not None and failure.error != Preempted.__name__  # ends in order
-        self._gathering.finish(totals, timeline.take_slices(), has_failed)
+        self._gathering.finish(totals, timeline.take_slices(), member.has_failed)

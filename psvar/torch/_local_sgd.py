@@ -81,10 +81,8 @@ class LocalSGD(torch.optim.Optimizer):
             psvar.barrier()
             self._shared.pull()
             return
-        try:
-            self._shared.sync(weight=self._weight / self._every, barrier=True)
-        except psvar.UsageError:  # Only sync mode takes weights. Any other cause comes again.
-            self._shared.sync(barrier=True)
+        takes_weights = psvar.stats()["mode"] == "sync"
+        self._shared.sync(weight=self._weight / self._every if takes_weights else 1, barrier=True)
         self._steps, self._weight = 0, 0.0
 
     def zero_grad(self, set_to_none: bool = True) -> None:

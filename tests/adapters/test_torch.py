@@ -317,7 +317,6 @@ class TestLaterChanges:
         with refused(message), job:
             psvar.sync()
 
-    @pytest.mark.xfail(raises=psvar.UsageError, reason="shutdown passes on the error of a hook")
     def test_a_model_may_be_loaded_and_converted_after_the_last_sync(self, job):
         share(model := network(), reduce="sum")
         model.load_state_dict(network().state_dict())

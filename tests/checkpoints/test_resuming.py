@@ -116,6 +116,8 @@ try:
             os.kill(int(sys.argv[2]), signal.SIGUSR1)
         counter += 1
         psvar.sync()
+    psvar.shutdown()
+    os.write(1, b"complete\\n")
 finally:
     os.write(1, b"tidied up\\n")
 """
@@ -130,6 +132,7 @@ def test_sigusr1_to_the_launcher_saves_and_ends_every_worker_in_good_order(tmp_p
     assert outcome.stdout.count("tidied up") == len(saved.worker_steps)
     assert outcome.stderr.count("after SIGUSR1") == 1
     assert "Ending the job" not in outcome.stderr
+    assert "complete" not in outcome.stdout, "not even on the worker that had finished"
     assert_array_equal(saved["counter"], sum(saved.worker_steps))
     assert saved.worker_steps[1] >= 5
 
@@ -178,3 +181,54 @@ def test_export_writes_one_file_that_other_tools_read(tmp_path, suffix, load):
     command("export", FIXTURE, out, "b", "--force")
     assert list(load(out)) == ["b"]
     assert list(tmp_path.iterdir()) == [out]
+
+
+def test_the_step_counts_from_resume_and_never_goes_back(tmp_path):
+    count_to(50, tmp_path / "pretrained", every=50)
+    with psvar.init():
+        counter = psvar.shared(np.zeros(3), "counter")
+        psvar.load(tmp_path / "pretrained")
+        assert psvar.resume(tmp_path / "run", every=2) == 0
+        for _ in range(2):
+            psvar.load(tmp_path / "pretrained")
+            for _ in range(2):
+                counter += 1
+                psvar.sync()
+    assert steps_in(tmp_path / "run") == [2, 4]
+
+
+def test_a_linked_checkpoint_is_never_pruned(tmp_path):
+    count_to(2, tmp_path / "theirs", every=2)
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "step-000000002").symlink_to(tmp_path / "theirs" / "step-000000002")
+    assert count_to(9, tmp_path / "run", every=2, keep=1) == 2
+    assert_array_equal(psvar.read_checkpoint(tmp_path / "theirs")["counter"], 2)
+
+
+def test_a_save_to_the_folder_of_a_series_takes_its_place_by_step(tmp_path):
+    with psvar.init():
+        psvar.resume(tmp_path, every=2)
+        for step, newest in enumerate([1, 2, 3, 4], 1):
+            psvar.step()
+            if step % 2:
+                psvar.save(tmp_path)
+            assert psvar.read_checkpoint(tmp_path).step == newest
+        psvar.step()
+        psvar.save(tmp_path)
+    with psvar.init():
+        assert psvar.resume(tmp_path) == 5
+
+
+def test_a_declaration_after_resume_gets_a_warning(tmp_path, caplog):
+    with psvar.init():
+        psvar.resume(tmp_path)
+        psvar.table("late", (2,))
+    assert "table 'late' is declared after psvar.resume" in caplog.text
+
+
+def test_sigusr1_with_an_exchange_still_open_at_the_end(tmp_path):
+    with pytest.raises(SystemExit) as ending, psvar.init():
+        psvar.resume(tmp_path)
+        signal.raise_signal(signal.SIGUSR1)
+        psvar.sync(wait=False)
+    assert (ending.value.code, steps_in(tmp_path)) == (75, [1])

@@ -225,3 +225,54 @@ def test_all_workers_resume_at_the_step_of_the_slowest(setup, folder):
     assert len(list(folder.iterdir())) == 1
     MPI.COMM_WORLD.Barrier()
     setup.run(finish)
+
+
+@pytest.mark.only(mode="async")
+def test_saves_go_on_when_the_fastest_worker_has_finished(job, folder):
+    signals, me = Signals(), psvar.worker_id()
+    psvar.resume(folder, every=5)
+    if me == 0:
+        signals.wait(1)
+    for _ in range(20 if me < 2 else 0):
+        psvar.step()
+    if me == 1:
+        while not list(folder.glob("*/manifest.json")):
+            psvar.step()
+        signals.release(0)
+    psvar.barrier()
+    assert psvar.read_checkpoint(folder).worker_steps[0] > 15
+
+
+@pytest.mark.only(mode="sync")
+def test_nothing_is_saved_after_a_worker_has_shut_down_in_an_exception(job, folder):
+    psvar.resume(folder, every=1)
+    with pytest.raises((ZeroDivisionError, psvar.Error)):
+        try:
+            for step in range(9):
+                psvar.step()
+                assert step / (psvar.worker_id() != 1 or step != 2) < 9
+        finally:
+            psvar.shutdown()
+    assert psvar.read_checkpoint(folder).step == 3
+
+
+@pytest.mark.only(path="two_hosts")
+def test_a_periodic_save_holds_what_compression_has_held_back(job, folder):
+    options = {"compress": psvar.TopK(0.02), "reduce": "mean"}
+    variables = [
+        psvar.shared(np.zeros(LARGE), "plain", **options),
+        psvar.shared(np.zeros(LARGE, np.float16), "half", optimizer=optim.SGD(1), **options),
+    ]
+    psvar.resume(folder, every=6)
+    for _ in range(6):
+        for variable in variables:
+            variable.push(np.full(LARGE, 3.0))
+        psvar.sync()
+    psvar.barrier()
+    saved = psvar.read_checkpoint(folder)
+    for array in saved.values():
+        np.testing.assert_allclose(array, 3 * np.mean(saved.worker_steps), 0.01)
+    psvar.load(folder)
+    psvar.sync(barrier=True)
+    for variable in variables:
+        assert_array_equal(variable.value, saved[variable.name])

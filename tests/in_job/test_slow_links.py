@@ -130,3 +130,21 @@ def test_the_next_call_merges_a_sync_that_was_not_waited_for(job):
     psvar.sync(barrier=True)
     assert_all(variables, 3 * job.workers)
     psvar.sync(wait=False)  # which shutdown completes
+
+
+@pytest.mark.only(path="two_hosts")
+def test_a_barrier_runs_no_optimizer_again(job):
+    rules = [psvar.optim.Adam(0.1), psvar.optim.SGD(psvar.optim.LinearDecay(1, 0, 8))]
+    variables = [
+        psvar.shared(
+            np.zeros(LARGE, np.float32), f"{rule}{method}", optimizer=rule, compress=method
+        )
+        for rule in rules
+        for method in (None, "fp16")
+    ]
+    for _ in range(4):
+        for variable in variables if psvar.worker_id() == job.workers - 1 else ():
+            variable.push(grad=np.ones(LARGE))
+        psvar.barrier()
+    for plain, compressed in (variables[:2], variables[2:]):
+        assert_allclose(compressed.pull(), plain.pull(), 1e-6)

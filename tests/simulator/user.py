@@ -75,7 +75,9 @@ class User:
         if variable.table:
             yield from self._tables.declare(spec)
         else:
-            is_plain = variable.dtype == "float32" and variable.reduce == "sum" and not variable.rule
+            is_plain = (
+                variable.dtype == "float32" and variable.reduce == "sum" and not variable.rule
+            )
             if is_plain and self._oracle.scenario.compresses:
                 spec = spec._replace(compress=1.0)
             value = ledger.array(ledger.set_level(None) if op.root == self._id else -1, size)
