@@ -63,6 +63,7 @@ def measure(group: list[Case], turns: int, quick: bool) -> list[dict[str, Any]]:
     """Runs the one job of these cases."""
     # Open MPI's own waits are many times quicker on a crowded host if they yield.
     env = {"OMPI_MCA_mpi_yield_when_idle": str(int(group[0].layout.ranks > CORES)), **os.environ}
+    env["OMP_NUM_THREADS"] = "1"  # Each test host believes that it has all the cores.
     with tempfile.TemporaryDirectory() as folder:
         order, path = Path(folder, "order.pickle"), Path(folder, "results.json")
         order.write_bytes(pickle.dumps((group, turns)))

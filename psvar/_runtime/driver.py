@@ -178,8 +178,10 @@ class Driver:
             is_asked = len(context.layout.worker_islands) > 1 or context.directory.has_open_table
         else:
             is_asked = mode == "stale" or context.directory.table_mask != 0
-        is_busy = self._node.pauses.current or self._node.has_exchange
-        longest = _SERVING_REST if is_asked or is_busy else _LONGEST_REST
+        if self._node.has_exchange:  # the window of chunks keeps a link busy for longer than this
+            time.sleep(_SERVING_REST)
+            return
+        longest = _SERVING_REST if is_asked or self._node.pauses.current else _LONGEST_REST
         time.sleep(min(max(quiet_seconds / 4, _SHORTEST_REST), longest))
 
     def _serve_between_calls(self) -> None:
