@@ -15,6 +15,11 @@ from psvar._cli.signals import Relay
 from psvar._errors import PREEMPTED_STATUS
 
 
+def run_once(launch: Launch) -> int:
+    with contextlib.closing(Relay()) as relay:
+        return _as_status(launch.supervise(relay))
+
+
 def run_with_restarts(launch: Launch, most: int, next_layout: Callable[[], Layout]) -> int:
     """Returns the last job's status. `next_layout` raises CommandError if too few hosts remain."""
     with contextlib.closing(Relay()) as relay:
@@ -38,6 +43,10 @@ def run_with_restarts(launch: Launch, most: int, next_layout: Callable[[], Layou
                 say(f"psvar run: cannot restart: {error}")
                 break
             say(f"psvar run: restart {restarts + 1} of {most}, with {_ranks_and_hosts(launch)}.")
+    return _as_status(code)
+
+
+def _as_status(code: int) -> int:
     return code if code >= 0 else 128 - code
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 from command import PSVAR, psvar
-from launching import run, run_in_cluster, write_script
+from launching import is_open_mpi, run, run_in_cluster, write_script
 
 from psvar._cli.hosts import Host, place_on_fewer
 
@@ -134,6 +134,27 @@ def test_killing_the_command_ends_the_job(tmp_path):
     outcome = run(["sh", "-c", command], limit=60)
     assert "Killed" in outcome.stderr
     assert outcome.survivors == []
+
+
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_a_lost_host_is_no_success(tmp_path, restarts):
+    if not is_open_mpi():
+        pytest.skip("only Open MPI's launcher exits with status 0 for it")
+    script = write_script(
+        tmp_path,
+        """
+        import os, socket, time
+        if os.environ.get("PSVAR_RESTART_COUNT") != "1":
+            if socket.gethostname() == "node2":
+                os.kill(os.getppid(), 9)  # the launcher's daemon
+                os._exit(0)
+            time.sleep(600)
+        """,
+    )
+    command = f"{PSVAR} run --hostfile $HOSTFILE --max-restarts {restarts} {script}"
+    outcome = run_in_cluster(command, hosts=2)
+    assert (outcome.status == 0) == bool(restarts), outcome.output
+    assert ("restart 1 of 1" in outcome.stderr) == bool(restarts), outcome.output
 
 
 def test_hosts_that_stop_answering_are_left_out_down_to_min_hosts(tmp_path):
