@@ -18,8 +18,9 @@ class Link:
     The tensor is looked up by name at each use, as the model may have moved or replaced it.
     """
 
-    def __init__(self, model: nn.Module, entry: Entry) -> None:
+    def __init__(self, model: nn.Module, entry: Entry, before_load: Callable[[], None]) -> None:
         self.names = entry.names
+        self.before_load = before_load
         self.is_overwritten = False  # since the last pull, by something other than training
         self._model = model
         self._tensor = tensor = entry.tensor
@@ -109,7 +110,9 @@ class _OnLoad:
         self._link, self._leaf = link, leaf
 
     def __call__(self, _: nn.Module, state: Container[str], prefix: str, *__: object) -> None:
-        self._link.is_overwritten |= prefix + self._leaf in state
+        if prefix + self._leaf in state:
+            self._link.before_load()
+            self._link.is_overwritten = True
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[str, str]]:
         # "".format takes any arguments, does nothing, and loads where psvar is not installed.

@@ -68,6 +68,8 @@ class LocalSGD(torch.optim.Optimizer):
                 "size of this worker's batch."
             )
         loss = self._inner.step() if closure is None else self._inner.step(closure)
+        self._drop_steps_that_are_gone()
+        self._shared._note_local_step()
         self._steps += 1
         self._weight += float(weight)
         if self._steps >= self._every:
@@ -77,6 +79,7 @@ class LocalSGD(torch.optim.Optimizer):
 
     def flush(self) -> None:
         """A barrier that syncs the steps that are left, after which all hold the same model."""
+        self._drop_steps_that_are_gone()
         if not self._steps:  # even a change of zero would make the outer optimizer take a step
             psvar.barrier()
             self._shared.pull()
@@ -96,6 +99,11 @@ class LocalSGD(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._inner.load_state_dict(state_dict)
+
+    def _drop_steps_that_are_gone(self) -> None:
+        """After `psvar.load`, say, a new round begins."""
+        if self._shared._is_pulled_since_local_step():
+            self._steps, self._weight = 0, 0.0
 
     def __getattr__(self, attribute: str) -> Any:
         return getattr(object.__getattribute__(self, "_inner"), attribute)

@@ -65,6 +65,9 @@ class SharedModule:
         self._variables: dict[str, psvar.SharedVariable] = {}
         self._links: dict[str, Link] = {}  # under each name of a tied tensor
         self._warned: set[str] = set()
+        self._job: psvar.Job | None = None  # known with the first variable
+        self._is_settling = False
+        self._pulls_due: dict[Link, int] = {}  # until nothing is left of the last local step
         self._take_in(survey.entries(), root)
 
     @property
@@ -88,6 +91,7 @@ class SharedModule:
         Call it after `load_state_dict`, and after replacing, adding or unfreezing parameters.
         """
         entries = self._survey.entries()
+        self._settle()
         for link in self._links.values():
             link.read()
         for name, variable in self._variables.items():
@@ -95,6 +99,27 @@ class SharedModule:
                 variable.assign(variable.value, root)
         self._take_in(entries, root)
         self._warned.clear()
+
+    def _has_exchange(self) -> bool:
+        """Whether a `sync(wait=False)` has yet to be merged."""
+        return bool(self._job and self._job._is_live and self._job._caller.pending)
+
+    def _settle(self) -> None:
+        """Merges an overlapped sync now, as it would add the others' changes to new weights."""
+        if self._job and self._has_exchange():
+            self._is_settling = True
+            try:
+                self._job._merge()
+            finally:
+                self._is_settling = False
+
+    def _note_local_step(self) -> None:
+        # The merge of an exchange that is under way keeps the step, so it does not count.
+        self._pulls_due = dict.fromkeys(self._links.values(), 1 + self._has_exchange())
+
+    def _is_pulled_since_local_step(self) -> bool:
+        """Whether a sync has taken the local steps, or a pull or load has discarded them."""
+        return bool(self._pulls_due) and all(due <= 0 for due in self._pulls_due.values())
 
     def _take_in(self, entries: list[Entry], root: int) -> None:
         """Declares what has no variable yet, and sends the frozen parameters."""
@@ -118,32 +143,36 @@ class SharedModule:
             self._add(_CHECKSUM, variable, lambda: None, self._compare_checksums)
 
     def _declare(self, entry: Entry, root: int) -> None:
-        link, name = Link(self._model, entry), entry.names[0]
+        link, name = Link(self._model, entry, self._settle), entry.names[0]
         # A sum, an optimizer or compression could make a running variance negative.
         options = self._options if entry.is_trained else {"reduce": "mean"}
         variable = psvar.shared(link.array, self._prefix + name, root=root, **options)
         link.write()
         self._links.update(dict.fromkeys(entry.names, link))
-        is_averaged = options["reduce"] == "mean" and options.get("optimizer") is None
-        self._add(name, variable, functools.partial(self._read, link, is_averaged), link.write)
+        is_averaged = options["reduce"] == "mean" and not (
+            options.get("optimizer") or options.get("compress")
+        )
+        read = functools.partial(self._read, link, is_averaged)
+        self._add(name, variable, read, functools.partial(self._write, link))
 
     def _add(self, name: str, variable: psvar.SharedVariable, read: Any, write: Any) -> None:
         def check_and_read() -> None:
-            self._look_for_strays()
+            if not self._is_settling:
+                self._look_for_strays()
             read()
 
         variable._mirror(read if self._variables else check_and_read, write)
-        self._variables[name] = variable
+        self._variables[name], self._job = variable, variable._job
 
     def _read(self, link: Link, is_averaged: bool) -> None:
         link.read()
-        if not link.is_overwritten:
+        if not link.is_overwritten or self._is_settling:
             return
         cause = f"{link.names[0]!r} was replaced, or set by load_state_dict, after it was shared"
         if not is_averaged:
             raise psvar.UsageError(
-                f"{cause}. A sync would take the jump for a training step, and add it up or give "
-                f"it to the servers' optimizer. To go on from the new values, {_CURE}."
+                f"{cause}. A sync would take the jump for a training step, and add it up, compress "
+                f"it or give it to the servers' optimizer. To go on from the new values, {_CURE}."
             )
         if not self._is_alone:
             self._warn_once(
@@ -151,6 +180,12 @@ class SharedModule:
                 f"{cause}. A sync averages that with the other workers' changes, which is right "
                 f"only if all did the same. To give all one worker's values, {_CURE}.",
             )
+
+    def _write(self, link: Link) -> None:
+        if link in self._pulls_due:
+            self._pulls_due[link] -= 1
+        if not (self._is_settling and link.is_overwritten):
+            link.write()
 
     def _look_for_strays(self) -> None:
         """Tensors that change on this worker, but that no variable covers."""

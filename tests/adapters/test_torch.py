@@ -181,6 +181,11 @@ class TestShare:
         scripted = torch.jit.script(model)
         assert_changes_go_both_ways(variable, lambda: scripted.bias)
 
+    def test_a_model_that_was_refused_still_loads(self):
+        with refused("reduce='max'"):
+            share(model := network(), reduce="max")
+        model.load_state_dict(network().state_dict())
+
     def test_bfloat16_says_what_to_install(self, monkeypatch):
         monkeypatch.setitem(sys.modules, "ml_dtypes", None)
         with refused("pip install ml_dtypes"):
@@ -228,7 +233,9 @@ class TestLaterChanges:
             psvar.sync()
             assert (model.previous.item(), model.extra.item()) == (step, step + 1)
 
-    @pytest.mark.parametrize("options", [{"reduce": "sum"}, {"optimizer": psvar.optim.SGD(0.5)}])
+    @pytest.mark.parametrize(
+        "options", [{"reduce": "sum"}, {"optimizer": psvar.optim.SGD(0.5)}, {"compress": "sign"}]
+    )
     @pytest.mark.parametrize(
         "overwrite",
         [
@@ -248,6 +255,25 @@ class TestLaterChanges:
             shared.assign()
             psvar.sync()
             assert_close(model[2].weight.detach(), expected)
+
+    @pytest.mark.parametrize("options", [{"reduce": "sum"}, {"reduce": "mean"}])
+    @pytest.mark.parametrize(
+        "overwrite",
+        [
+            lambda model, new: model.load_state_dict(new.state_dict()),
+            lambda model, new: model.requires_grad_().add_module("2", new[2]),
+        ],
+    )
+    def test_new_weights_are_assigned_whole_during_an_overlapped_sync(self, options, overwrite):
+        model, new = network(), network()
+        model[0].requires_grad_(False)
+        shared, expected = share(model, **options), new[2].bias.detach().clone()
+        shared.variables["2.bias"].push(np.ones(3, np.float32))  # as if elsewhere
+        psvar.sync(wait=False)
+        overwrite(model, new)
+        shared.assign()
+        psvar.sync()
+        assert_close(model[2].bias.detach(), expected)
 
     def test_a_load_of_only_local_tensors_is_no_matter(self):
         share(model := network(), reduce="sum", exclude="0.bias")
@@ -346,6 +372,19 @@ class TestStaging:
         shared.pull()
         assert model.bias.item() == 5
 
+    def test_an_overlapped_sync_and_a_load_reach_the_device(self, far_device, tmp_path):
+        shared = share(model := nn.Linear(1, 1, device=far_device))
+        nn.init.constant_(model.bias, 0)
+        shared.variables["bias"].push([1.0])
+        exchange = shared.sync(wait=False)
+        model.bias.detach().add_(10)
+        exchange.wait()
+        psvar.sync()
+        psvar.save(tmp_path)
+        model.bias.detach().add_(100)
+        psvar.load(tmp_path)
+        assert model.bias.item() == pytest.approx(11)
+
     def test_an_embedding_reuses_one_buffer_that_grows(self, far_device, buffers_made):
         rows = embedding(init=0, device=far_device)
         with torch.inference_mode():
@@ -376,6 +415,27 @@ class TestLocalSGD:
         optimizer.flush()
         assert [*seen, x.item()] == [1, 2, 30, 31, 32, 60, 61, 70]
         assert psvar.stats()["bytes_sent"] == 3 * 4
+
+    def test_a_load_begins_a_new_round(self, tmp_path):
+        x, optimizer = self.wrapped(every=2, outer=psvar.optim.SGD(10, momentum=0.5))
+        seen = []
+        step, save, load = (
+            optimizer.step,
+            lambda: psvar.save(tmp_path),
+            lambda: psvar.load(tmp_path),
+        )
+        for call in (step, step, save, step, load, optimizer.flush, step, load, step, step):
+            call()
+            seen.append(x.item())
+        assert seen == [1, 20, 20, 21, 20, 20, 21, 20, 21, 50]
+
+    def test_a_step_during_an_overlapped_sync_is_flushed(self):
+        x, optimizer = self.wrapped()
+        exchange = psvar.sync(wait=False)
+        optimizer.step()
+        exchange.wait()
+        optimizer.flush()
+        assert x.item() == 1
 
     def test_it_acts_as_the_optimizer_that_it_wraps(self):
         x, optimizer = self.wrapped()

@@ -187,6 +187,20 @@ def a_load_on_all_workers_holds_and_is_pointed_out(me):
 
 
 @check
+def compressed_and_overlapped_syncs_lose_nothing(me):
+    model = nn.BatchNorm1d(300)
+    psvar.torch.share(model, reduce="sum", compress="sign")
+    for _ in range(3):
+        exchange = psvar.sync(wait=False)
+        model.bias.detach().add_(torch.arange(300) * me)
+        model.num_batches_tracked += 1
+        exchange.wait()
+    psvar.sync(barrier=True)
+    assert_close(model.bias.detach(), torch.arange(300) * 9.0, rtol=0, atol=0.01)
+    assert model.num_batches_tracked == 3
+
+
+@check
 def diloco_matches_its_definition(me):
     """Rounds of 3 steps. In the third, worker 0 takes 2 steps, worker 1 one, and worker 2 none."""
     rounds = [[3, 3, 3], [3, 3, 3], [2, 1, 0]]
