@@ -1,8 +1,9 @@
-"""Shares a tree of arrays, as one variable for each leaf. Uses only psvar's public interface."""
+"""Shares a tree of arrays, as one variable for each leaf."""
 
 import copy
 import enum
 import functools
+import logging
 import numbers
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -32,7 +33,8 @@ def share(
     """Declares each array in nested dicts, lists and tuples as the variable `name/its/path`.
 
     Writable ndarrays are used in place. With other leaves, such as JAX's, go on from the handle's
-    `value`, which holds the root's starting values. `options` are those of `psvar.shared`.
+    `value`, which holds the root's starting values. `options` are those of `psvar.shared`, but
+    integer leaves are never compressed.
     """
     if not isinstance(name, str) or not name:
         raise psvar.UsageError(f"name={name!r} is not valid. Pass a string that is not empty.")
@@ -42,8 +44,10 @@ def share(
     # A declaration cannot be taken back, so all leaves are checked before the first.
     arrays = {path: _as_array(leaf, path) for path, leaf in leaves.items()}
     _refuse_repeats(leaves)
+    chosen = {path: _options_for(array, path, options) for path, array in arrays.items()}
     variables = {
-        path: psvar.shared(array, path, reduce=reduce, **options) for path, array in arrays.items()
+        path: psvar.shared(array, path, reduce=reduce, **chosen[path])
+        for path, array in arrays.items()
     }
     return SharedTree(name, variables, leaves, rebuild)
 
@@ -65,6 +69,9 @@ class SharedTree(Generic[Tree]):
         self._in_place = {path for path, leaf in leaves.items() if variables[path].value is leaf}
         self._owners = {id(_owner(variable.value)) for variable in variables.values()}
         self._remember_form(leaves, rebuild)
+        self._has_unread_pull = self._has_warned = False
+        if copied := [each for path, each in variables.items() if path not in self._in_place]:
+            copied[0]._mirror(lambda: None, self._note_pull)
 
     @property
     def variables(self) -> "Mapping[str, psvar.SharedVariable]":
@@ -74,6 +81,7 @@ class SharedTree(Generic[Tree]):
     @property
     def value(self) -> Tree:
         """The local tree, in the form last given. Assigning copies in. Neither sends anything."""
+        self._has_unread_pull = False
         leaves = {
             path: convert(self._variables[path].value) for path, convert in self._converters.items()
         }
@@ -88,6 +96,8 @@ class SharedTree(Generic[Tree]):
         leaves, rebuild = _flatten(tree, self._name)
         self._check_paths(leaves)
         arrays = {path: self._incoming(leaf, path) for path, leaf in leaves.items()}
+        if self._has_unread_pull:
+            self._warn_of_older_tree()
         for path, array in arrays.items():
             self._variables[path].value = array
         self._remember_form(leaves, rebuild)
@@ -104,6 +114,19 @@ class SharedTree(Generic[Tree]):
 
     def __repr__(self) -> str:
         return f"<psvar.SharedTree {self._name!r} of {len(self._variables)} variables>"
+
+    def _note_pull(self) -> None:
+        self._has_unread_pull = True
+
+    def _warn_of_older_tree(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logging.getLogger("psvar").warning(
+                "psvar: the tree %r was set to values from before its last pull, which undoes that "
+                "pull. After a load, a resume, psvar.sync() or the merge of an overlapped sync, go "
+                "on from the handle's value.",
+                self._name,
+            )
 
     def _remember_form(self, leaves: dict[str, Any], rebuild: Rebuild) -> None:
         self._rebuild = rebuild
@@ -250,6 +273,17 @@ def _as_array(leaf: Any, path: str) -> Array:
         array = array.view()
         array.flags.writeable = False  # so that psvar takes a copy
     return array
+
+
+def _options_for(array: Array, path: str, options: dict[str, Any]) -> dict[str, Any]:
+    if array.dtype.kind != "i":
+        return options
+    if options.get("optimizer") is not None:
+        raise psvar.UsageError(
+            f"an optimizer needs a float dtype, but leaf {path!r} is {array.dtype}. Share the "
+            "integers as a tree of their own."
+        )
+    return options | {"compress": None}
 
 
 def _level(array: Array) -> int:

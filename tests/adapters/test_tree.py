@@ -97,6 +97,29 @@ def test_a_sync_is_one_step_of_this_tree_alone():
     assert handle.sync([5.0, 6.0], weight=0) == [3, 4]
 
 
+def test_integer_leaves_are_not_compressed_and_take_no_optimizer():
+    tree = {"w": 1.0, "count": 1}
+    with pytest.raises(psvar.UsageError, match="leaf 'params/count' is int64"):
+        psvar.share(tree, optimizer=psvar.optim.SGD(1))
+    assert psvar.share(tree, compress="int8").sync({"w": 2.0, "count": 2}) == {"w": 2, "count": 2}
+
+
+@pytest.mark.parametrize("pull", [psvar.load, lambda _: psvar.sync(wait=False).wait()])
+def test_a_tree_from_before_a_pull_gets_one_warning(tmp_path, caplog, pull):
+    handle = psvar.share([1.0])
+    psvar.save(tmp_path)
+    pull(tmp_path)
+    tree = handle.sync(handle.value)
+    psvar.sync(wait=False)
+    tree = handle.sync(tree)
+    assert not caplog.messages
+    for _ in range(2):
+        pull(tmp_path)
+        handle.sync(tree)
+    [warning] = caplog.messages
+    assert "undoes that pull" in warning
+
+
 def looped():
     loop = []
     loop.append(loop)
