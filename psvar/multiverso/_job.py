@@ -1,6 +1,8 @@
 """Multiverso's job, and the names that make its tables match by order of creation."""
 
+import contextlib
 import numbers
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +19,16 @@ class Session:
     worker_id: int
     workers: int
     created: int = 0
+    is_in_own_call: bool = False
+
+    @contextlib.contextmanager
+    def own_call(self) -> Iterator[None]:
+        """Keeps psvar from reading and writing the models, and so from running a script's code."""
+        self.is_in_own_call = True
+        try:
+            yield
+        finally:
+            self.is_in_own_call = False
 
     def next_name(self) -> str:
         self.created += 1
@@ -45,7 +57,8 @@ def init(sync: bool = False) -> None:
 
 def shutdown() -> None:
     """Leaves the job, and serves until all workers have left."""
-    psvar.shutdown()
+    with _session.own_call() if _session else contextlib.nullcontext():
+        psvar.shutdown()
 
 
 def barrier() -> None:

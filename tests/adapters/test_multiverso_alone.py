@@ -148,3 +148,28 @@ def test_a_manager_syncs_a_model_whose_parameters_stay_the_same():
     network.append(GRID)
     with pytest.raises(psvar.UsageError, match="has 2 parameters, but had 1"):
         manager.sync_all_param()
+
+
+@pytest.mark.usefixtures("lasagne")
+def test_models_follow_the_syncs_and_loads_of_psvar(tmp_path, caplog):
+    network, variable = [np.zeros(1), np.zeros(1)], sharedvar.mv_shared(0.0)
+    manager = LasagneParamManager(network)
+
+    def add(amount):
+        network[1] = network[1] + amount
+        variable.set_value(variable.get_value() + amount)
+
+    add(1)
+    exchange = psvar.sync(wait=False)
+    add(2)
+    exchange.wait()
+    psvar.sync()
+    psvar.save(tmp_path)
+    add(10)
+    psvar.load(tmp_path)
+    manager.sync_all_param()
+    sharedvar.sync_all_mv_shared_vars()
+    assert (network[1], variable.get_value()) == (3, 3)
+    add(10)
+    mv.shutdown()
+    assert not caplog.messages

@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import ArrayLike, NDArray
 
 import psvar
-from psvar.multiverso._mirror import Mirror
+from psvar.multiverso import _mirror
 
 __all__ = ["MVModelParamManager"]
 
@@ -23,10 +23,9 @@ class MVModelParamManager:
         for method in ("get_all_param_values", "set_all_param_values"):
             if getattr(type(self), method) is getattr(MVModelParamManager, method):
                 raise self._undefined(method)
-        if not (values := self._listed_params()):
-            raise psvar.UsageError("the model has no parameters yet. Build it first.")
-        self._mirror = Mirror(values, self._averaged())
-        self.set_all_param_values(self._mirror.read())
+        self._mirror = _mirror.Mirror(
+            self._listed_params, self.set_all_param_values, self._averaged()
+        )
 
     def get_all_param_values(self) -> Iterable[ArrayLike]:
         """The arrays of `self.model`, always in the same order."""
@@ -38,9 +37,7 @@ class MVModelParamManager:
 
     def sync_all_param(self) -> None:
         """Adds the model's change since its last sync, and sets it to the servers' values."""
-        self._mirror.write(self._listed_params())
-        psvar.sync(*self._mirror.variables)
-        self.set_all_param_values(self._mirror.read())
+        _mirror.sync([self._mirror])
 
     def _listed_params(self) -> list[ArrayLike]:
         values = self.get_all_param_values()

@@ -6,8 +6,7 @@ import sys
 from typing import Any
 
 import psvar
-from psvar.multiverso import _job
-from psvar.multiverso._mirror import Mirror
+from psvar.multiverso import _job, _mirror
 from psvar.multiverso.theano_ext._holder import Holder
 
 __all__ = ["MVSharedVariable", "mv_shared", "sync_all_mv_shared_vars"]
@@ -26,12 +25,14 @@ class MVSharedVariable:
                 "one of an array, call mv_shared."
             )
         self._var = var
-        self._mirror = Mirror([var.get_value(borrow=True)])
-        self._take_merged()
+        self._mirror = _mirror.Mirror(
+            lambda: [var.get_value(borrow=True)],
+            lambda values: var.set_value(values[0], borrow=True),
+        )
 
     def mv_sync(self) -> None:
         """Adds the variable's change since its last sync, and sets it to the servers' value."""
-        _sync([self])
+        _mirror.sync([self._mirror])
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_"):
@@ -41,10 +42,6 @@ class MVSharedVariable:
     def __reduce__(self) -> Any:
         """A pickled or copied wrapper is the plain shared variable: it belongs to no job."""
         return operator.getitem, ([self._var], 0)
-
-    def _take_merged(self) -> None:
-        [value] = self._mirror.read()
-        self._var.set_value(value, borrow=True)
 
 
 class _MVShared:
@@ -65,17 +62,7 @@ mv_shared = _MVShared()
 
 def sync_all_mv_shared_vars() -> None:
     """Syncs all variables from `mv_shared`, in one step."""
-    _sync(mv_shared.shared_vars)
-
-
-def _sync(wrappers: list[MVSharedVariable]) -> None:
-    if not wrappers:
-        return  # given no variables, psvar.sync would take all of the job's
-    for wrapper in wrappers:
-        wrapper._mirror.write([wrapper._var.get_value(borrow=True)])
-    psvar.sync(*(variable for wrapper in wrappers for variable in wrapper._mirror.variables))
-    for wrapper in wrappers:
-        wrapper._take_merged()
+    _mirror.sync([wrapper._mirror for wrapper in mv_shared.shared_vars])
 
 
 def _constructor() -> Any:
