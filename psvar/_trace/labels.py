@@ -17,8 +17,6 @@ _LONGEST_SUBJECT = 120
 # By function: what its work counts as at first, and once it has read. Any other is a "call".
 _WORK = {
     "sync": ("push", "pull"),
-    "start_sync": ("push", "push"),
-    "finish_sync": ("pull", "pull"),
     **dict.fromkeys(("push", "start_sync"), ("push", "push")),
     **dict.fromkeys(
         ("pull", "start_pull", "finish_pull", "finish_sync", "survey"), ("pull", "pull")
