@@ -6,6 +6,10 @@ import pytest
 pytest.register_assert_rewrite("launching")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run the costly variants")
+
+
 def pytest_configure(config):
     if os.environ.get("CI"):  # There a missing package is a failure, not a reason to skip.
         patch = pytest.MonkeyPatch()
@@ -13,7 +17,9 @@ def pytest_configure(config):
         config.add_cleanup(patch.undo)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--thorough"):
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
     first = {item.path for item in items if item.get_closest_marker("long")}
     items.sort(key=lambda item: item.path not in first)
 
@@ -30,6 +36,7 @@ def _no_settings_from_the_shell(monkeypatch):
     for name in list(os.environ):
         if name.startswith("PSVAR_"):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("PSVAR_FAST", "0")  # Loading numba takes longer than most tests do.
 
 
 @pytest.fixture(scope="session")

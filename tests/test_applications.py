@@ -23,11 +23,9 @@ with pytest.MonkeyPatch.context() as patch:
         importlib.import_module, ["common", "libsvm_file", "ratings_file", "text_file", "word2vec"]
     )
 
-NO_COMPILING = {"PSVAR_FAST": 0}  # It would take longer than these runs do.
-
 
 def alone(script, *arguments):
-    outcome = run([sys.executable, EXAMPLES / script, *arguments], env=NO_COMPILING).check()
+    outcome = run([sys.executable, EXAMPLES / script, *arguments]).check()
     assert re.search(r"100%.*loss=", outcome.stderr)
     return score(outcome, workers=1)
 
@@ -36,7 +34,7 @@ def on_two_hosts(options, script, *arguments):
     launch = shlex.join([sys.executable, "-m", "psvar", "run", "--npernode", "2"])
     job = shlex.join(map(str, [EXAMPLES / script, *arguments]))
     command = f'{launch} --hostfile "$HOSTFILE" {options} {job}'
-    return score(run_in_cluster(command, hosts=2, env=NO_COMPILING, limit=240).check(), workers=4)
+    return score(run_in_cluster(command, hosts=2, limit=240).check(), workers=4)
 
 
 def score(outcome, workers):

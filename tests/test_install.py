@@ -30,7 +30,9 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [built_wheel, git_url])
+@pytest.mark.parametrize(
+    "package", [built_wheel, pytest.param(git_url, marks=pytest.mark.thorough)]
+)
 def test_an_installed_psvar_runs_the_defining_case(package, source, tmp_path):
     prefix = tmp_path / "environment"
     venv.create(prefix, symlinks=True)

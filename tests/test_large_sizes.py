@@ -17,7 +17,7 @@ def available_bytes():
 
 
 @pytest.mark.skipif(available_bytes() < 12 * GiB, reason="needs 12 GiB of free memory")
-@pytest.mark.parametrize("shared_memory", [True, False])
+@pytest.mark.parametrize("shared_memory", [True, pytest.param(False, marks=pytest.mark.thorough)])
 def test_a_variable_over_2_gib(shared_memory):
     # By messages, a lone dedicated server gets the whole variable from one worker.
     env = {} if shared_memory else {"PSVAR_SHARED_MEMORY": 0, "PSVAR_SERVERS": 1}

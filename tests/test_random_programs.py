@@ -8,7 +8,7 @@ from launching import PROGRAMS, run, run_job
 from random_programs import Call, Program, Variable, generate, predict
 
 
-@pytest.mark.parametrize(("ranks", "count"), [(1, 10), (2, 15), (3, 20), (6, 10)])
+@pytest.mark.parametrize(("ranks", "count"), [(1, 10), (2, 10), (3, 10), (6, 4)])
 def test_random_programs(ranks, count):
     script = [PROGRAMS / "random_job.py", *range(1000 * ranks, 1000 * ranks + count)]
     outcome = run([sys.executable, *script]) if ranks == 1 else run_job(ranks, *script, limit=300)

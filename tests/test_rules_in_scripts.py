@@ -38,7 +38,7 @@ def test_a_rule_defined_before_init_works_and_a_later_one_is_refused(tmp_path):
             psvar.sync()
         print("result", W[0], E.pull(9))
         """
-    outcome = run_job(2, write_script(tmp_path, source), env={"PSVAR_FAST": 0}).check()
+    outcome = run_job(2, write_script(tmp_path, source)).check()
     assert "the servers cannot find Late" in outcome.stdout
     assert "the servers cannot find <lambda>" in outcome.stdout
     assert "result 7.0 7.0" in outcome.stdout
@@ -72,7 +72,7 @@ def test_a_rule_that_raises_ends_the_job_with_the_cause(tmp_path):
         E.push([1], [1])
         E.pull([1])
         """
-    outcome = run_job(2, write_script(tmp_path, source), env={"PSVAR_FAST": 0}, limit=60)
+    outcome = run_job(2, write_script(tmp_path, source), limit=60)
     assert outcome.status != 0
     assert "in the rule" in outcome.stderr
     assert not outcome.survivors

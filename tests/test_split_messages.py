@@ -16,4 +16,4 @@ PROGRAM = """
 
 
 def test_array_beyond_the_size_of_one_mpi_message_arrives_whole(tmp_path):
-    run_job(2, write_script(tmp_path, PROGRAM), env={"PSVAR_FAST": 0}).check()
+    run_job(2, write_script(tmp_path, PROGRAM)).check()

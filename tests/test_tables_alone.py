@@ -266,7 +266,11 @@ def test_numba_and_numpy_give_the_same_bits(monkeypatch, mode):
 
 @pytest.mark.parametrize(
     ("env", "prelude", "uses_numba"),
-    [({}, "", True), ({"PSVAR_FAST": 0}, "", False), ({}, "sys.modules['numba'] = None", False)],
+    [
+        ({"PSVAR_FAST": ""}, "", True),
+        ({"PSVAR_FAST": 0}, "", False),
+        ({"PSVAR_FAST": ""}, "sys.modules['numba'] = None", False),
+    ],
     ids=["installed", "turned off", "missing"],
 )
 def test_numba_is_used_if_it_is_there_and_not_turned_off(tmp_path, env, prelude, uses_numba):

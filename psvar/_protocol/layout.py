@@ -30,6 +30,7 @@ class Layout:
         self.workers = [rank for rank in range(self.size) if rank not in self.dedicated]
         self.servers = sorted(self.dedicated) or self.workers
         self.worker_id = {rank: worker for worker, rank in enumerate(self.workers)}
+        self._place = {rank: place for place, rank in enumerate(self.servers)}
         # A dedicated server leads where there is one, as it is never busy with the user's code.
         self.hosts = [
             tuple(sorted(ranks, key=lambda rank: rank not in self.dedicated))
@@ -64,7 +65,7 @@ class Layout:
 
     def relay(self, island: tuple[int, ...], owner: int) -> int:
         """The rank that speaks for `island` to the server `owner` while a step closes."""
-        return island[self.servers.index(owner) % len(island)]
+        return island[self._place[owner] % len(island)]
 
     def describe(self, rank: int) -> str:
         if rank in self.dedicated:

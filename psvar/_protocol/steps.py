@@ -90,6 +90,11 @@ class Round:
     def finish(self) -> None:
         self.closed += 1
 
+    def skip(self) -> None:
+        """A step has closed with no reports. Any that were heard are for the next."""
+        self.begun += 1
+        self.closed += 1
+
     def release(self) -> None:
         self._parked = self._only_serves
         self._next_round()

@@ -37,12 +37,11 @@ class Fold:
 
         # Each island starts with another server, so that they do not all crowd the same link.
         in_turn = sorted(layout.servers, key=lambda owner: (owner - rank) % layout.size)
+        has_workers = island in layout.worker_islands
         relayed = [
             owner
             for owner in in_turn
-            if owner not in island
-            and island in layout.worker_islands
-            and layout.relay(island, owner) == rank
+            if has_workers and owner not in island and layout.relay(island, owner) == rank
         ]
         self._unsent: dict[int, deque[_Task]] = {owner: deque() for owner in relayed}
         self._unanswered: dict[int, deque[_Task]] = {owner: deque() for owner in relayed}
@@ -158,8 +157,10 @@ class Fold:
 
     def _subtree_sum(self, rank: int, sums: dict[int, Array]) -> Array | None:
         terms = [sums.pop(rank)] if rank in sums else []
-        for child in self._context.layout.children[rank]:
-            if sums and (term := self._subtree_sum(child, sums)) is not None:
+        children = self._context.layout.children
+        for child in children[rank] if sums else ():
+            term = self._subtree_sum(child, sums) if children[child] else sums.pop(child, None)
+            if term is not None:
                 terms.append(term)
         if len(terms) < 2:
             return terms[0] if terms else None

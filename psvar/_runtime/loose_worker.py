@@ -5,8 +5,9 @@ import functools
 from psvar._protocol.messages import ADD, GET, Call
 from psvar._protocol.steps import PARKED
 from psvar._runtime.context import Block, Operation
+from psvar._runtime.in_place import Chunk, InPlace
 from psvar._runtime.node import Node
-from psvar._runtime.replica import Replica, Selection, select
+from psvar._runtime.replica import OPERANDS, Replica, Selection, select
 from psvar._runtime.worker import BARRIER, NO_VARIABLES, Worker
 from psvar._store import kernels
 from psvar._store.dtypes import Array
@@ -17,6 +18,7 @@ class LooseWorker(Worker):
         super().__init__(node)
         self._clocks = node.clocks
         self._staleness = node.context.options.staleness or 0
+        self._in_place = InPlace(node.context, self.replicas)
         self._has_read = False  # whether a sync that does not wait could read as it pushed
 
     def push(self, replica: Replica, delta: Array) -> Operation[None]:
@@ -49,6 +51,13 @@ class LooseWorker(Worker):
     def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]:
         if not self.has_seen_change:
             self._look_for_change(selection)
+        elif (
+            not barrier
+            and self._clocks.floor > self.clock - self._staleness
+            and (chunks := self._in_place.plan(selection.mask))
+        ):
+            yield from self._sync_in_place(selection, chunks)
+            return
         yield from self._stage_changes(selection)
         if barrier:
             yield from self._shards.transfer(ADD, selection.mask)
@@ -61,15 +70,34 @@ class LooseWorker(Worker):
             self._look_for_change(selection)
         self._hand_over(selection)
 
+    def release(self) -> None:
+        super().release()
+        self._in_place.plan.cache_clear()
+
+    def _sync_in_place(self, selection: Selection, chunks: list[Chunk]) -> Operation[None]:
+        if self._pauses.current:
+            yield from self.sit_out_pause()
+        self._pushed |= selection.mask
+        yield from self._in_place.exchange(chunks)
+        self.bytes_pushed += selection.nbytes
+        self.bytes_pulled += selection.nbytes
+        if not self._is_idle():
+            yield Block(self._is_idle)  # a clock vouches for the pushes before it
+        self._count_step()
+        self._clocks.advance(self.clock)
+        if self._pauses.current:
+            yield from self.sit_out_pause()
+
+    def _is_idle(self) -> bool:
+        return not self._in_place.is_running and super()._is_idle()
+
     def _stage_changes(self, selection: Selection) -> Operation[None]:
         if self._shards.busy & selection.mask:
             yield from self._flush()
         if self._pauses.current:
             yield from self.sit_out_pause()
         self._pushed |= selection.mask
-        kernels.write_changes(
-            [(each.outgoing, each.value, each.last) for each in selection.replicas]
-        )
+        kernels.write_changes(map(OPERANDS, selection.replicas))
         self.bytes_pushed += selection.nbytes
 
     def _start_exchange(self, selection: Selection, weight: float) -> Operation[None]:
@@ -110,7 +138,7 @@ class LooseWorker(Worker):
         yield from self._shards.transfer(GET, selection.mask)
         yield from self._flush()
 
-    def _park(self) -> None:
+    def _park(self, for_good: bool = False) -> None:
         if self._pushed:
             self._count_step()
         self._clocks.advance(PARKED)

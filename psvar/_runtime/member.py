@@ -141,7 +141,7 @@ class Member:
             self._worker_comm.Free()
         self._node.release_memory()
         if self.is_worker:
-            self.worker.replicas.clear()
+            self.worker.release()
 
     def _fail_and_depart(self, error: BaseException) -> Operation[None]:
         self._driver.blame(error)

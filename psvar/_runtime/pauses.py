@@ -69,7 +69,7 @@ class Pauses:
         self._on_resume = on_resume
         self._in_rounds = context.options.mode == "sync"
         self._periodic = 0  # how many periodic pauses have begun
-        self._has_wished = False  # for the next of them
+        self.has_wish = False  # for the next of them
         self._queue: deque[object] = deque()
         self._overdue_at = math.inf
         self._stills: dict[int, Still] = {}
@@ -101,7 +101,7 @@ class Pauses:
 
     def before_close(self, floor: int) -> None:
         """On the coordinator in sync mode, where a periodic pause follows the step's result."""
-        if self._has_wished and not self._is_closed:
+        if self.has_wish and not self._is_closed:
             self._on_pause(self._context.rank, Pause(None, floor), ())
 
     def close(self) -> None:
@@ -139,9 +139,9 @@ class Pauses:
 
     def _on_want(self, _sender: int, want: WantPause, _: object) -> None:
         if want.chore is None:
-            if self._has_wished or want.periodic < self._periodic:
+            if self.has_wish or want.periodic < self._periodic:
                 return  # that pause is coming, or has begun
-            self._has_wished = True
+            self.has_wish = True
         if self._context.parent is not None:
             self._context.send(self._context.parent, want)
         elif want.chore is not None or not self._in_rounds:
@@ -157,7 +157,7 @@ class Pauses:
         self.current, self._overdue_at = pause, self._now() + GRACE_SECONDS
         if pause.chore is None:
             self._periodic += 1
-            self._has_wished = False
+            self.has_wish = False
 
     def _on_still(self, speaker: int, still: Still, _: object) -> None:
         context, stills = self._context, self._stills

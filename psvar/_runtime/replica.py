@@ -1,5 +1,6 @@
 """A worker's copy of a variable, and sets of them."""
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,10 @@ class Replica:
         self.shared = bank.values[start:stop].reshape(value.shape)
         self.last = self.pulled  # what the last pull gave: local changes count from here
         self.sent: Array | None = None  # the value when a sync that does not wait began
+
+
+# What a replica's local change is written to, and made from.
+OPERANDS = operator.attrgetter("outgoing", "value", "last")
 
 
 class Selection(NamedTuple):

@@ -65,6 +65,11 @@ class Rounds(Clocks):
         self._round.park()
         self.try_report()
 
+    def count_closed(self) -> None:
+        """The workers have closed a step among themselves."""
+        self._round.skip()
+        self.floor += 1
+
     def level(self, clock: int) -> None:
         self._round.release()
         self.try_report()

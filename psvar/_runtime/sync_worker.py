@@ -3,8 +3,9 @@
 from psvar._protocol.messages import GET, Call
 from psvar._protocol.placement import numbers_in
 from psvar._runtime.context import Operation
+from psvar._runtime.lockstep import Lockstep, is_possible
 from psvar._runtime.node import Node
-from psvar._runtime.replica import Replica, Selection, select
+from psvar._runtime.replica import OPERANDS, Replica, Selection, select
 from psvar._runtime.rounds import Rounds
 from psvar._runtime.worker import BARRIER, NO_VARIABLES, Worker
 from psvar._store import kernels
@@ -19,6 +20,7 @@ class SyncWorker(Worker):
     def __init__(self, node: Node, rounds: Rounds) -> None:
         super().__init__(node)
         self._rounds = rounds
+        self._lockstep = Lockstep(node.context) if is_possible(node.context) else None
         self._held_here = 0  # the variables whose shards all lie in this island
         self._borrowed = 0  # the variables whose record of the last pull is the island's copy
 
@@ -44,11 +46,15 @@ class SyncWorker(Worker):
     def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]:
         if not self.has_seen_change:
             self._look_for_change(selection)
-        yield from self._start_exchange(selection, weight, park=barrier)
+        if self._rows.held or not self._is_idle():
+            yield from self._settle(weight)
+        self._stage_changes(selection)
+        yield None
         if barrier:
+            self._end_step(weight, selection, park=True)
             yield from self._arrive(BARRIER)
         else:
-            yield self._wait_for_floor(self.clock)
+            yield from self._close_step(weight, selection)
         self._borrow(selection)
         if not self.has_seen_change:
             self._look_for_change(selection)
@@ -56,13 +62,15 @@ class SyncWorker(Worker):
         if self._pauses.current:
             yield from self.sit_out_pause()
 
-    def _start_exchange(
-        self, selection: Selection, weight: float, park: bool = False
-    ) -> Operation[None]:
+    def release(self) -> None:
+        super().release()
+        self._lockstep = None
+
+    def _start_exchange(self, selection: Selection, weight: float) -> Operation[None]:
         yield from self._settle(weight)
         self._stage_changes(selection)
         yield None
-        self._end_step(weight, selection, park)
+        self._end_step(weight, selection, park=False)
 
     def _finish_exchange(self, selection: Selection) -> Operation[None]:
         yield self._wait_for_floor(self.clock)
@@ -93,8 +101,7 @@ class SyncWorker(Worker):
 
     def _end_step_for_pull(self, selection: Selection) -> Operation[None]:
         yield from self._settle()
-        self._end_step(1.0, selection, park=False)
-        yield self._wait_for_floor(self.clock)
+        yield from self._close_step(1.0, selection)
         yield from self.sit_out_pause()
 
     def _among(self, mask: int) -> list[Replica]:
@@ -109,22 +116,46 @@ class SyncWorker(Worker):
                     replica.value, replica.last, replica.outgoing
                 ):
                     staged += change
-        kernels.write_changes([(each.outgoing, each.value, each.last) for each in fresh])
+        kernels.write_changes(map(OPERANDS, fresh))
         self._pushed |= selection.mask
         self.bytes_pushed += selection.nbytes
 
+    def _close_step(self, weight: float, to_pull: Selection) -> Operation[None]:
+        """Ends the step, and waits for its result."""
+        pushed, lockstep = self._leave_step(weight, to_pull), self._lockstep
+        if lockstep and self._pauses.has_wish:
+            lockstep.stand_aside(self.clock)
+        elif lockstep:
+            barriers = self._node.meetings.released
+            if (yield from lockstep.try_close(self.clock, pushed, weight, barriers)):
+                self._rounds.count_closed()
+                return
+        self._rounds.end_step(pushed, weight, park=False)
+        yield self._wait_for_floor(self.clock)
+
     def _end_step(self, weight: float, to_pull: Selection, park: bool) -> None:
-        self._make_private(self._borrowed & ~to_pull.mask)
+        pushed = self._leave_step(weight, to_pull)
+        if self._lockstep and park:
+            self._lockstep.park(self._node.meetings.released + 1)
+        elif self._lockstep:
+            self._lockstep.stand_aside(self.clock)
+        self._rounds.end_step(pushed, weight, park)
+
+    def _leave_step(self, weight: float, to_pull: Selection) -> int:
+        """Returns the variables that count as pushed in it."""
+        if to_keep := self._borrowed & ~to_pull.mask:
+            self._make_private(to_keep)
         pushed = self._pushed if weight else self._pushed & ~self._node.context.directory.mean_mask
         self._count_step()
-        self._rounds.end_step(pushed, weight, park)
+        return pushed
 
     def _before_waiting(self) -> None:
         self._make_private(self._borrowed)
 
-    def _park(self) -> None:
-        pushed = self._pushed
-        if pushed:
+    def _park(self, for_good: bool = False) -> None:
+        if self._lockstep:
+            self._lockstep.park(None if for_good else self._node.meetings.released + 1)
+        if pushed := self._pushed:
             self._count_step()
             self._rounds.end_step(pushed, 1.0, park=True)
         else:

@@ -60,7 +60,7 @@ class Worker(abc.ABC):
         """What a pull of a table must do before it reads."""
 
     @abc.abstractmethod
-    def _park(self) -> None:
+    def _park(self, for_good: bool = False) -> None:
         """Ends the open step if it holds pushes, and stops holding the others back."""
 
     @abc.abstractmethod
@@ -192,9 +192,13 @@ class Worker(abc.ABC):
             yield from self._send_held_back()
             yield is_ready
         if monitor.failure is None:
-            self._park()
+            self._park(for_good=True)
         self._is_parked = True
         meetings.depart()
+
+    def release(self) -> None:
+        """Lets go of the job's memory."""
+        self.replicas.clear()
 
     def _send_held_back(self) -> Operation[None]:
         """Outside sync mode, where each worker compresses its own pushes."""

@@ -31,8 +31,7 @@ NAMES = [
 
 
 @pytest.fixture(autouse=True)
-def _job(_no_settings_from_the_shell, monkeypatch):
-    monkeypatch.setenv("PSVAR_FAST", "0")
+def _job(_no_settings_from_the_shell):
     psvar.init()
     yield
     psvar.shutdown()

@@ -95,7 +95,7 @@ def psvar_run(*words):
 
 def test_hosts_that_share_no_folder_and_a_disk_that_is_full_or_read_only(tmp_path):
     command = psvar_run("--npernode", 2, write_script(tmp_path, OWN_DISKS))
-    outcome = run_in_cluster(command, env={"PSVAR_FAST": 0}).check()
+    outcome = run_in_cluster(command).check()
     assert outcome.stdout.count("whole") == 6
 
 

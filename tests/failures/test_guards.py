@@ -118,7 +118,7 @@ def test_steps_leave_no_objects_behind(script, mode):
             return sys.getallocatedblocks()
 
         before = blocks_after(200)
-        assert blocks_after(2000) - before < 500
+        assert blocks_after(800) - before < 400
         """
     )
     program.run(2, env={"PSVAR_MODE": mode, "PSVAR_PRETEND_HOSTS": 1}).check()

@@ -90,7 +90,6 @@ def many(folder, fates):
 
 
 if __name__ == "__main__":
-    os.environ["PSVAR_FAST"] = "0"  # each process would spend a second on loading numba
     if sys.argv[2] == "forked":
         many(sys.argv[1], map(int, sys.argv[3:]))
     else:

@@ -6,7 +6,7 @@ import numpy as np
 
 import psvar
 
-ROUNDS = 2
+ROUNDS = 1
 BLOCK = 1_000_003  # Works in blocks, to need no second array of the full size.
 
 

@@ -77,7 +77,7 @@ def _parts(thing):
     match thing:
         case list() | deque():
             return thing
-        case np.ndarray() | np.generic() | bytearray():
+        case np.ndarray() | np.generic() | bytearray() | memoryview():
             return [memoryview(thing).tobytes()]
         case dict():
             return [*thing, *thing.values()]

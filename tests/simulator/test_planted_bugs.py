@@ -65,7 +65,7 @@ def step_closes_before_own_worker_ends_it(patch):
 
 def leaver_holds_clock_back(patch):
     def leave(shipped, worker):
-        worker._park = lambda: None
+        worker._park = lambda for_good: None
         return shipped(worker)
 
     wrap(patch, Worker, "leave", leave)

@@ -57,6 +57,7 @@ class World:
             for number, ranks in enumerate(layout.island)
         ]
         self._own_events = [None] * layout.size
+        self._has_board = scenario.mode == "sync" and len(islands) == 1
 
     def events(self):
         ranks = self.ranks
@@ -80,6 +81,8 @@ class World:
         self._own_events[rank.number] = None
         for number in rank.context.island:
             self.network.check_lent_arrays(number)
+            if self._has_board:  # a neighbour may wait for a post
+                self._own_events[number] = None
             if island.locks != held_before:
                 self._own_events[number] = None
                 neighbour = self.ranks[number]
