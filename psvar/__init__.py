@@ -7,6 +7,8 @@
 ...     psvar.sync()
 """
 
+from importlib import import_module as _import_module
+
 from psvar import optim
 from psvar._api import (
     allreduce,
@@ -92,3 +94,10 @@ __all__ = [
     "worker_comm",
     "worker_id",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The adapters are imported on first use."""
+    if name in ("torch", "multiverso"):
+        return _import_module(f"psvar.{name}")
+    raise AttributeError(f"module 'psvar' has no attribute {name!r}")

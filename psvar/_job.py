@@ -72,6 +72,7 @@ class Job:
             self._caller.pending = None
         with contextlib.suppress(Preempted, UsageError):
             self._merge()
+        self._caller.pending = None
         with self._caller as member:
             if error and in_haste and member.is_healthy and member.keeper.keeps_series:
                 # Or the others would go on to save steps that lack this worker's part.
@@ -244,7 +245,9 @@ class Job:
         handle = PendingSync(self)
 
         def merge(member: Member) -> None:
+            self._caller.pending = merge  # until the hooks agree
             self._declared.before_push(selection)
+            self._caller.pending = None
             member.run(member.worker.finish_sync(selection))
             self._declared.after_pull(selection)
             handle._is_merged = True

@@ -148,3 +148,21 @@ def test_a_barrier_runs_no_optimizer_again(job):
         psvar.barrier()
     for plain, compressed in (variables[:2], variables[2:]):
         assert_allclose(compressed.pull(), plain.pull(), 1e-6)
+
+
+def test_a_merge_that_an_adapter_refuses_can_be_tried_again(job):
+    (variable, _), refusals = counters(), []
+
+    def before_push():
+        if refusals:
+            raise psvar.UsageError(refusals.pop())
+
+    variable._mirror(before_push, lambda: None)
+    variable += 1
+    exchange = psvar.sync(wait=False)
+    variable += 5
+    refusals.append("the model has changed")
+    with pytest.raises(psvar.UsageError, match="the model has changed"):
+        exchange.wait()
+    psvar.sync(barrier=True)
+    assert_all([variable], 6 * job.workers)

@@ -14,6 +14,7 @@ from psvar._runtime import fold, row_client, row_server, shards
 from psvar._runtime.clocks import StaleClocks
 from psvar._runtime.context import Block
 from psvar._runtime.declarations import Declarations
+from psvar._runtime.lockstep import Lockstep
 from psvar._runtime.loose_worker import LooseWorker
 from psvar._runtime.node import Node
 from psvar._runtime.pauses import Pauses
@@ -98,6 +99,14 @@ def push_ignores_pause(patch):
 
 def save_begins_before_the_fold_ends(patch):
     wrap(patch, Pauses, "before_close", lambda shipped, pauses, floor: shipped(pauses, 0))
+
+
+def worker_reads_before_all_have_folded(patch):
+    patch.setattr(Lockstep, "_have_all_folded", lambda lockstep: True)
+
+
+def barrier_is_not_posted_on_the_board(patch):
+    patch.setattr(Lockstep, "park", lambda lockstep, barriers: None)
 
 
 def window_is_ignored(patch):
@@ -206,6 +215,8 @@ BUGS = {
     table_is_used_before_it_is_filled: r"[STUV]\[\d\]",
     rows_are_written_without_lock: r"wrote [STUV]\[\d\] without its lock",
     row_window_is_ignored: "unanswered parcels",
+    worker_reads_before_all_have_folded: "exactly the earlier pushes|no step explains",
+    barrier_is_not_posted_on_the_board: "hangs in silence",
     push_ignores_pause: "while it was being saved|part of a push",
     save_begins_before_the_fold_ends: "while it was being saved",
 }
@@ -222,12 +233,21 @@ _MODES = {
     push_ignores_pause: ("stale", "async"),
     save_begins_before_the_fold_ends: ("sync",),
 }
+_IN_SAVES = (push_ignores_pause, save_begins_before_the_fold_ends)
+_ON_THE_BOARD = (worker_reads_before_all_have_folded, barrier_is_not_posted_on_the_board)
 
 
 def seeds_for(plant):
     for seed in range(5000):
         job = generate(random.Random(seed))
-        if plant not in _MODES or (job.mode in _MODES[plant] and len(set(job.layout().island)) > 2):
+        if plant in _IN_SAVES and job.save_every != 1:
+            continue
+        if plant in _ON_THE_BOARD:
+            if job.mode == "sync" and job.sharing == (True,) and job.servers is None:
+                yield seed
+        elif plant not in _MODES or (
+            job.mode in _MODES[plant] and len(set(job.layout().island)) > 2
+        ):
             yield seed
 
 
