@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from psvar import _arguments
 from psvar._errors import UsageError
 from psvar._runtime.replica import Replica, Selection, select
@@ -58,8 +60,10 @@ class Declared:
 
     def replica_of(self, variable: SharedVariable) -> Replica:
         if not isinstance(variable, SharedVariable):
-            hint = "`W = W - d` makes a plain array: write `W -= d`."
-            if isinstance(variable, Table):
+            hint = "With no arguments it syncs all that is shared."
+            if isinstance(variable, np.ndarray):
+                hint = "`W = W - d` makes a plain array: write `W -= d`."
+            elif isinstance(variable, Table):
                 hint = "Any sync or step also sends a table's pushes, and it has no copy to pull."
             elif isinstance(variable, list | tuple):
                 hint = "To sync a list of them, write psvar.sync(*variables)."

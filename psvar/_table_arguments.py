@@ -95,6 +95,8 @@ def init(value: Any, spec: Spec) -> tuple[tuple[Any, ...], Array | None]:
         if number != number:
             raise UsageError("init is NaN, which no push could change. Pass a number.")
         return ("constant", number), None
+    if isinstance(value, str) or callable(value):
+        raise UsageError(f"init={value!r} is not valid. For random rows, pass psvar.normal(0.01).")
     if spec.open:
         raise UsageError(
             f"init of the open {spec.label} must be a number, psvar.normal or psvar.uniform. "

@@ -191,6 +191,8 @@ class Keeper(Chores):
 
 def _candidates(path: Path) -> list[Path]:
     """Also makes sure, before any training, that the folder can be written to."""
+    if series.is_member(path):
+        raise CheckpointError(f"{path} is one checkpoint of a series. Resume from {path.parent}.")
     folder.make_folder(path)
     with tempfile.TemporaryFile(dir=path):
         pass

@@ -15,6 +15,10 @@ def path_of(series: Path, step: int) -> Path:
     return series / f"step-{step:09}"
 
 
+def is_member(path: Path) -> bool:
+    return bool(_STEP.fullmatch(path.name))
+
+
 def finished(series: Path) -> list[tuple[int, Path]]:
     """With their steps, the highest first. Damaged ones count."""
     return [(step, path) for step, path in _steps(series) if not _is_unfinished(path)]

@@ -98,7 +98,7 @@ class ShardReader:
 
     def check_keys(self, entry: Entry, keys: Array) -> None:
         if entry.kind == manifest.TABLE and len(keys) and int(keys.max()) >= entry.shape[0]:
-            raise DamagedError(f"{self._file.name} has a row that {entry.label} does not.")
+            raise DamagedError(f"{self._file.name} has been altered: {entry.label} has a bad row.")
 
 
 class Source:

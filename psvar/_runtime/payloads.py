@@ -57,7 +57,7 @@ def pack_allreduce(x: Any, op: str, name: str) -> tuple[Call, Payload]:
     is_number = isinstance(x, numbers.Complex)
     try:
         array = np.asarray(0 if isinstance(x, int) else x)  # a Python int may outgrow int64
-    except ValueError as error:
+    except (ValueError, TypeError, RuntimeError) as error:
         raise UsageError(f"x must be a number or an array of numbers: {error}") from None
     if array.dtype.kind not in "biufc" and array.dtype.name != "bfloat16":
         raise UsageError(f"x must be a number or an array of numbers, not {type(x).__name__}.")

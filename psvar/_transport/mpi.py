@@ -16,6 +16,10 @@ from psvar._transport.base import Buffer, Delivery, Transport
 _INLINE_BYTES = 16 << 10
 # Open MPI counts a message's bytes in 32 bits.
 _LARGEST_PART = 1 << 30
+# Over TCP, a message above 64 KiB waits for its receiver's answer, which on a busy link queues
+# behind data. So a chunk for another host goes in parts that need none.
+_EAGER_PART = 63 << 10
+_LARGEST_CHUNK = 512 << 10
 _TYPE_CODES = {kind: code for code, kind in enumerate(MESSAGE_TYPES)}
 
 
@@ -26,13 +30,16 @@ class _Inbox:
         self.receives: deque[tuple[MPI.Request, Buffer]] = deque()
         self._message: Any = None
         self._buffers: list[Buffer] = []
-        self._missing: list[int] = []
+        self._missing: list[int] = []  # for each part that is to come, its array's place
+        self._parts: list[Buffer] = []
 
     def add(self, buffer: Buffer) -> tuple[Message, list[Buffer]] | None:
         if self._missing:
             place = self._missing.pop(0)
-            earlier = self._buffers[place]
-            self._buffers[place] = buffer if earlier is None else np.concatenate([earlier, buffer])
+            self._parts.append(buffer)
+            if self._missing[:1] != [place]:
+                self._buffers[place] = np.concatenate(self._parts) if self._parts[1:] else buffer
+                self._parts = []
         else:
             code, fields, self._buffers, self._missing = pickle.loads(buffer)
             self._message = tuple.__new__(MESSAGE_TYPES[code], fields)
@@ -62,9 +69,11 @@ class MpiTransport(Transport):
         inline = [array.tobytes() if array.nbytes <= _INLINE_BYTES else None for array in arrays]
         places, parts = [], []
         for place, array in enumerate(arrays):
-            for start in range(0, array.nbytes, _LARGEST_PART) if inline[place] is None else ():
+            is_cut = self._is_remote[rank] and array.nbytes <= _LARGEST_CHUNK
+            step = _EAGER_PART if is_cut else _LARGEST_PART
+            for start in range(0, array.nbytes, step) if inline[place] is None else ():
                 places.append(place)
-                parts.append(array.view(np.uint8)[start : start + _LARGEST_PART])
+                parts.append(array.view(np.uint8)[start : start + step])
         frame = pickle.dumps((_TYPE_CODES[type(message)], tuple(message), inline, places), 5)
         nbytes = len(frame)
         self._sends.append(self._comm.Isend(frame, rank))

@@ -74,6 +74,8 @@ def test_it_never_starts_afresh_over_checkpoints_that_it_cannot_use(tmp_path):
     count_to(4, tmp_path, every=2)
     with pytest.raises(psvar.CheckpointError, match=r"step-000000004 does not fit.*'counter'"):
         count_to(4, tmp_path, size=5)
+    with pytest.raises(psvar.CheckpointError, match="one checkpoint of a series"):
+        count_to(4, tmp_path / "step-000000002")
     damage(tmp_path, 2)
     damage(tmp_path, 4)
     with pytest.raises(psvar.CheckpointError, match="No other checkpoint"):

@@ -8,7 +8,7 @@ import pytest
 
 from psvar._protocol import deadlock
 from psvar._protocol.gather import Gather
-from psvar._protocol.messages import Ready
+from psvar._protocol.messages import Ready, Standing
 from psvar._protocol.steps import Round
 from psvar._runtime import fold, row_client, row_server, shards
 from psvar._runtime.clocks import StaleClocks
@@ -17,7 +17,6 @@ from psvar._runtime.declarations import Declarations
 from psvar._runtime.lockstep import Lockstep
 from psvar._runtime.loose_worker import LooseWorker
 from psvar._runtime.node import Node
-from psvar._runtime.pauses import Pauses
 from psvar._runtime.rounds import Rounds
 from psvar._runtime.row_server import RowServer
 from psvar._runtime.sync_worker import SyncWorker
@@ -97,8 +96,11 @@ def push_ignores_pause(patch):
     patch.setattr(Worker, "sit_out_pause", lambda worker: iter(()))
 
 
-def save_begins_before_the_fold_ends(patch):
-    wrap(patch, Pauses, "before_close", lambda shipped, pauses, floor: shipped(pauses, 0))
+def save_overtakes_push(patch):
+    def standing(worker):
+        return Standing(worker.id, worker.clock, worker._is_parked, worker._declared)
+
+    patch.setattr(Worker, "_standing", standing)
 
 
 def worker_reads_before_all_have_folded(patch):
@@ -218,7 +220,7 @@ BUGS = {
     worker_reads_before_all_have_folded: "exactly the earlier pushes|no step explains",
     barrier_is_not_posted_on_the_board: "hangs in silence",
     push_ignores_pause: "while it was being saved|part of a push",
-    save_begins_before_the_fold_ends: "while it was being saved",
+    save_overtakes_push: "part of a push",
 }
 # These need a rare job and a rare order. Exploration finds them sooner than seeds do.
 _RARE = (clock_overtakes_row_pushes, request_overtakes_rate_change)
@@ -231,9 +233,9 @@ _MODES = {
     server_answers_before_its_floor: ("sync",),
     rows_fold_in_order_of_arrival: ("sync",),
     push_ignores_pause: ("stale", "async"),
-    save_begins_before_the_fold_ends: ("sync",),
+    save_overtakes_push: ("stale", "async"),
 }
-_IN_SAVES = (push_ignores_pause, save_begins_before_the_fold_ends)
+_IN_SAVES = (push_ignores_pause, save_overtakes_push)
 _ON_THE_BOARD = (worker_reads_before_all_have_folded, barrier_is_not_posted_on_the_board)
 
 
