@@ -20,7 +20,8 @@ def test_example_runs_without_a_warning(tmp_path, name):
     if "torch" in EXAMPLES[name] and not importlib.util.find_spec("torch"):
         pytest.importorskip("torch")  # which skips, or fails in CI
     script = write_script(tmp_path, EXAMPLES[name])
-    assert run([sys.executable, script]).check().stderr == ""
+    if "torch" not in EXAMPLES[name]:  # whose import takes seconds
+        assert run([sys.executable, script]).check().stderr == ""
     assert (
         "psvar:"
         not in run_job(2, script, env={"PSVAR_FAST": int(name == "tables-0")}).check().stderr

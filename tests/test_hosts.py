@@ -23,7 +23,7 @@ def on_three_hosts(per_host, *script):
 
 
 @pytest.mark.parametrize(
-    "per_host", [1, 2, *(pytest.param(count, marks=pytest.mark.one_mpi) for count in (3, 4)), 8]
+    "per_host", [2, 8, *(pytest.param(count, marks=pytest.mark.thorough) for count in (1, 3, 4))]
 )
 def test_the_defining_case(per_host):
     outcome = run_in_cluster(on_three_hosts(per_host, "examples/shared_counter.py")).check()

@@ -19,10 +19,11 @@ def run_suite(folder, *options, **launch):
 
 
 def test_the_behaviour_suite_passes_on_every_rank(pytestconfig):
-    # With a second MPI library, the modes and roles have been tried already.
-    brief = ["--one-setup"] if "not one_mpi" in pytestconfig.option.markexpr else []
-    summary = run_suite(SUITE, "--maxfail=5", *brief, limit=1200).check().stdout.splitlines()[-1]
-    assert re.match(r"\d+ passed in ", summary), "none may be skipped"
+    options = ["--maxfail=5", *["--thorough"] * pytestconfig.getoption("--thorough")]
+    if "not one_mpi" in pytestconfig.option.markexpr:  # only where data goes through the library
+        options += ["-k", "messages or two_hosts"]
+    summary = run_suite(SUITE, *options, limit=3600).check().stdout.splitlines()[-1]
+    assert re.match(r"\d+ passed(, \d+ deselected)? in ", summary), "none may be skipped"
 
 
 ONE_RANK_FAILS = """

@@ -19,7 +19,7 @@ _STANDARD_NORMAL = psvar.normal(1)
 _not_compiled: Callable[[Method], Method] = torch.compiler.disable
 
 
-class Embedding(nn.Module):
+class Embedding(nn.Module):  # type: ignore[misc]
     """Like `nn.Embedding`, over a table: forward pulls the rows, backward pushes their gradients.
 
     With `num_embeddings=None`, ids are any 64-bit keys. `optimizer` is a psvar optimizer, which
@@ -74,7 +74,7 @@ class Embedding(nn.Module):
             )
         # A copy, as the caller may reuse its tensor before the backward pass.
         ids = input.cpu().numpy().astype(np.int64)
-        rows: torch.Tensor = _Lookup.apply(self._anchor, self, ids)  # type: ignore[no-untyped-call]
+        rows: torch.Tensor = _Lookup.apply(self._anchor, self, ids)
         return rows
 
     def extra_repr(self) -> str:
@@ -109,7 +109,7 @@ class Embedding(nn.Module):
         unexpected.extend(key for key in state_dict if key.startswith(prefix))
 
 
-class _Lookup(torch.autograd.Function):
+class _Lookup(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, _anchor: torch.Tensor, embedding: Embedding, ids: Array) -> torch.Tensor:
         ctx.embedding, ctx.ids = embedding, ids

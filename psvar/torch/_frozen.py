@@ -26,7 +26,7 @@ class Frozen:
 
     def has_changed(self, name: str, tensor: torch.Tensor) -> bool:
         sent = self._tensors[name]
-        return sent._version != self._versions[name] or tensor.data_ptr() != sent.data_ptr()
+        return bool(sent._version != self._versions[name] or tensor.data_ptr() != sent.data_ptr())
 
     def _copy_from(self, root: int, tensor: torch.Tensor, name: str) -> None:
         is_root = psvar.worker_id() == root

@@ -55,7 +55,9 @@ class Link:
         self.is_overwritten = False
 
     def _is_in_array(self, tensor: torch.Tensor) -> bool:
-        return tensor.data_ptr() == self._host.data_ptr() and tensor.stride() == self._host.stride()
+        return bool(
+            tensor.data_ptr() == self._host.data_ptr() and tensor.stride() == self._host.stride()
+        )
 
     def _follow(self) -> torch.Tensor:
         name, tensor = self.names[0], self._find(self.names[0])

@@ -13,7 +13,7 @@ from psvar.optim import Optimizer
 from psvar.torch._module import SharedModule, share
 
 
-class LocalSGD(torch.optim.Optimizer):
+class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
     """Shares `model`, and syncs it after each `every` steps of `optimizer`, whose state is local.
 
     The servers average the workers' changes, and give them to `outer` if there is one: with
@@ -95,7 +95,7 @@ class LocalSGD(torch.optim.Optimizer):
         self._inner.add_param_group(param_group)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._inner.state_dict()
+        return dict(self._inner.state_dict())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._inner.load_state_dict(state_dict)

@@ -35,13 +35,13 @@ def device() -> torch.device:
 
 
 def is_on_host(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu
+    return bool(tensor.is_cpu)
 
 
 def as_array(tensor: torch.Tensor) -> Array:
     """The memory of a CPU tensor."""
     if tensor.dtype != torch.bfloat16:
-        return tensor.detach().numpy()
+        return np.asarray(tensor.detach().numpy())
     try:
         bfloat16 = importlib.import_module("ml_dtypes").bfloat16
     except ImportError:

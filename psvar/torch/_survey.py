@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter
 
 import torch
@@ -57,8 +57,8 @@ class Survey:
         """Each name and tensor that does not stay local, and whether it is a parameter."""
         parameters = self._model.named_parameters(remove_duplicate=False)
         buffers = self._model.named_buffers(remove_duplicate=False)
-        for name, tensor, is_parameter in chain(
-            ((*named, True) for named in parameters), ((*named, False) for named in buffers)
+        for (name, tensor), is_parameter in chain(
+            zip(parameters, repeat(True)), zip(buffers, repeat(False))
         ):
             if f"{name}.".startswith(self._excluded):
                 continue

@@ -11,6 +11,7 @@ from psvar._cli import network
 pytestmark = pytest.mark.long
 
 
+@pytest.mark.one_mpi
 def test_this_machine_whatever_the_shell_has_set():
     outcome = psvar("doctor", env={"PSVAR_SERVERS": 1, "PSVAR_SHARED_MEMORY": 0}).check()
     row = next(line for line in outcome.stdout.splitlines() if line.startswith("localhost  yes"))
@@ -56,6 +57,7 @@ def test_hosts_that_are_absent_silent_or_different(tmp_path):
     assert "node4: cannot start Python there (ssh: Could not resolve" in outcome.stdout
 
 
+@pytest.mark.one_mpi
 def test_bridges_that_lead_nowhere_are_found_and_the_cure_is_tried():
     bridges = f"{add_bridge()}; {add_bridge('virbr0', '192.168.122.$i/24')}"
     outcome = run_in_cluster(

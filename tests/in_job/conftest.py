@@ -2,11 +2,10 @@
 
     mpiexec -n 4 python -m pytest --with-mpi tests/in_job
 
-A test that takes `job` is the code of a worker: it runs inside `psvar.run`, once for each
-of a few setups that together have every mode, role layout and data path. A test that takes
-`setup` starts its jobs itself. `@pytest.mark.only(mode="sync")` narrows the setups, and
-`@pytest.mark.every_setup` runs all combinations, as the option `--every-setup` does for all tests.
-The option `--one-setup` runs each test once, in a setup that sends its data through MPI.
+A test that takes `job` is the code of a worker: it runs inside `psvar.run`, in a setup that its name
+picks among all modes, role layouts and data paths. A test that takes `setup` starts its jobs itself.
+`@pytest.mark.only(mode="sync")` narrows the setups, and `@pytest.mark.every_setup` takes a few that
+together have every mode, layout and path. With `--thorough`, every test runs in all combinations.
 A test that fails on one rank fails on all, and rank 0 reports it.
 """
 
@@ -28,14 +27,9 @@ from setups import RANKS, SETUPS, covering  # noqa: E402
 _RANKS = MPI.COMM_WORLD.Dup()
 
 
-def pytest_addoption(parser):
-    parser.addoption("--every-setup", action="store_true", help="run each test in all its setups")
-    parser.addoption("--one-setup", action="store_true", help="run each test in one setup")
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config):
-    config.addinivalue_line("markers", "every_setup: runs in all combinations, not in a few")
+    config.addinivalue_line("markers", "every_setup: runs in every mode, role layout and data path")
     config.addinivalue_line("markers", "only(**fields): the setups that a test runs in")
     if _RANKS.size != RANKS:
         raise pytest.UsageError(f"tests/in_job needs a job of {RANKS} ranks, not {_RANKS.size}")
@@ -49,12 +43,10 @@ def pytest_generate_tests(metafunc):
         for field, wanted in mark.kwargs.items():
             allowed = wanted if isinstance(wanted, tuple) else (wanted,)
             setups = [setup for setup in setups if getattr(setup, field) in allowed]
-    in_all = metafunc.definition.get_closest_marker("every_setup")
-    if metafunc.config.getoption("--one-setup", False):
-        by_messages = [setup for setup in setups if setup.path != "shared_memory"] or setups
-        setups = [random.Random(metafunc.definition.name).choice(by_messages)]
-    elif not (in_all or metafunc.config.getoption("--every-setup", False)):
+    if not metafunc.config.getoption("--thorough", False):
         setups = covering(setups, seed=metafunc.definition.name)
+        if not metafunc.definition.get_closest_marker("every_setup"):
+            setups = [random.Random(metafunc.definition.name).choice(setups)]
     if "setup" in metafunc.fixturenames:
         metafunc.parametrize("setup", setups, ids=str, indirect=True)
 
