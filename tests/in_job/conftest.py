@@ -2,10 +2,10 @@
 
     mpiexec -n 4 python -m pytest --with-mpi tests/in_job
 
-A test that takes `job` is the code of a worker: it runs inside `psvar.run`, in a setup that its name
-picks among all modes, role layouts and data paths. A test that takes `setup` starts its jobs itself.
-`@pytest.mark.only(mode="sync")` narrows the setups, and `@pytest.mark.every_setup` takes a few that
-together have every mode, layout and path. With `--thorough`, every test runs in all combinations.
+A test that takes `job` is the code of a worker: it runs inside `psvar.run`, in one setup that its
+name picks among all modes, role layouts and data paths. A test that takes `setup` starts its jobs
+itself. `@pytest.mark.only(mode="sync")` narrows the setups, and `@pytest.mark.every_setup` takes a
+few that together have every mode, layout and path. `--thorough` runs all combinations.
 A test that fails on one rank fails on all, and rank 0 reports it.
 """
 
