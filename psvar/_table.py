@@ -11,7 +11,7 @@ from psvar._errors import UsageError
 from psvar._protocol.messages import KEYS, SIZE
 from psvar._protocol.placement import Spec
 from psvar._runtime.row_client import Fetch
-from psvar._store.dtypes import Array, DType, dtype_named
+from psvar._store.dtypes import Array, DType, check_key_dtype, dtype_named
 
 if TYPE_CHECKING:
     from psvar._job import Job
@@ -102,8 +102,7 @@ class Table:
 
     def keys(self, dtype: DTypeLike = np.int64) -> Array:
         """The rows that exist, sorted, as int64 or uint64. On an open table it waits as a pull."""
-        if dtype not in (np.int64, np.uint64, "int64", "uint64", int):
-            raise UsageError(f"dtype={dtype!r} cannot hold every key. Use int64 or uint64.")
+        check_key_dtype(dtype)
         if not self._spec.open:
             return np.arange(len(self), dtype=dtype)
         return np.sort(self._survey(KEYS).view(dtype))

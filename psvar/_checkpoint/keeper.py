@@ -129,9 +129,8 @@ class Keeper(Chores):
                 return Outcome()
             if isinstance(chore, LoadRequest):
                 loaded = load.run(self._crew.decide(lambda: source.find(chore.path)), chore.strict)
-                if (
-                    not self.keeps_series
-                ):  # whose steps only grow, so that the highest is the newest
+                # A series' steps only grow, so that the highest is the newest.
+                if not self.keeps_series:
                     self.first_step = loaded.step - cut.clock
                 return Outcome(has_changed_values=True, extra=loaded.extra)
             assert isinstance(chore, ResumeRequest)

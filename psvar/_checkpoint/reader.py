@@ -13,7 +13,7 @@ from psvar._checkpoint import manifest, source, tensors
 from psvar._checkpoint.manifest import KEYS, OPEN_TABLE, VALUES, VARIABLE, Entry
 from psvar._errors import CheckpointError, UsageError
 from psvar._protocol import wording
-from psvar._store.dtypes import Array, DType, dtype_named
+from psvar._store.dtypes import Array, DType, check_key_dtype, dtype_named
 
 PathLike = str | os.PathLike[str]
 
@@ -65,8 +65,7 @@ class Checkpoint(Mapping[str, Array]):
         entry = self._entry(name)
         if entry.kind == VARIABLE:
             raise UsageError(f"{entry.label} is no table, and has no keys.")
-        if dtype not in (np.int64, np.uint64, "int64", "uint64", int):
-            raise UsageError(f"dtype={dtype!r} cannot hold every key. Use int64 or uint64.")
+        check_key_dtype(dtype)
         if entry.kind != OPEN_TABLE:
             return np.arange(entry.shape[0], dtype=dtype)
         keys = [self._keys(entry, piece) for piece in entry.pieces]

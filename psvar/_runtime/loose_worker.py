@@ -81,8 +81,7 @@ class LooseWorker(Worker):
         yield from self._in_place.exchange(chunks)
         self.bytes_pushed += selection.nbytes
         self.bytes_pulled += selection.nbytes
-        if not self._is_idle():
-            yield Block(self._is_idle)  # a clock vouches for the pushes before it
+        yield from self._flush()  # a clock vouches for the pushes before it
         self._count_step()
         self._clocks.advance(self.clock)
         if self._pauses.current:

@@ -143,8 +143,7 @@ class SyncWorker(Worker):
 
     def _leave_step(self, weight: float, to_pull: Selection) -> int:
         """Returns the variables that count as pushed in it."""
-        if to_keep := self._borrowed & ~to_pull.mask:
-            self._make_private(to_keep)
+        self._make_private(self._borrowed & ~to_pull.mask)
         pushed = self._pushed if weight else self._pushed & ~self._node.context.directory.mean_mask
         self._count_step()
         return pushed

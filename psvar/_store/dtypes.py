@@ -36,6 +36,11 @@ def refuse_mask(x: object, what: str) -> None:
         raise UsageError(f"{what} is a masked array, whose mask would be lost. Pass x.filled().")
 
 
+def check_key_dtype(dtype: object) -> None:
+    if dtype not in (np.int64, np.uint64, "int64", "uint64", int):
+        raise UsageError(f"dtype={dtype!r} cannot hold every key. Use int64 or uint64.")
+
+
 def as_real(array: Array) -> Array:
     """A contiguous complex array as its real and imaginary parts in turn."""
     return array.view(array.real.dtype) if array.dtype.kind == "c" else array
