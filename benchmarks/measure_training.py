@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 
 import numpy as np
 from cases import Case
@@ -23,7 +24,8 @@ from timing import (
 
 import psvar
 
-WORKERS = {"no psvar": 1, "1 worker": 1, "2 workers": 2}
+# The last is the limit: two loops that wait for each other in each step, and exchange nothing.
+WORKERS = {"no psvar": 1, "1 worker": 1, "2 workers": 2, "2 in step": 2}
 TOLERANCE = 2e-3  # Of the distance that training moves the weights. It is for rounding.
 
 
@@ -38,33 +40,34 @@ class Training:
         workers, weights, seconds = WORKERS[contender], starting_weights(), 0.0
         if WORLD.rank < workers:
             if contender == "no psvar":
-                seconds = self._time_steps(weights, syncs=False)
+                seconds = self._time_steps(weights, lambda: None)
+            elif contender == "2 in step":
+                seconds = self._time_steps(weights, WORLD.Barrier)
             else:
                 with psvar.init("sync", comm=WORLD if workers > 1 else MPI.COMM_SELF):
                     for index, array in enumerate(weights):
                         psvar.shared(array, f"layer{index}", reduce="mean")
-                    seconds = self._time_steps(weights, syncs=True)
-            expected = self._expected(workers)
+                    seconds = self._time_steps(weights, psvar.sync)
+            expected = self._expected((0, 1) if contender == "2 workers" else (WORLD.rank,))
             moved = _distance(starting_weights(), expected)
             if not _distance(weights, expected) < TOLERANCE * moved:
                 raise AssertionError(f"{contender}: wrong weights on rank {WORLD.rank}")
         barrier_asleep()
         return slowest(seconds)
 
-    def _time_steps(self, weights: list[Array], syncs: bool) -> float:
+    def _time_steps(self, weights: list[Array], end_step: Callable[[], object]) -> float:
         steps = itertools.count()
 
         def step() -> None:
             self._digits.descend(weights, next(steps), [WORLD.rank])
-            if syncs:
-                psvar.sync()
+            end_step()
 
         return mean_seconds(self._steps, lambda: None, step)
 
-    def _train_on_joint_batches(self, workers: int) -> list[Array]:
+    def _train_on_joint_batches(self, workers: tuple[int, ...]) -> list[Array]:
         weights = starting_weights()
         for step in range(WARM_UP_ROUNDS + self._steps):
-            self._digits.descend(weights, step, list(range(workers)))
+            self._digits.descend(weights, step, list(workers))
         return weights
 
 
@@ -73,16 +76,19 @@ def _distance(ours: list[Array], theirs: list[Array]) -> float:
 
 
 def training(cases: list[Case], turns: int) -> list[Result]:
-    pairs = {"training cost": ("1 worker", "no psvar"), "training speed": ("1 worker", "2 workers")}
-    names = [name for case in cases for name in pairs[case.kind]]
+    compared = {
+        "training cost": ("1 worker", "no psvar"),
+        "training speed": ("1 worker", "2 workers", "2 in step"),
+    }
+    names = [name for case in cases for name in compared[case.kind]]
     with threadpool_limits(1):
         seconds = in_turns(names, turns, Training(cases[0].rounds).time_one_turn)
     median = medians(seconds)
     return [
         {
             "figure": median[alone] / (median[other] / WORKERS[other]),
-            "summary": "a step: " + in_milliseconds(median, alone, other),
-            "seconds_by_turn": {name: seconds[name] for name in (alone, other)},
+            "summary": "a step: " + in_milliseconds(median, alone, other, *limit),
+            "seconds_by_turn": {name: seconds[name] for name in (alone, other, *limit)},
         }
-        for alone, other in (pairs[case.kind] for case in cases)
+        for alone, other, *limit in (compared[case.kind] for case in cases)
     ]

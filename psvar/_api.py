@@ -145,7 +145,7 @@ def sync(
     means, and 0 abstains. `barrier=True` puts a barrier before the pull. With `wait=False` it
     returns a handle at once, and the exchange goes on until the handle's `wait()`.
     """
-    return _current.job.sync(*variables, weight=weight, barrier=barrier, wait=wait)
+    return _current.job._sync(variables, weight, barrier, wait)
 
 
 def step() -> None:

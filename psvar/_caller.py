@@ -2,6 +2,7 @@
 
 import os
 import threading
+import weakref
 from collections.abc import Callable
 
 from psvar._errors import UsageError
@@ -15,11 +16,8 @@ class OneCaller:
         self.member: Member | None = member
         self.pending: Callable[[Member], None] | None = None  # what the next call must do first
         self._lock = threading.Lock()
-        self._pid = os.getpid()
-
-    @property
-    def is_inherited(self) -> bool:
-        return os.getpid() != self._pid
+        self.is_inherited = False  # whether this process is a fork of the worker
+        _doors.add(self)
 
     @property
     def is_taken(self) -> bool:
@@ -39,8 +37,8 @@ class OneCaller:
                 "this process is a child of a worker, and no part of the job. Return the result "
                 "to the worker, and call psvar there."
             )
-        member = self.live_member()
-        if not self._lock.acquire(blocking=False):
+        member = self.member or self.live_member()
+        if not self._lock.acquire(False):
             raise UsageError(
                 "another thread of this worker is in a psvar call. A worker has one clock: call "
                 "psvar from one thread, or take turns with a lock."
@@ -59,3 +57,14 @@ class OneCaller:
 
     def __exit__(self, *_: object) -> None:
         self._lock.release()
+
+
+_doors: weakref.WeakSet[OneCaller] = weakref.WeakSet()
+
+
+def _mark_as_inherited() -> None:
+    for door in _doors:
+        door.is_inherited = True
+
+
+os.register_at_fork(after_in_child=_mark_as_inherited)

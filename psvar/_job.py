@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
@@ -175,29 +175,7 @@ class Job:
         barrier: bool = False,
         wait: bool = True,
     ) -> PendingSync | None:
-        if barrier and not wait:
-            raise UsageError("a sync with barrier=True must wait. Leave out one of the two.")
-        with self._caller as member:
-            selection = self._declared.select(variables)
-            if type(weight) is not int or weight != 1:
-                weight = self._checked_weight(member, weight, selection)
-            self._declared.before_push(selection)
-            if member.options.check_finite:
-                for replica in selection.replicas:
-                    changes = kernels.changes(replica.value, replica.last)
-                    _guards.check_finite(member, replica.spec, (change for (change,) in changes))
-            while self._dropped:
-                _guards.warn_if_replaced(member, self._declared.replicas[self._dropped.pop()])
-            if not wait:
-                return self._start_sync(member, selection, weight)
-            member.run(member.worker.sync(selection, weight, bool(barrier)))
-            self._declared.after_pull(selection)
-            if not member.worker.has_seen_change and selection.nbytes:
-                self._idle_syncs += 1
-                if self._idle_syncs == _guards.IDLE_SYNCS_BEFORE_WARNING:
-                    member.worker.has_seen_change = True
-                    _guards.warn_of_idle_syncs()
-            return None
+        return self._sync(variables, weight, barrier, wait)
 
     def step(self) -> None:
         with self._caller as member:
@@ -240,6 +218,38 @@ class Job:
         with self._caller as member:
             request = _checkpoint_calls.resume_request(path, every, seconds, keep, strict)
             return _checkpoint_calls.resume(member, self._declared, request)
+
+    def _sync(
+        self, variables: Sequence[SharedVariable], weight: float, barrier: bool, wait: bool
+    ) -> PendingSync | None:
+        if (barrier := bool(barrier)) and not wait:
+            raise UsageError("a sync with barrier=True must wait. Leave out one of the two.")
+        with self._caller as member:
+            declared, worker = self._declared, member.worker
+            selection = declared.select(variables)
+            if type(weight) is not int or weight != 1:
+                weight = self._checked_weight(member, weight, selection)
+            if declared.mirrors or self._dropped or member.options.check_finite:
+                self._before_sync(member, selection)
+            if not wait:
+                return self._start_sync(member, selection, weight)
+            member.run(worker.sync(selection, weight, barrier))
+            if declared.mirrors:
+                declared.after_pull(selection)
+            if not worker.has_seen_change and selection.nbytes:
+                self._idle_syncs += 1
+                if self._idle_syncs == _guards.IDLE_SYNCS_BEFORE_WARNING:
+                    worker.has_seen_change = True
+                    _guards.warn_of_idle_syncs()
+            return None
+
+    def _before_sync(self, member: Member, selection: Selection) -> None:
+        self._declared.before_push(selection)
+        for replica in selection.replicas if member.options.check_finite else ():
+            changes = kernels.changes(replica.value, replica.last)
+            _guards.check_finite(member, replica.spec, (change for (change,) in changes))
+        while self._dropped:
+            _guards.warn_if_replaced(member, self._declared.replicas[self._dropped.pop()])
 
     def _start_sync(self, member: Member, selection: Selection, weight: float) -> PendingSync:
         handle = PendingSync(self)

@@ -65,7 +65,7 @@ class SharedVariable(NDArrayOperatorsMixin):
 
     def sync(self, *, weight: float = 1, barrier: bool = False) -> None:
         """The same as `psvar.sync(self)`."""
-        self._job.sync(self, weight=weight, barrier=barrier)
+        self._job._sync((self,), weight, barrier, True)
 
     def push(self, delta: ArrayLike | None = None, *, grad: ArrayLike | None = None) -> None:
         """Sends a change, or a gradient for the optimizer. Leaves the local array alone."""

@@ -92,12 +92,14 @@ class Report(NamedTuple):
     """Up, in sync mode: all workers below have stopped. Arrays: their sums of tree variables."""
 
     ended: bool  # whether any of them ended the step; the rest wait in a barrier or have left
+    mask: int  # the variables of all groups
     groups: tuple[Group, ...]
 
 
 class Close(NamedTuple):
     """Down: fold the step. Arrays, between islands: the new values of tree variables."""
 
+    mask: int
     groups: tuple[Group, ...]
     pushes: tuple[Push, ...]  # of the receiver's island, if its leader sends this
     is_step: bool = True  # or else it only sends what compression has held back
@@ -116,7 +118,7 @@ class Folded(NamedTuple):
 
 
 class Closed(NamedTuple):
-    """From the island's leader: the island holds the step's result."""
+    """From the island's leader: all its other ranks have done their share of the step."""
 
 
 class Clock(NamedTuple):

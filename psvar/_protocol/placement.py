@@ -151,6 +151,10 @@ class Directory:
         self.version += 1
         return placed
 
+    def is_large(self, spec: Spec) -> bool:
+        """Such a variable is cut into the same chunks, whatever it travels with."""
+        return spec.nbytes > self._sizes.small
+
     def _place_table(self, number: int, spec: Spec) -> Placed:
         """Its rows lie outside the segments, spread over all servers."""
         self.table_mask |= 1 << number
@@ -160,7 +164,7 @@ class Directory:
         return Placed(number, spec, (0, 0, 0), ())
 
     def _place_variable(self, number: int, spec: Spec) -> Placed:
-        small = spec.nbytes <= self._sizes.small
+        small = not self.is_large(spec)
         compress = spec.compress if self._has_network else None
         if compress is not None:
             self.compressed_mask |= 1 << number
@@ -213,7 +217,7 @@ class Directory:
         return segment.number, start, start + size
 
     def _runs(self, mask: int) -> list[tuple[int, int, Span]]:
-        """The shards of these variables as (owner, itemsize, span), with neighbours joined.
+        """The shards of these variables as (owner, itemsize, span), with small neighbours joined.
 
         Those with optimizers or compression stay apart, as each of their spans has its own records.
         """
@@ -221,15 +225,17 @@ class Directory:
         latest: dict[int, int] = {}
         for number in numbers_in(mask):
             placed = self.variables[number]
-            may_join = placed.spec.optimizer is None and placed.spec.compress is None
+            spec = placed.spec
+            may_join = spec.optimizer is None and spec.compress is None and not self.is_large(spec)
             for owner, (segment, start, stop) in placed.shards:
                 if may_join and segment in latest:
                     last_owner, itemsize, (_, last_start, last_stop) = runs[latest[segment]]
                     if (last_owner, last_stop) == (owner, start):
                         runs[latest[segment]] = owner, itemsize, (segment, last_start, stop)
                         continue
-                latest[segment] = len(runs)
-                runs.append((owner, placed.spec.itemsize, (segment, start, stop)))
+                if may_join:
+                    latest[segment] = len(runs)
+                runs.append((owner, spec.itemsize, (segment, start, stop)))
         return runs
 
     def _spans(self, mask: int) -> list[Span]:

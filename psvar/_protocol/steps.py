@@ -9,13 +9,11 @@ from psvar._protocol.messages import Group, Push, Report
 # The clock of a worker that waits in a barrier or has left: it holds nobody back.
 PARKED = sys.maxsize
 
-_NOTHING = Report(False, ())
+_NOTHING = Report(False, 0, ())
 
 
 def merge_groups(ours: Sequence[Group], theirs: Sequence[Group]) -> tuple[Group, ...]:
     """Splits groups where the two sides differ, so that each worker pushed all or none of one."""
-    if len(ours) == len(theirs) == 1 and ours[0][0] == theirs[0][0]:
-        return ((ours[0][0], ours[0][1] + theirs[0][1]),)
     our_mask, their_mask = union(ours), union(theirs)
     merged = [(a & b, u + v) for a, u in ours for b, v in theirs]
     merged += [(mask & ~their_mask, weight) for mask, weight in ours]
@@ -51,7 +49,7 @@ class Round:
         self._heard: dict[int, Report] = {}
 
     def end_step(self, mask: int, weight: float) -> None:
-        self._own = Report(True, ((mask, weight),) if mask else ())
+        self._own = Report(True, mask, ((mask, weight),) if mask else ())
 
     def park(self) -> None:
         self._parked = True
@@ -61,17 +59,23 @@ class Round:
 
     def take_report(self) -> Report | None:
         """The report of this rank's subtree, if this is the moment for it."""
-        if self.reported or self.begun > self.closed or len(self._heard) < len(self._children):
+        if len(self._heard) < len(self._children) or self.reported or self.begun > self.closed:
             return None
         if self._own is None and not self._parked:
             return None
         self.reported = True
-        ended, groups = self._own or _NOTHING
+        if not self._children:
+            return self._own or _NOTHING
+        ended, mask, groups = self._own or _NOTHING
         for child in self._children:
-            report = self._heard[child]
-            ended = ended or report.ended
-            groups = merge_groups(groups, report.groups)
-        return Report(ended, groups)
+            they_ended, their_mask, theirs = self._heard[child]
+            ended |= they_ended
+            if mask == their_mask and len(groups) == len(theirs) == 1:
+                groups = ((mask, groups[0][1] + theirs[0][1]),)
+            else:
+                groups = merge_groups(groups, theirs)
+                mask |= their_mask
+        return Report(ended, mask, groups)
 
     def pushes(self) -> tuple[Push, ...]:
         """On an island's leader: what its workers pushed, in the order of the sum."""

@@ -26,6 +26,9 @@ class Clocks:
     def level(self, clock: int) -> None:
         """A barrier has ended: all workers run again, from `clock`."""
 
+    def release(self) -> None:
+        """Lets go of the job's memory."""
+
 
 class StaleClocks(Clocks):
     def __init__(self, context: Context) -> None:

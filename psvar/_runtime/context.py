@@ -26,6 +26,7 @@ class Block(NamedTuple):
     kind: WaitKind = "servers"
     target: int = 0
     subject: Call | str | None = None
+    in_memory: bool = False  # whether it ends by a write to shared memory, not by a message
 
 
 # A pause in long work, for moving messages along.
@@ -84,3 +85,4 @@ class Context:
                 bank.feedback.follow(bank.values[start:stop], buffer)
             else:
                 bank.values[start:stop] = np.frombuffer(buffer, bank.dtype)
+                bank.hand_over(start, stop)

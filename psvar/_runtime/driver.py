@@ -5,19 +5,22 @@ import os
 import threading
 import time
 import traceback
+from collections.abc import Callable
 
 import numpy as np
 
 from psvar._errors import Error, Preempted, StallError
 from psvar._protocol.messages import Failure
-from psvar._runtime import exits, sites
+from psvar._runtime import exits, gil, sites
 from psvar._runtime.context import POLL, Block, Operation, Result
 from psvar._runtime.node import Node
 from psvar._runtime.process import Process
+from psvar._store import float_errors
 
 # A wait yields the core for this long after the last message, and then sleeps: for a share of
 # the time waited, so that sleeping adds little to any wait, and a long one costs next to nothing.
 _YIELD_SECONDS = 0.002
+_YIELDS_WITHOUT_POLL = 200
 _SLEEP_SHARE = 1 / 16
 _LONGEST_SLEEP = 0.004
 _TICK_SECONDS = 0.01
@@ -36,6 +39,14 @@ def pause(quiet_seconds: float) -> None:
         time.sleep(min(quiet_seconds * _SLEEP_SHARE, _LONGEST_SLEEP))
 
 
+def _comes_soon(ready: Callable[[], bool]) -> bool:
+    for _ in range(_YIELDS_WITHOUT_POLL):
+        os.sched_yield()
+        if ready():
+            return True
+    return False
+
+
 class Driver:
     def __init__(self, node: Node, process: Process) -> None:
         self.wait_seconds = 0.0
@@ -46,6 +57,7 @@ class Driver:
         self._process = process
         self._turn = threading.Lock()  # whoever holds it drives the node
         self._stopping = False
+        self._should_poll = True  # as the next call begins; else the service thread will say when
         self._thread: threading.Thread | None = None
         layout = node.context.layout
         if layout.size > 1 and node.context.rank in layout.worker_id:
@@ -53,32 +65,39 @@ class Driver:
             self._thread.start()
 
     def run(self, operation: Operation[Result]) -> Result:
-        node = self._node
         self._process.thread = threading.get_ident()
         if self.broken:
             if self._node.monitor.stalled:
                 self._raise_failure()
             raise Error("an earlier psvar call was interrupted, so this job cannot go on.")
-        with self._turn, np.errstate(all="ignore"):
-            try:
+        with self._turn:
+            return float_errors.ignoring().run(self._drive, operation)
+
+    def _drive(self, operation: Operation[Result]) -> Result:
+        node = self._node
+        try:
+            if self._should_poll:
+                self._should_poll = self._thread is None or self._is_asked()
                 node.poll()
+            if node.monitor.failure:
                 self._raise_failure()
-                while True:
-                    block = next(operation)
-                    if block is POLL:
-                        node.poll()
-                    elif block is not None:
-                        self._wait(block)
-            except StopIteration as stop:
-                node.monitor.calls.count += 1
-                result: Result = stop.value
-                return result
-            except BaseException as error:
-                if isinstance(error, StallError) or not isinstance(error, Error | Preempted):
-                    self.give_up()
-                    with contextlib.suppress(Exception):
-                        self.blame(error)
-                raise
+            while True:
+                block = next(operation)
+                if block is POLL:
+                    node.poll()
+                elif block is not None:
+                    self._wait(block)
+        except StopIteration as stop:
+            node.monitor.calls.count += 1
+            result: Result = stop.value
+            return result
+        except BaseException as error:
+            if isinstance(error, StallError) or not isinstance(error, Error | Preempted):
+                self.give_up()
+                with contextlib.suppress(Exception):
+                    self.blame(error)
+            operation.close()  # it must let go of the user's arrays before the service thread runs
+            raise
 
     def give_up(self) -> None:
         self.broken = self._stopping = True
@@ -124,7 +143,7 @@ class Driver:
 
     def _wait(self, block: Block) -> None:
         began = time.monotonic()
-        if not block.ready():
+        if not (block.ready() or (block.in_memory and _comes_soon(block.ready))):
             self._poll_until(block, began)
         if block.kind in ("step", "barrier") and self._node.transport.is_sending():
             self._linger()
@@ -135,10 +154,11 @@ class Driver:
         heard_at, tick_at, watched = began, began + _TICK_SECONDS, False
         try:
             while True:
-                heard = node.poll()
+                heard = node.poll(ready)
                 if ready():
                     return
-                self._raise_failure()
+                if node.monitor.failure:
+                    self._raise_failure()
                 now = time.monotonic()
                 if now >= tick_at:
                     if not watched:
@@ -159,7 +179,7 @@ class Driver:
         while (
             node.transport.is_sending() and (waited := time.monotonic() - began) < _LINGER_SECONDS
         ):
-            if not node.poll() and node.transport.is_sending():
+            if not node.poll():
                 pause(waited)
 
     def _serve(self) -> None:
@@ -169,19 +189,24 @@ class Driver:
         except BaseException:
             who = self._node.context.layout.describe(self._rank)
             exits.abort(1, f"{traceback.format_exc()}psvar: the service thread of {who} failed.")
+        finally:
+            gil.hand_over_as_usual()
+
+    def _is_asked(self) -> bool:
+        """Whether other workers' calls wait for this rank while its own worker computes."""
+        context = self._node.context
+        if context.options.mode == "async":
+            return len(context.layout.worker_islands) > 1 or context.directory.has_open_table
+        return context.options.mode == "stale" or context.directory.table_mask != 0
 
     def _rest(self, quiet_seconds: float) -> None:
-        """Short where other workers' calls wait for this rank while its own worker computes."""
-        context = self._node.context
-        mode = context.options.mode
-        if mode == "async":
-            is_asked = len(context.layout.worker_islands) > 1 or context.directory.has_open_table
-        else:
-            is_asked = mode == "stale" or context.directory.table_mask != 0
+        is_awaited = self._is_asked() or self._node.has_exchange or self._node.pauses.current
+        if is_awaited:
+            gil.hand_over_soon()
         if self._node.has_exchange:  # the window of chunks keeps a link busy for longer than this
             time.sleep(_SERVING_REST)
             return
-        longest = _SERVING_REST if is_asked or self._node.pauses.current else _LONGEST_REST
+        longest = _SERVING_REST if is_awaited else _LONGEST_REST
         time.sleep(min(max(quiet_seconds / 4, _SHORTEST_REST), longest))
 
     def _serve_between_calls(self) -> None:
@@ -204,4 +229,5 @@ class Driver:
                     self._turn.release()
             else:
                 misses += 1
+            self._should_poll = True
             self._rest(time.monotonic() - heard_at)

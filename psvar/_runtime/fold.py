@@ -140,6 +140,8 @@ class Fold:
             answer.append(self._apply(bank, start, total, weight))
         for relay in self._partials:
             context.send(relay, Values(), answer)
+        for segment, start, stop in spans:
+            self._banks[segment].hand_over(start, stop)
 
     def _apply(self, bank: Bank, start: int, total: Array, weight: float) -> Array:
         """Returns what to send to the other islands."""

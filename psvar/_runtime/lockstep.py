@@ -7,7 +7,6 @@ and close the step by messages. No post is replaced before all have acted on it.
 
 import functools
 import platform
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,6 @@ from psvar._runtime.context import Block, Context, Operation
 _STEP, _CODE, _WEIGHT, _PARKED_UNTIL, _FOLDED = range(5)
 _CELLS = 16  # two cache lines, so that no two workers write to one
 _BY_MESSAGES = 0
-_LOOKS = range(30)
 # Python has no memory fence, and only these processors show writes in the order made.
 _KEEPS_ORDER = platform.machine() in ("x86_64", "AMD64")
 
@@ -28,14 +26,6 @@ _KEEPS_ORDER = platform.machine() in ("x86_64", "AMD64")
 def is_possible(context: Context) -> bool:
     layout = context.layout
     return len(context.island) == layout.size and not layout.dedicated and _KEEPS_ORDER
-
-
-def _soon(ready: Callable[[], bool]) -> bool:
-    """Looks for about as long as it would take to begin a wait."""
-    for _ in _LOOKS:  # noqa: SIM110, as a generator takes twice as long
-        if ready():
-            return True
-    return False
 
 
 class Lockstep:
@@ -67,15 +57,16 @@ class Lockstep:
         cells[own + _STEP] = step
         if self._code == _BY_MESSAGES:
             return False
-        if not _soon(self._has_verdict):
-            yield Block(self._has_verdict, "step", step)
-        if not self._verdict():
+        if (verdict := self._verdict()) is None:
+            yield Block(self._has_verdict, "step", step, in_memory=True)
+            verdict = self._verdict()
+        if not verdict:
             return False
         if spans := self._share(mask):
             self._fold(spans)
         cells[own + _FOLDED] = step
-        if not _soon(self._have_all_folded):
-            yield Block(self._have_all_folded)
+        if not self._have_all_folded():
+            yield Block(self._have_all_folded, in_memory=True)
         return True
 
     def _code_of(self, mask: int) -> int:
@@ -124,3 +115,4 @@ class Lockstep:
             bank = banks[segment]
             sums = bank.staged_sum(pushers, start, stop, bank.scratch(stop - start))
             bank.apply(start, stop, sums, total)
+            bank.hand_over(start, stop)

@@ -1,11 +1,14 @@
 """A worker in stale or async mode: pushes go to the shards at once, and pulls read them."""
 
 import functools
+from collections.abc import Callable
+
+import numpy as np
 
 from psvar._protocol.messages import ADD, GET, Call
 from psvar._protocol.steps import PARKED
-from psvar._runtime.context import Block, Operation
-from psvar._runtime.in_place import Chunk, InPlace
+from psvar._runtime import in_place
+from psvar._runtime.context import POLL, Block, Operation
 from psvar._runtime.node import Node
 from psvar._runtime.replica import OPERANDS, Replica, Selection, select
 from psvar._runtime.worker import BARRIER, NO_VARIABLES, Worker
@@ -13,12 +16,23 @@ from psvar._store import kernels
 from psvar._store.dtypes import Array
 
 
+def _take(try_lock: Callable[[], bool], unlock: Callable[[], None]) -> Operation[None]:
+    def is_free() -> bool:
+        if is_mine := try_lock():
+            unlock()
+        return is_mine
+
+    while not try_lock():
+        yield Block(is_free, in_memory=True)
+
+
 class LooseWorker(Worker):
     def __init__(self, node: Node) -> None:
         super().__init__(node)
         self._clocks = node.clocks
         self._staleness = node.context.options.staleness or 0
-        self._in_place = InPlace(node.context, self.replicas)
+        self._plan = functools.lru_cache(maxsize=64)(self._plan_in_place)
+        self._is_half_way = False  # through a sync in place
         self._has_read = False  # whether a sync that does not wait could read as it pushed
 
     def push(self, replica: Replica, delta: Array) -> Operation[None]:
@@ -49,15 +63,49 @@ class LooseWorker(Worker):
         self._count_step()
 
     def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]:
+        may_read = self._clocks.floor > self.clock - self._staleness
+        chunks = may_read and self.has_seen_change and not barrier and self._plan(selection.mask)
+        if not chunks:
+            yield from self._sync_in_stages(selection, barrier)
+            return
+        if self._pauses.current:
+            yield from self.sit_out_pause()
+        self._pushed |= selection.mask
+        self._is_half_way = True
+        for value, pulled, shard, try_lock, unlock, apply, then_poll in chunks:
+            kernels.write_change(pulled, value, pulled)
+            if not (try_lock() or try_lock() or try_lock()):
+                yield from _take(try_lock, unlock)
+            yield None
+            if apply:
+                apply()
+                pulled[...] = shard
+            else:
+                shard[...] = np.add(shard, pulled, pulled)
+            unlock()
+            value[...] = pulled
+            if then_poll:
+                yield POLL
+        self._is_half_way = False
+        self.bytes_pushed += selection.nbytes
+        self.bytes_pulled += selection.nbytes
+        if not (self._shards.is_idle() and self._rows.is_idle()):
+            yield from self._flush()  # a clock vouches for the pushes before it
+        self._count_step()
+        self._clocks.advance(self.clock)
+        if self._pauses.current:
+            yield from self.sit_out_pause()
+
+    def release(self) -> None:
+        super().release()
+        self._plan.cache_clear()
+
+    def _plan_in_place(self, mask: int) -> list[in_place.Chunk]:
+        return in_place.plan(self._node.context, self._among(mask), mask)
+
+    def _sync_in_stages(self, selection: Selection, barrier: bool) -> Operation[None]:
         if not self.has_seen_change:
             self._look_for_change(selection)
-        elif (
-            not barrier
-            and self._clocks.floor > self.clock - self._staleness
-            and (chunks := self._in_place.plan(selection.mask))
-        ):
-            yield from self._sync_in_place(selection, chunks)
-            return
         yield from self._stage_changes(selection)
         if barrier:
             yield from self._shards.transfer(ADD, selection.mask)
@@ -70,25 +118,8 @@ class LooseWorker(Worker):
             self._look_for_change(selection)
         self._hand_over(selection)
 
-    def release(self) -> None:
-        super().release()
-        self._in_place.plan.cache_clear()
-
-    def _sync_in_place(self, selection: Selection, chunks: list[Chunk]) -> Operation[None]:
-        if self._pauses.current:
-            yield from self.sit_out_pause()
-        self._pushed |= selection.mask
-        yield from self._in_place.exchange(chunks)
-        self.bytes_pushed += selection.nbytes
-        self.bytes_pulled += selection.nbytes
-        yield from self._flush()  # a clock vouches for the pushes before it
-        self._count_step()
-        self._clocks.advance(self.clock)
-        if self._pauses.current:
-            yield from self.sit_out_pause()
-
     def _is_idle(self) -> bool:
-        return not self._in_place.is_running and super()._is_idle()
+        return not self._is_half_way and super()._is_idle()
 
     def _stage_changes(self, selection: Selection) -> Operation[None]:
         if self._shards.busy & selection.mask:

@@ -1,5 +1,6 @@
 """One rank's share of the job, driven by the messages that reach it."""
 
+from collections.abc import Callable
 from typing import get_args
 
 from psvar._protocol.messages import WatchMessage
@@ -16,6 +17,7 @@ from psvar._runtime.shards import ShardClient, ShardServer
 from psvar._transport.base import Transport
 
 _NOT_PROGRESS = frozenset(get_args(WatchMessage))
+_MOST_IN_A_POLL = 64  # or many busy peers could keep a worker from its own call
 
 
 class Node:
@@ -39,18 +41,17 @@ class Node:
         if isinstance(self.clocks, Rounds):
             self.clocks.try_report()  # a dedicated server has no worker to wait for
 
-    def poll(self) -> bool:
-        """Handles what has arrived. Returns whether there was anything to do."""
-        if self.meetings.finished:
-            return False
-        deliveries = self.transport.poll()
-        handlers = self.context.handlers
-        for sender, message, buffers in deliveries:
-            if self.meetings.finished:
-                break
-            if type(message) not in _NOT_PROGRESS:
+    def poll(self, until: Callable[[], bool] | None = None) -> bool:
+        """Handles what has arrived, or just enough. Returns whether there was anything to do."""
+        heard = 0
+        while not self.meetings.finished and (delivery := self.transport.receive()):
+            kind = type(delivery[1])
+            if kind not in _NOT_PROGRESS:
                 self.monitor.traffic.count += 1
-            handlers[type(message)](sender, message, buffers)
+            self.context.handlers[kind](*delivery)
+            heard += 1
+            if heard == _MOST_IN_A_POLL or (until and until()):
+                break
         if self.server.backlog and not self.meetings.finished:
             self.server.serve()
         if self.row_server.filling and not self.meetings.finished:
@@ -60,7 +61,7 @@ class Node:
         if self.pauses.current and not self.meetings.finished and self.pauses.poll():
             self.monitor.traffic.count += 1
             return True
-        return bool(deliveries)
+        return heard > 0
 
     def tick(self) -> None:
         if not self.meetings.finished:
@@ -69,6 +70,7 @@ class Node:
 
     def release_memory(self) -> None:
         self.pauses.chores.close()
+        self.clocks.release()
         self.row_server.release()
         self.context.store.release()
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from psvar._protocol.messages import Close, Closed, Folded, Group, Push, Report
-from psvar._protocol.steps import Round, union
+from psvar._protocol.messages import Close, Closed, Folded, Push, Report
+from psvar._protocol.steps import Round
 from psvar._runtime.clocks import Clocks
 from psvar._runtime.context import Context
 from psvar._runtime.fold import Fold
@@ -29,9 +29,11 @@ class Rounds(Clocks):
         self._leader, *self._members = context.island
         self._leads = self._leader == context.rank
         self._other_islands = [child for child in context.children if child not in context.island]
+        self._pushes: tuple[Push, ...] = ()  # on the leader: the island's, in its last report
         self._held_back = 0  # the variables of which compression may have held something back
         self._extra_rounds = 0  # those that sent it, and were no steps
-        self._unfolded = 0  # on the leader: ranks of the island that are still folding
+        self._unfolded: set[int] = set()  # on the leader: the island's ranks that still fold
+        self._is_half_done = False
         context.handle(
             {
                 Report: self._on_report,
@@ -75,41 +77,40 @@ class Rounds(Clocks):
         self.try_report()
 
     def try_report(self) -> None:
-        report = None if self._pauses.current else self._round.take_report()
-        if report is None:
+        if self._pauses.current or (report := self._round.take_report()) is None:
             return
-        context = self._context
-        sums = self._tree.add_up(self._round.pushes(), report.groups) if self._leads else []
+        context, sums = self._context, []
+        if self._leads:
+            self._pushes = self._round.pushes()
+            sums = self._tree.add_up(self._pushes, report.mask)
         if context.parent is not None:
             context.send(context.parent, report, sums)
         elif report.ended:
             self._pauses.before_close(self.announced + 1)
             self._tree.apply(report.groups)
-            self._close(report.groups, self._round.pushes())
+            self._close(Close(report.mask, report.groups, ()))
         elif self._held_back:
-            self._close(((self._held_back, 1.0),), (), is_step=False)
+            self._close(Close(self._held_back, ((self._held_back, 1.0),), (), is_step=False))
         else:
             self._on_settled()
+
+    def release(self) -> None:
+        self._tree.parts.cache_clear()
 
     def _on_report(self, child: int, report: Report, sums: Sequence[Buffer]) -> None:
         self._round.hear(child, report)
         if sums:
-            self._tree.hear(child, report.groups, sums)
+            self._tree.hear(child, report.mask, sums)
         self.try_report()
 
     def _on_close(self, _parent: int, close: Close, values: Sequence[Buffer]) -> None:
         if values:
-            self._context.mirror(self._tree.spans(close.groups), values)
-        self._close(
-            close.groups, self._round.pushes() if self._leads else close.pushes, close.is_step
-        )
+            self._tree.mirror(close.mask, values)
+        self._close(close)
 
-    def _close(
-        self, groups: tuple[Group, ...], pushes: tuple[Push, ...], is_step: bool = True
-    ) -> None:
-        context = self._context
+    def _close(self, close: Close) -> None:
+        context, (pushed, groups, pushes, is_step) = self._context, close
         self._round.begin()
-        pushed = union(groups)
         self.mirrored |= pushed
         if is_step:
             self._held_back |= pushed & context.directory.compressed_mask
@@ -117,15 +118,17 @@ class Rounds(Clocks):
             self._held_back = 0
             self._extra_rounds += 1
         needs_fold = pushed & ~context.directory.tree_mask
+        if self._other_islands:
+            values = self._tree.values(pushed)
+            for child in self._other_islands:
+                context.send(child, close, values)
         if self._leads:
+            if needs_fold and is_step:
+                close = Close(pushed, groups, pushes := self._pushes)
             for member in self._members:
-                context.send(member, Close(groups, pushes if needs_fold else (), is_step))
-            if self._other_islands:
-                values = context.store.values(self._tree.spans(groups))
-                for child in self._other_islands:
-                    context.send(child, Close(groups, (), is_step), values)
+                context.send(member, close)
         if needs_fold:
-            self._unfolded = len(context.island)
+            self._unfolded = set(context.island) if self._leads else set()
             if pushed & context.directory.table_mask:
                 self._rows.fold(groups)
             self._fold.begin(groups, pushes, in_full=not is_step)
@@ -134,16 +137,28 @@ class Rounds(Clocks):
 
     def _on_share_folded(self) -> None:
         self._context.post(self._leader, Folded())
+        if not self._leads:
+            self._count_down()
 
-    def _on_folded(self, _member: int, _message: Folded, _: object) -> None:
-        self._unfolded -= 1
-        if not self._unfolded:
-            for member in self._members:
-                self._context.send(member, Closed())
+    def _on_folded(self, member: int, _message: Folded, _: object) -> None:
+        """The last member to fold is told early, so that it need not wait for an answer."""
+        self._unfolded.remove(member)
+        if len(self._unfolded) == 1 and self._leader not in self._unfolded:
+            self._context.send(min(self._unfolded), Closed())
+        elif not self._unfolded:
+            for other in self._members:
+                if other != member:
+                    self._context.send(other, Closed())
             self._finish()
 
     def _on_closed(self, _leader: int, _message: Closed, _: object) -> None:
-        self._finish()
+        self._count_down()
+
+    def _count_down(self) -> None:
+        """A member needs its own share folded, and word that the others' are."""
+        self._is_half_done = not self._is_half_done
+        if not self._is_half_done:
+            self._finish()
 
     def _finish(self) -> None:
         self._round.finish()

@@ -1,10 +1,12 @@
 """A worker in sync mode: pushes wait in its stage, and pulls read its island's copy."""
 
+import functools
+
 from psvar._protocol.messages import GET, Call
-from psvar._protocol.placement import numbers_in
 from psvar._runtime.context import Operation
 from psvar._runtime.lockstep import Lockstep, is_possible
 from psvar._runtime.node import Node
+from psvar._runtime.own_share import OwnShare
 from psvar._runtime.replica import OPERANDS, Replica, Selection, select
 from psvar._runtime.rounds import Rounds
 from psvar._runtime.worker import BARRIER, NO_VARIABLES, Worker
@@ -23,6 +25,7 @@ class SyncWorker(Worker):
         self._lockstep = Lockstep(node.context) if is_possible(node.context) else None
         self._held_here = 0  # the variables whose shards all lie in this island
         self._borrowed = 0  # the variables whose record of the last pull is the island's copy
+        self._own_share = functools.lru_cache(maxsize=64)(self._plan_own_share)
 
     def push(self, replica: Replica, delta: Array) -> Operation[None]:
         bit = 1 << replica.number
@@ -48,6 +51,32 @@ class SyncWorker(Worker):
             self._look_for_change(selection)
         if self._rows.held or not self._is_idle():
             yield from self._settle(weight)
+        is_routine = self.has_seen_change and weight and not barrier
+        if is_routine and not selection.mask & (self._pushed | ~self._borrowed):
+            share = self._own_share(selection.mask)
+            share.begin()
+            self._note_staged(selection)
+            try:
+                yield None
+                yield from self._close_step(weight, selection)
+            except BaseException:
+                share.abandon()
+                raise
+            share.finish()
+            self.bytes_pulled += selection.nbytes
+        else:
+            yield from self._sync_through_stage(selection, weight, barrier)
+        if self._pauses.current:
+            yield from self.sit_out_pause()
+
+    def release(self) -> None:
+        super().release()
+        self._lockstep = None
+        self._own_share.cache_clear()
+
+    def _sync_through_stage(
+        self, selection: Selection, weight: float, barrier: bool
+    ) -> Operation[None]:
         self._stage_changes(selection)
         yield None
         if barrier:
@@ -59,12 +88,9 @@ class SyncWorker(Worker):
         if not self.has_seen_change:
             self._look_for_change(selection)
         self._hand_over(selection)
-        if self._pauses.current:
-            yield from self.sit_out_pause()
 
-    def release(self) -> None:
-        super().release()
-        self._lockstep = None
+    def _plan_own_share(self, mask: int) -> OwnShare:
+        return OwnShare(self._node.context, self._among(mask))
 
     def _start_exchange(self, selection: Selection, weight: float) -> Operation[None]:
         yield from self._settle(weight)
@@ -104,9 +130,6 @@ class SyncWorker(Worker):
         yield from self._close_step(1.0, selection)
         yield from self.sit_out_pause()
 
-    def _among(self, mask: int) -> list[Replica]:
-        return [self.replicas[number] for number in numbers_in(mask)]
-
     def _stage_changes(self, selection: Selection) -> None:
         fresh = selection.replicas
         if pushed_before := selection.mask & self._pushed:
@@ -117,6 +140,9 @@ class SyncWorker(Worker):
                 ):
                     staged += change
         kernels.write_changes(map(OPERANDS, fresh))
+        self._note_staged(selection)
+
+    def _note_staged(self, selection: Selection) -> None:
         self._pushed |= selection.mask
         self.bytes_pushed += selection.nbytes
 

@@ -200,13 +200,16 @@ class Worker(abc.ABC):
         """Lets go of the job's memory."""
         self.replicas.clear()
 
+    def _among(self, mask: int) -> list[Replica]:
+        return [self.replicas[number] for number in numbers_in(mask)]
+
     def _send_held_back(self) -> Operation[None]:
         """Outside sync mode, where each worker compresses its own pushes."""
         pauses, monitor, mask = self._pauses, self._node.monitor, self._shards.held_back
         while pauses.is_still and not monitor.failure:
             yield Block(lambda: not pauses.is_still or monitor.failure is not None, "checkpoint")
-        for number in numbers_in(mask):
-            self.replicas[number].outgoing.fill(0)
+        for replica in self._among(mask):
+            replica.outgoing.fill(0)
         yield from self._shards.transfer(ADD | IN_FULL, mask)
 
     def _meet_sparingly(self, call: Call, unchanged: int) -> Operation[None]:

@@ -1,7 +1,8 @@
 """The arrays that one rank sees of each segment."""
 
 import bisect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ class Bank:
     sync mode the rest mirrors the other islands' shards, and otherwise it stays untouched.
     `stages` holds each of the island's workers' pushes until the step closes. `outgoing` is
     where this rank's worker writes its pushes, and `pulled` where it keeps what it last pulled.
+    During a sync, `unstaged` has the chunks of the user's arrays that stand in for its stage.
     """
 
     def __init__(
@@ -32,6 +34,7 @@ class Bank:
         self.sum_dtype = sum_dtype(dtype, self.mean)
         size = segment.capacity
         self._optimized = segment.slots is not None
+        self.adds = not (self._optimized or self.mean) and dtype == self.sum_dtype  # and no more
         codec = codec_for(segment.compress)
         self.feedback = Feedback(codec) if codec else None
         # A span's count of updates stands at its first element, so most pages stay untouched.
@@ -52,7 +55,9 @@ class Bank:
         self.tree_sums = private(size if segment.on_tree else 0, self.sum_dtype, 512)
         # Minus zero, unlike zero, changes no bit of any number that it is added to.
         self.nothing = -np.zeros((), self.sum_dtype)
-        self._scratch = private(0, self.sum_dtype, 512)
+        self.unstaged: dict[int, Array] = {}
+        self._rank = rank
+        self._scratch = [np.empty(0, self.sum_dtype)] * 2
         self._starts = [0]
         self._updates = [Update(dtype, self.mean)]
 
@@ -83,11 +88,11 @@ class Bank:
             return self.feedback.codec.decode(buffer, size, dtype)
         return np.frombuffer(buffer, dtype)
 
-    def scratch(self, size: int) -> Array:
-        """Room for a sum, until the next call."""
-        if len(self._scratch) < size:
-            self._scratch = private(size, self.sum_dtype, 512)
-        return self._scratch[:size]
+    def scratch(self, size: int, place: int = 0) -> Array:
+        """Room for a sum, until the next call for the same place."""
+        if len(self._scratch[place]) < size:
+            self._scratch[place] = private(size, self.sum_dtype, 512 + 2048 * place)
+        return self._scratch[place][:size]
 
     def weighted(self, rank: int, start: int, stop: int, weight: float) -> Array:
         """A worker's staged push as a term of the sum. Only a mean has weights."""
@@ -97,14 +102,33 @@ class Bank:
     def staged_sum(
         self, pushers: Sequence[tuple[int, float]], start: int, stop: int, out: Array
     ) -> Array:
-        terms = (self.weighted(rank, start, stop, weight) for rank, weight in pushers)
-        return kernels.add_up(terms, out)
+        """Adds the pushes from left to right. The result is `out`, or a lone push as it stands."""
+        own, total = self.unstaged.get(start), None
+        for rank, weight in pushers:
+            if own is not None and rank == self._rank:
+                term = self.scratch(stop - start, 1) if total is out else out
+                kernels.write_change(term, own, self.values[start:stop])
+                if self.mean and weight != 1:
+                    term *= weight
+            else:
+                term = self.weighted(rank, start, stop, weight)
+            total = term if total is None else np.add(total, term, out)
+        assert total is not None
+        return total
+
+    def hand_over(self, start: int, stop: int) -> None:
+        """This span has its new values, and so has the user's array where it stood in."""
+        if start in self.unstaged:
+            self.unstaged[start][...] = self.values[start:stop]
 
     def apply(
         self, start: int, stop: int, total: Array, divisor: float, counts: bool = True
     ) -> None:
         """Updates the values with the combined pushes. The rest of earlier ones does not count."""
         values = self.values[start:stop]
+        if self.adds:
+            values += total
+            return
         state = [array[start:stop] for array in self._state] if self._state else ()
         if self._optimized:
             done = int(self._counts[start])
@@ -155,6 +179,12 @@ class Store:
     def unlock(self, spans: Sequence[Span]) -> None:
         for segment, start, stop in spans:
             self._memory.unlock(self.banks[segment].offset + start, stop - start)
+
+    def lock_of(self, span: Span) -> tuple[Callable[[], bool], Callable[[], None]]:
+        """`try_lock` and `unlock` for one span that is locked often."""
+        segment, start, stop = span
+        where = self.banks[segment].offset + start, stop - start
+        return partial(self._memory.try_lock, *where), partial(self._memory.unlock, *where)
 
     def is_free(self, spans: Sequence[Span]) -> bool:
         free = self.try_lock(spans)

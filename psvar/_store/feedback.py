@@ -45,7 +45,7 @@ class Feedback:
     def publish(self, start: int, values: Array, published: Array) -> Array:
         """What to send for the new values. They then become what `follow` makes of that."""
         change = np.empty_like(values)
-        kernels.write_changes([(change, values, published)])
+        kernels.write_change(change, values, published)
         if (data := self.codec.encode(change)) is None:
             return values
         self._exact[start], values[...] = values.copy(), published

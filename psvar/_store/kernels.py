@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from psvar._store import float_errors
 from psvar._store.dtypes import Array, as_real
 
 _BLOCK_BYTES = 128 << 10
@@ -25,32 +26,39 @@ def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
             yield tuple(array[start : start + rows] for array in arrays)
 
 
+def write_change(out: Array, value: Array, last: Array) -> None:
+    """out = value - last, and `out` may be `last`. An infinity that stayed is no change."""
+    try:
+        float_errors.raising_if_invalid().run(np.subtract, value, last, out)
+    except FloatingPointError:
+        _forgive_infinities(out, value)
+
+
 def write_changes(work: Iterable[tuple[Array, Array, Array]]) -> None:
-    """For each (out, value, last): out = value - last. An infinity that stayed is no change."""
-    with np.errstate(invalid="raise", over="ignore", under="ignore"):
-        for out, value, last in work:
-            try:
-                np.subtract(value, last, out)
-            except FloatingPointError:
-                _write_changes_among_infinities(out, value, last)
+    """`write_change` for each, at less cost."""
+    strictly = float_errors.raising_if_invalid().run
+    for out, value, last in work:
+        try:
+            strictly(np.subtract, value, last, out)
+        except FloatingPointError:
+            _forgive_infinities(out, value)
 
 
-def _write_changes_among_infinities(out: Array, value: Array, last: Array) -> None:
+def _forgive_infinities(out: Array, value: Array) -> None:
     if out.dtype.kind == "c":
-        _write_changes_among_infinities(out.real, value.real, last.real)
-        _write_changes_among_infinities(out.imag, value.imag, last.imag)
+        _forgive_infinities(out.real, value.real)
+        _forgive_infinities(out.imag, value.imag)
         return
-    with np.errstate(invalid="ignore"):
-        for change, new, old in blocks(out, value, last):
-            np.subtract(new, old, change)
-            change[new == old] = 0
+    with np.errstate(all="ignore"):
+        for change, new in blocks(out, value):
+            change[np.isnan(change) & np.isinf(new)] = 0
 
 
 def changes(value: Array, last: Array, *beside: Array) -> Iterator[tuple[Array, ...]]:
     """Yields value - last block by block, each with the matching blocks of `beside`."""
     for new, old, *others in blocks(value, last, *beside):
         change = np.empty_like(old)
-        write_changes([(change, new, old)])
+        write_change(change, new, old)
         yield change, *others
 
 

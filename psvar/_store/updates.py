@@ -67,7 +67,7 @@ class Update:
         """Corrects a change, which is minus a gradient, for how far the values have moved since."""
         change = change.astype(self.sum_dtype)
         drift = as_real(np.empty_like(change))
-        kernels.write_changes([(drift, as_real(values), as_real(pulled))])
+        kernels.write_change(drift, as_real(values), as_real(pulled))
         real = as_real(change)
         real -= self.compensation * real * real * drift
         return change

@@ -49,6 +49,7 @@ class Recorder:
             self._labels.note_result(label, result)
             return result
         finally:
+            operation.close()
             # A sync that never waits reads in its last stretch.
             if pushed_until and work != label.at_last:
                 add(pushed_until, work, step)

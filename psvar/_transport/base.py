@@ -25,9 +25,9 @@ class Transport:
         """The arrays are flat, and may be read at any time until the message has arrived."""
         raise AssertionError(f"a job of one has no rank {rank}")
 
-    def poll(self) -> Sequence[Delivery]:
-        """Moves transfers along, and returns the messages that are now whole."""
-        return ()
+    def receive(self) -> Delivery | None:
+        """Moves transfers along, and returns a message if one is whole."""
+        return None
 
     def is_sending(self) -> bool:
         return False

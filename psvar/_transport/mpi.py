@@ -3,14 +3,13 @@
 import pickle
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from psvar._protocol.messages import MESSAGE_TYPES, Message
 from psvar._store.dtypes import Array
-from psvar._transport.base import Buffer, Delivery, Transport
+from psvar._transport.base import Delivery, Transport
 
 # Up to this size an array is copied into its message's frame. A larger one follows it, uncopied.
 _INLINE_BYTES = 16 << 10
@@ -20,97 +19,114 @@ _LARGEST_PART = 1 << 30
 # behind data. So a chunk for another host goes in parts that need none.
 _EAGER_PART = 63 << 10
 _LARGEST_CHUNK = 512 << 10
+_KEPT_BYTES = 4 << 20
 _TYPE_CODES = {kind: code for code, kind in enumerate(MESSAGE_TYPES)}
+_FRAME_TAG, _PART_TAG = 0, 1
+_ANY = MPI.ANY_SOURCE
 
 
-class _Inbox:
-    """Puts one sender's frames and the arrays that follow them together again."""
+def _parts(array: Array, is_remote: bool) -> list[Array]:
+    """The sender and the receiver cut an array's bytes alike."""
+    step = _EAGER_PART if is_remote and array.nbytes <= _LARGEST_CHUNK else _LARGEST_PART
+    return [array[start : start + step] for start in range(0, array.nbytes, step)]
 
-    def __init__(self) -> None:
-        self.receives: deque[tuple[MPI.Request, Buffer]] = deque()
-        self._message: Any = None
-        self._buffers: list[Buffer] = []
-        self._missing: list[int] = []  # for each part that is to come, its array's place
-        self._parts: list[Buffer] = []
 
-    def add(self, buffer: Buffer) -> tuple[Message, list[Buffer]] | None:
-        if self._missing:
-            place = self._missing.pop(0)
-            self._parts.append(buffer)
-            if self._missing[:1] != [place]:
-                self._buffers[place] = np.concatenate(self._parts) if self._parts[1:] else buffer
-                self._parts = []
-        else:
-            code, fields, self._buffers, self._missing = pickle.loads(buffer)
-            self._message = tuple.__new__(MESSAGE_TYPES[code], fields)
-        if self._missing:
-            return None
-        whole = self._message, self._buffers
-        self._message, self._buffers = None, []
-        return whole
+def _are_complete(requests: list[MPI.Request]) -> bool:
+    while requests and requests[0].Test():
+        del requests[0]
+    return not requests
 
 
 class MpiTransport(Transport):
-    """Every message gets a receive of its own, so a peer that stops halfway blocks no other."""
+    """Every message gets a receive of its own, so a peer that stops halfway blocks no other.
+
+    On a crowded host, each MPI call that finds nothing may give the core away. So none is made
+    between a message's arrival and its delivery.
+    """
 
     def __init__(self, comm: MPI.Intracomm, is_remote: Sequence[bool]) -> None:
+        # Freeing one large block makes glibc keep smaller ones for reuse. Otherwise it returns each
+        # chunk's buffer to the kernel, and the page faults take a fifth of a step.
+        np.empty(_KEPT_BYTES, np.uint8)
         self._comm = comm
         self._is_remote = is_remote
         self._status = MPI.Status()
         self._sends: list[MPI.Request] = []
-        self._inboxes = [_Inbox() for _ in is_remote]
-        self._receiving: dict[int, _Inbox] = {}
+        # By sender: the message whose arrays are arriving, and the frames that are not open yet.
+        self._opened: dict[int, tuple[Delivery, list[MPI.Request]]] = {}
+        self._queued: dict[int, deque[tuple[MPI.Request, bytearray]]] = {}
         self._sent_to = [0] * len(is_remote)
         self._received = 0
         self._closing: MPI.Request | None = None
         self._due = np.zeros(1, np.int64)
 
     def send(self, rank: int, message: Message, arrays: Sequence[Array] = ()) -> None:
-        inline = [array.tobytes() if array.nbytes <= _INLINE_BYTES else None for array in arrays]
-        places, parts = [], []
-        for place, array in enumerate(arrays):
-            is_cut = self._is_remote[rank] and array.nbytes <= _LARGEST_CHUNK
-            step = _EAGER_PART if is_cut else _LARGEST_PART
-            for start in range(0, array.nbytes, step) if inline[place] is None else ():
-                places.append(place)
-                parts.append(array.view(np.uint8)[start : start + step])
-        frame = pickle.dumps((_TYPE_CODES[type(message)], tuple(message), inline, places), 5)
-        nbytes = len(frame)
-        self._sends.append(self._comm.Isend(frame, rank))
+        contents: list[bytes | int] = []  # for each array: its bytes, or how many follow
+        parts = []
+        for array in arrays:
+            if array.nbytes <= _INLINE_BYTES:
+                contents.append(array.tobytes())
+            else:
+                contents.append(array.nbytes)
+                parts += _parts(array.view(np.uint8), self._is_remote[rank])
+        frame = pickle.dumps((_TYPE_CODES[type(message)], tuple(message), contents), 5)
+        self._sends.append(self._comm.Isend(frame, rank, _FRAME_TAG))
         for part in parts:
-            nbytes += len(part)
-            self._sends.append(self._comm.Isend(part, rank))
-        self._sent_to[rank] += 1 + len(parts)
+            self._sends.append(self._comm.Isend(part, rank, _PART_TAG))
+        self._sent_to[rank] += 1
         self.messages_sent += 1
         if self._is_remote[rank]:
-            self.network_bytes_sent += nbytes
+            self.network_bytes_sent += len(frame) + sum(map(len, parts))
 
-    def poll(self) -> Sequence[Delivery]:
-        if self._sends and MPI.Request.Testsome(self._sends):
-            self._sends = [request for request in self._sends if request]
-        status = self._status
-        while (match := self._comm.Improbe(status=status)) is not None:
-            rank, nbytes = status.source, status.count
-            buffer: Buffer = bytearray(nbytes) if nbytes < 4096 else np.empty(nbytes, np.uint8)
-            inbox = self._receiving[rank] = self._inboxes[rank]
-            inbox.receives.append((match.Irecv(buffer), buffer))
-            if self._is_remote[rank]:
-                self.network_bytes_received += nbytes
-        return self._collect() if self._receiving else ()
-
-    def _collect(self) -> list[Delivery]:
-        deliveries: list[Delivery] = []
-        for rank, inbox in list(self._receiving.items()):
-            receives = inbox.receives
-            while receives and receives[0][0].Test():
+    def receive(self) -> Delivery | None:
+        if self._sends:
+            self.is_sending()
+        for rank, (opened, parts) in self._opened.items():
+            if _are_complete(parts):
+                del self._opened[rank]
                 self._received += 1
-                if whole := inbox.add(receives.popleft()[1]):
-                    deliveries.append((rank, *whole))
-            if not receives:
-                del self._receiving[rank]
-        return deliveries
+                return opened
+        for rank, frames in self._queued.items():
+            if rank not in self._opened and frames[0][0].Test():
+                frame = frames.popleft()[1]
+                if not frames:
+                    del self._queued[rank]
+                if delivery := self._open(rank, frame):
+                    return delivery
+                break
+        probe, status = self._comm.Improbe, self._status
+        # A probe that reads a frame from the network leaves it for the next one to find.
+        while match := probe(_ANY, _FRAME_TAG, status) or probe(_ANY, _FRAME_TAG, status):
+            rank, frame = status.source, bytearray(status.count)
+            request = match.Irecv(frame)
+            if rank in self._opened or rank in self._queued or not request.Test():
+                self._queued.setdefault(rank, deque()).append((request, frame))
+            elif delivery := self._open(rank, frame):
+                return delivery
+        return None
+
+    def _open(self, rank: int, frame: bytearray) -> Delivery | None:
+        """Returns the message, unless arrays that follow its frame are still to come."""
+        code, fields, buffers = pickle.loads(frame)
+        receives, nbytes = [], len(frame)
+        for place, content in enumerate(buffers):
+            if type(content) is int:
+                nbytes += content
+                buffers[place] = np.empty(content, np.uint8)
+                for part in _parts(buffers[place], self._is_remote[rank]):
+                    receives.append(self._comm.Irecv(part, rank, _PART_TAG))
+        if self._is_remote[rank]:
+            self.network_bytes_received += nbytes
+        delivery = rank, tuple.__new__(MESSAGE_TYPES[code], fields), buffers
+        if receives and not _are_complete(receives):
+            self._opened[rank] = delivery, receives
+            return None
+        self._received += 1
+        return delivery
 
     def is_sending(self) -> bool:
+        if self._sends and MPI.Request.Testsome(self._sends):
+            self._sends = list(filter(None, self._sends))
         return bool(self._sends)
 
     def try_close(self) -> bool:
@@ -118,7 +134,8 @@ class MpiTransport(Transport):
         if self._closing is None:
             sent_to = np.array(self._sent_to, np.int64)
             self._closing = self._comm.Ireduce_scatter_block(sent_to, self._due)
-        self.poll()
+        while self.receive():
+            pass
         if not self._closing.Test() or self._received < self._due[0] or self._sends:
             return False
         self._comm.Free()

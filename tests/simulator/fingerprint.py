@@ -26,7 +26,7 @@ from simulator.table_ledger import TableLedger
 _PLAIN = {type(None), bool, int, float, str, bytes}
 # These never change, or are no part of a rank.
 _LEFT_OUT = {Layout, Options, Oracle, SyncLedger, LooseLedger, Network, Island, Surroundings}
-_LEFT_OUT |= {TableLedger, types.ModuleType, type(functools.lru_cache(int))}
+_LEFT_OUT |= {TableLedger, types.ModuleType, np.ufunc, type(functools.lru_cache(int))}
 
 
 def fingerprint(world, numbers):

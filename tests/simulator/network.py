@@ -77,14 +77,14 @@ class SimulatedTransport(Transport):
                 )
         self._network.post(self._rank, rank, message, arrays)
 
-    def poll(self):
+    def receive(self):
         if self.offered is None:
-            return ()
+            return None
         delivery, self.offered = self._network.take(self.offered, self._rank), None
         sender, message, _ = delivery
         if question := _ANSWERS.get(type(message)):
             self._unanswered[question, sender] -= 1
-        return [delivery]
+        return delivery
 
     def is_sending(self):
         return any(sender == self._rank for sender, _ in self._network.links)

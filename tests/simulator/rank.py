@@ -99,7 +99,7 @@ class Rank:
         """Returns whether the rank took the letter."""
         self._transport.offered = sender
         if self.node.meetings.finished:
-            self._transport.poll()  # closing a transport discards what is left
+            self._transport.receive()  # closing a transport discards what is left
         else:
             self.retry()
         taken, self._transport.offered = self._transport.offered is None, None

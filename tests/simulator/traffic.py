@@ -45,7 +45,7 @@ class _Post:
     """All letters on their way, and the counts of those sent so far."""
 
     def __init__(self, layout: Layout) -> None:
-        self.inboxes: list[list[Delivery]] = [[] for _ in range(layout.size)]
+        self.inboxes: list[deque[Delivery]] = [deque() for _ in range(layout.size)]
         self.due: deque[int] = deque()  # the ranks that have letters
         self._host_of = layout.host_of
         self.forget_counts()
@@ -89,13 +89,13 @@ class _Rank(Transport):
     def send(self, rank: int, message: Message, arrays: Sequence[Array] = ()) -> None:
         self._post.send(self._number, rank, message, arrays)
 
-    def poll(self) -> Sequence[Delivery]:
-        inboxes = self._post.inboxes
-        letters, inboxes[self._number] = inboxes[self._number], []
-        return letters
+    def receive(self) -> Delivery | None:
+        inbox = self._post.inboxes[self._number]
+        return inbox.popleft() if inbox else None
 
     def advance(self) -> None:
-        self._node.poll()
+        while self._node.poll():
+            pass
         while self.call and (self._block or POLL).ready():
             try:
                 self._block = next(self.call)
