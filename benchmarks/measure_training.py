@@ -26,6 +26,8 @@ import psvar
 
 # The last is the limit: two loops that wait for each other in each step, and exchange nothing.
 WORKERS = {"no psvar": 1, "1 worker": 1, "2 workers": 2, "2 in step": 2}
+# The speed of a core drifts by more than the targets allow, so turns are short and many.
+TURNS_IN_ONE = 8
 TOLERANCE = 2e-3  # Of the distance that training moves the weights. It is for rounding.
 
 
@@ -75,6 +77,12 @@ def _distance(ours: list[Array], theirs: list[Array]) -> float:
     return float(np.sqrt(sum(np.square(a - b).sum() for a, b in zip(ours, theirs, strict=True))))
 
 
+def _times_as_fast(seconds: dict[str, list[float]], name: str, than: str) -> float:
+    """In samples a second: the median over turns that ran side by side."""
+    ratios = np.divide(seconds[than], seconds[name])
+    return float(np.median(ratios)) * WORKERS[name] / WORKERS[than]
+
+
 def training(cases: list[Case], turns: int) -> list[Result]:
     compared = {
         "training cost": ("1 worker", "no psvar"),
@@ -82,12 +90,13 @@ def training(cases: list[Case], turns: int) -> list[Result]:
     }
     names = [name for case in cases for name in compared[case.kind]]
     with threadpool_limits(1):
-        seconds = in_turns(names, turns, Training(cases[0].rounds).time_one_turn)
+        seconds = in_turns(names, turns * TURNS_IN_ONE, Training(cases[0].rounds).time_one_turn)
     median = medians(seconds)
     return [
         {
-            "figure": median[alone] / (median[other] / WORKERS[other]),
-            "summary": "a step: " + in_milliseconds(median, alone, other, *limit),
+            "figure": _times_as_fast(seconds, other, alone),
+            "summary": in_milliseconds(median, alone, other)
+            + "".join(f"; limit {_times_as_fast(seconds, name, alone):.2f}×" for name in limit),
             "seconds_by_turn": {name: seconds[name] for name in (alone, other, *limit)},
         }
         for alone, other, *limit in (compared[case.kind] for case in cases)

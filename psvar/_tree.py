@@ -11,20 +11,15 @@ from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 import psvar
+from psvar._store.dtypes import SUPPORTED, Array
 
 Tree = TypeVar("Tree")
-Array = NDArray[Any]
 Rebuild = Callable[[dict[str, Any]], Any]  # makes a tree of leaves that are given by path
 
 # A leaf may be replaced by one of the same or a lower level, in any width.
-_NUMBER_LEVELS = {
-    **dict.fromkeys(["int32", "int64"], 0),
-    **dict.fromkeys(["float16", "bfloat16", "float32", "float64"], 1),
-    **dict.fromkeys(["complex64", "complex128"], 2),
-}
+_NUMBER_LEVELS = {name: ("float" in name) + 2 * ("complex" in name) for name in SUPPORTED}
 
 
 def share(

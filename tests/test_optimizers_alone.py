@@ -15,8 +15,7 @@ from psvar import optim
 
 
 @pytest.fixture(autouse=True, params=["sync", "async"])
-def _job(_no_settings_from_the_shell, monkeypatch, request):
-    monkeypatch.setenv("PSVAR_FAST", "0")
+def _job(_no_settings_from_the_shell, request):
     with psvar.init(request.param):
         yield
 

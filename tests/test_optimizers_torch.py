@@ -30,8 +30,7 @@ pytestmark = [
 
 
 @pytest.fixture(autouse=True)
-def _job(_no_settings_from_the_shell, monkeypatch, mode):
-    monkeypatch.setenv("PSVAR_FAST", "0")
+def _job(_no_settings_from_the_shell, mode):
     with psvar.init(mode):
         yield
 

@@ -14,8 +14,7 @@ START = np.arange(20, dtype=np.float32).reshape(10, 2)
 
 
 @pytest.fixture(autouse=True)
-def _job(_no_settings_from_the_shell, monkeypatch):
-    monkeypatch.setenv("PSVAR_FAST", "0")
+def _job(_no_settings_from_the_shell):
     with psvar.init():
         yield
 

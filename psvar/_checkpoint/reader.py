@@ -68,24 +68,22 @@ class Checkpoint(Mapping[str, Array]):
         check_key_dtype(dtype)
         if entry.kind != OPEN_TABLE:
             return np.arange(entry.shape[0], dtype=dtype)
-        keys = [self._keys(entry, piece) for piece in entry.pieces]
-        return np.sort(np.concatenate([np.empty(0, np.int64), *keys])).view(dtype)
+        return _in_order([self._keys(entry, piece) for piece in entry.pieces]).view(dtype)
 
     def __getitem__(self, name: str) -> Array:
         entry = self._entry(name)
         out = np.zeros(entry.shape, _dtype_of(entry))
         flat = out.reshape(math.prod(entry.shape) // entry.width, entry.width)
-        order = self.row_keys(name) if entry.kind == OPEN_TABLE else None
-        for piece in entry.pieces:
-            if entry.kind == VARIABLE:
+        if entry.kind == VARIABLE:
+            for piece in entry.pieces:
                 with self._source.shard(piece.file) as reader:
                     part = flat[piece.start : piece.start + piece.size]
                     reader.check(piece.arrays[VALUES], entry.label, part)
-            else:
-                keys = self._keys(entry, piece)
-                self._scatter(
-                    entry, piece, flat, keys if order is None else order.searchsorted(keys)
-                )
+            return out
+        keys = [self._keys(entry, piece) for piece in entry.pieces]
+        order = _in_order(keys) if entry.kind == OPEN_TABLE else None
+        for piece, its in zip(entry.pieces, keys, strict=True):
+            self._scatter(entry, piece, flat, its if order is None else order.searchsorted(its))
         return out
 
     def __contains__(self, name: object) -> bool:
@@ -124,6 +122,10 @@ class Checkpoint(Mapping[str, Array]):
                 count = len(rest) // row_bytes
                 target[rows[done : done + count]] = rest[: count * row_bytes].reshape(-1, row_bytes)
                 done, rest = done + count, rest[count * row_bytes :]
+
+
+def _in_order(keys: list[Array]) -> Array:
+    return np.sort(np.concatenate([np.empty(0, np.int64), *keys]))
 
 
 def _dtype_of(entry: Entry) -> DType:

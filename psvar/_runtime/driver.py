@@ -61,6 +61,8 @@ class Driver:
         self._thread: threading.Thread | None = None
         layout = node.context.layout
         if layout.size > 1 and node.context.rank in layout.worker_id:
+            if self._is_asked():
+                gil.hand_over_soon()
             self._thread = threading.Thread(target=self._serve, name="psvar", daemon=True)
             self._thread.start()
 

@@ -46,6 +46,8 @@ class Fold:
         self._unsent: dict[int, deque[_Task]] = {owner: deque() for owner in relayed}
         self._unanswered: dict[int, deque[_Task]] = {owner: deque() for owner in relayed}
         self._outstanding = 0
+        # More than keeps the link busy would only let some servers' chunks fall behind.
+        self._window = max(WINDOW // max(len(relayed), 1), 2)
 
         self._own: deque[_Task] = deque()
         senders = layout.worker_islands if rank in layout.servers else []
@@ -67,7 +69,7 @@ class Fold:
                     queues[owner].extend((parcel.spans, pushers, weight) for parcel in parcels)
                     self._outstanding += len(parcels)
         self._active = True
-        for _ in range(WINDOW):
+        for _ in range(self._window):
             for owner in self._unsent:
                 self._send_next(owner)
         self._fold_what_is_here()

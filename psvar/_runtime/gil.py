@@ -8,7 +8,7 @@ import math
 import sys
 
 _DEFAULT_SECONDS = 0.005
-_SHORT_SECONDS = 0.0001
+_SHORT_SECONDS = 0.00005
 
 
 def hand_over_soon() -> None:

@@ -11,6 +11,7 @@ from psvar._runtime.clocks import Clocks
 from psvar._runtime.context import Block, Context, Operation
 from psvar._runtime.pauses import Pauses
 from psvar._runtime.payloads import NOTHING, Payload
+from psvar._runtime.roll_call import RollCall
 from psvar._transport.base import Buffer
 
 
@@ -28,7 +29,7 @@ class Meetings:
         self._clocks = clocks
         self._pauses = pauses
         self._failed = False
-        self._absent = 1 + len(context.children)
+        self._present = RollCall(context, Present(), self._on_finish)
         self._arrivals: Gather[tuple[Call, int, Payload]] = Gather(context.layout, context.rank)
         self._departures: Gather[None] = Gather(context.layout, context.rank)
         context.handle(
@@ -37,7 +38,6 @@ class Meetings:
                 Release: self._on_release,
                 Depart: self._on_depart,
                 LastCall: self._on_last_call,
-                Present: self._on_present,
                 Finish: self._on_finish,
             }
         )
@@ -111,17 +111,8 @@ class Meetings:
     def _on_last_call(self, _parent: int, message: LastCall, _: object) -> None:
         self._pauses.close()
         self._context.send_down(message)
-        self._on_present(self._context.rank, Present(), ())
+        self._present.answer()
 
-    def _on_present(self, speaker: int, message: Present, _: object) -> None:
-        self._absent -= 1
-        if self._absent:
-            return
-        if self._context.parent is None:
-            self._on_finish(speaker, Finish(), ())
-        else:
-            self._context.send(self._context.parent, message)
-
-    def _on_finish(self, _parent: int, message: Finish, _: object) -> None:
-        self._context.send_down(message)
+    def _on_finish(self, *_delivery: object) -> None:
+        self._context.send_down(Finish())
         self.finished = True

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from psvar._protocol.messages import Cut, Done, Pause, Resume, Standing, Still, WantPause
 from psvar._runtime.context import Context
+from psvar._runtime.roll_call import RollCall
 
 # How long a pause waits for a worker's open step. After that it cuts between two of its calls.
 GRACE_SECONDS = 5.0
@@ -74,7 +75,7 @@ class Pauses:
         self._overdue_at = math.inf
         self._stills: dict[int, Still] = {}
         self._is_working = False
-        self._undone = 0
+        self._done = RollCall(context, Done(), self._on_resume_message)
         self._is_closed = False
         context.handle(
             {
@@ -82,7 +83,6 @@ class Pauses:
                 Pause: self._on_pause,
                 Still: self._on_still,
                 Cut: self._on_cut,
-                Done: self._on_done,
                 Resume: self._on_resume_message,
             }
         )
@@ -124,7 +124,7 @@ class Pauses:
         has_moved = self.chores.poll()
         if self.chores.is_done():
             self._is_working = False
-            self._on_done(self._context.rank, Done(), ())
+            self._done.answer()
             return True
         return has_moved
 
@@ -174,21 +174,12 @@ class Pauses:
     def _on_cut(self, _parent: int, cut: Cut, _: object) -> None:
         assert self.current is not None
         self._context.send_down(cut)
-        self._is_working, self._undone = True, 1 + len(self._context.children)
+        self._is_working = True
         self.chores.start(self.current.chore, cut)
 
-    def _on_done(self, speaker: int, done: Done, _: object) -> None:
-        self._undone -= 1
-        if self._undone:
-            return
-        if self._context.parent is None:
-            self._on_resume_message(speaker, Resume(), ())
-        else:
-            self._context.send(self._context.parent, done)
-
-    def _on_resume_message(self, _parent: int, resume: Resume, _: object) -> None:
+    def _on_resume_message(self, *_delivery: object) -> None:
         assert self.current is not None
-        self._context.send_down(resume)
+        self._context.send_down(Resume())
         self.asked_for += self.current.chore is not None
         self.current, self.is_overdue = None, False
         self._stills.clear()

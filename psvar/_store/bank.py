@@ -34,7 +34,8 @@ class Bank:
         self.sum_dtype = sum_dtype(dtype, self.mean)
         size = segment.capacity
         self._optimized = segment.slots is not None
-        self.adds = not (self._optimized or self.mean) and dtype == self.sum_dtype  # and no more
+        self._is_plain = not self._optimized and dtype == self.sum_dtype
+        self.adds = self._is_plain and not self.mean  # a change as it stands
         codec = codec_for(segment.compress)
         self.feedback = Feedback(codec) if codec else None
         # A span's count of updates stands at its first element, so most pages stay untouched.
@@ -126,7 +127,7 @@ class Bank:
     ) -> None:
         """Updates the values with the combined pushes. The rest of earlier ones does not count."""
         values = self.values[start:stop]
-        if self.adds:
+        if self.adds or (self._is_plain and divisor == 1):
             values += total
             return
         state = [array[start:stop] for array in self._state] if self._state else ()

@@ -64,15 +64,10 @@ def _table(layout: Layout, workers: Sequence[Totals]) -> list[str]:
     for number, (rank, each) in enumerate(zip(layout.workers, workers, strict=True)):
         parts = each.computing, each.in_psvar, each.waiting, each.waiting_for_answers
         shares = [f"{part / each.seconds:.0%}" for part in parts]
-        sizes = map(_size, (each.pushed, each.pulled, each.network))
+        sizes = map(wording.size, (each.pushed, each.pulled, each.network))
         rows.append([str(number), layout.host_of[rank], str(each.steps), *shares, *sizes])
     widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
     return ["  ".join(map(str.rjust, row, widths)) for row in rows]
-
-
-def _size(nbytes: int) -> str:
-    power = min(max(nbytes.bit_length() - 1, 0) // 10, 4)
-    return f"{nbytes / 1024**power:.1f} {' KMGT'[power]}iB" if power else f"{nbytes} B"
 
 
 def _stragglers(layout: Layout, workers: Sequence[Totals], seconds: float) -> str:

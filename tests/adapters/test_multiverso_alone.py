@@ -20,7 +20,6 @@ GRID = np.arange(6, dtype=np.float32).reshape(3, 2)
 
 @pytest.fixture(autouse=True)
 def _multiverso(_no_settings_from_the_shell, monkeypatch):
-    monkeypatch.setenv("PSVAR_FAST", "0")
     monkeypatch.setitem(sys.modules, "pytensor", None)
     mv.init()
     yield

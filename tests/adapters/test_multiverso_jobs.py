@@ -23,7 +23,7 @@ def on_hosts(program, hosts, per_host, **variables):
 
 def test_tables_variables_and_models_in_both_modes_on_three_hosts():
     ignored = {"PSVAR_MODE": "stale", "PSVAR_SERVERS": 1}
-    stdout = on_hosts("multiverso_tables.py", 3, 2, PSVAR_FAST=0, **ignored)
+    stdout = on_hosts("multiverso_tables.py", 3, 2, **ignored)
     assert sorted(re.findall(r"worker (\d) of 6", stdout)) == list("012345")
 
 

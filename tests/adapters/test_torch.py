@@ -24,8 +24,7 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is n
 
 
 @pytest.fixture(autouse=True)
-def job(_no_settings_from_the_shell, monkeypatch):
-    monkeypatch.setenv("PSVAR_FAST", "0")
+def job(_no_settings_from_the_shell):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     with psvar.init() as started:

@@ -47,7 +47,6 @@ def names_in(slices):
 def trace(tmp_path, monkeypatch):
     """The file that a job in this process is traced to."""
     monkeypatch.setenv("PSVAR_TRACE", str(path := tmp_path / "out.json"))
-    monkeypatch.setenv("PSVAR_FAST", "0")  # numba would take longer than all else here
     return path
 
 
@@ -74,7 +73,6 @@ def test_hosts_with_their_own_clocks_and_folders_give_one_timeline(tmp_path):
         f"{PSVAR} run --hostfile {hostfile} --trace /dev/shm/out.json --summary {script} "
         "&& cat /dev/shm/out.json",
         hosts=2,
-        env={"PSVAR_FAST": 0},
     ).check()
     tracks = tracks_of(outcome.stdout)
     assert list(tracks) == [("node2", "worker 0"), ("node1", "worker 1"), ("node1", "worker 2")]

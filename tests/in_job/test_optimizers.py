@@ -14,11 +14,6 @@ ROWS = np.arange(41)
 registered_schedule = optim.register("tenfold, as a lambda", lambda done: 10.0**done)
 
 
-@pytest.fixture(autouse=True)
-def _numpy_kernels(monkeypatch):
-    monkeypatch.setenv("PSVAR_FAST", "0")
-
-
 class Model:
     """Variables, whole and sharded, and tables of both kinds, seen as one vector."""
 

@@ -18,12 +18,6 @@ ALL = np.arange(ROWS)
 LAYOUTS = [("4", None), ("1", None), ("1,3", None), ("2", 2), ("4", 3)]  # Hosts and servers.
 
 
-@pytest.fixture(autouse=True)
-def _numpy_kernels(monkeypatch):
-    """Compiling for every dtype on every rank would take longer than all these tests."""
-    monkeypatch.setenv("PSVAR_FAST", "0")
-
-
 def both_kinds(dtype="float64", name="E", **options):
     tables = [psvar.table(f"{name} {n}", (n, WIDTH), dtype, **options) for n in (ROWS, None)]
     psvar.barrier()

@@ -306,7 +306,6 @@ def run_check(function):
 
 if __name__ == "__main__":
     sys.path.insert(0, str(ROOT / "examples"))
-    os.environ["PSVAR_FAST"] = "0"  # numba would take longer to load than the tables are used
     for function, options in CHECKS:
         psvar.init(**options)
         run_check(function)

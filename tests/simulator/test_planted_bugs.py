@@ -22,7 +22,7 @@ from psvar._runtime.row_server import RowServer
 from psvar._runtime.sync_worker import SyncWorker
 from psvar._runtime.tree_sum import TreeSum
 from psvar._runtime.worker import Worker
-from psvar._store.bank import Store
+from psvar._store.bank import Bank, Store
 from psvar._store.table_shards import FixedShard
 from simulator.explore import explore
 from simulator.generate import generate
@@ -109,6 +109,15 @@ def worker_reads_before_all_have_folded(patch):
 
 def barrier_is_not_posted_on_the_board(patch):
     patch.setattr(Lockstep, "park", lambda lockstep, barriers: None)
+
+
+def own_share_is_not_handed_over(patch):
+    patch.setattr(Bank, "hand_over", lambda bank, start, stop: None)
+
+
+def member_goes_on_before_it_has_folded(patch):
+    patch.setattr(Rounds, "_on_closed", lambda rounds, *delivery: rounds._finish())
+    patch.setattr(Rounds, "_count_down", lambda rounds: None)
 
 
 def window_is_ignored(patch):
@@ -219,6 +228,8 @@ BUGS = {
     row_window_is_ignored: "unanswered parcels",
     worker_reads_before_all_have_folded: "exactly the earlier pushes|no step explains",
     barrier_is_not_posted_on_the_board: "hangs in silence",
+    own_share_is_not_handed_over: "exactly the earlier pushes",
+    member_goes_on_before_it_has_folded: "exactly the earlier pushes|no step explains",
     push_ignores_pause: "while it was being saved|part of a push",
     save_overtakes_push: "part of a push",
 }
@@ -229,6 +240,8 @@ _MODES = {
     barrier_overtakes_push: ("stale", "async"),
     barrier_overtakes_last_step: ("sync",),
     staleness_is_off_by_one: ("stale",),
+    own_share_is_not_handed_over: ("sync",),
+    member_goes_on_before_it_has_folded: ("sync",),
     sum_follows_order_of_arrival: ("sync",),
     server_answers_before_its_floor: ("sync",),
     rows_fold_in_order_of_arrival: ("sync",),

@@ -81,7 +81,7 @@ class _Rank(Transport):
         options = Options(sizes=Sizes(*(size // SCALE for size in Sizes())), fast=False)
         context = Context(number, layout, options, self, SimulatedMemory(island, number))
         self._node = Node(context, self, Surroundings())
-        self._worker = make_worker(self._node)
+        self.worker = make_worker(self._node)
         self._block: Block | None = None
         self.replica: Replica | None = None
         self.call: Operation[None] | None = None
@@ -104,7 +104,7 @@ class _Rank(Transport):
 
     def declare(self, spec: Spec) -> Operation[None]:
         """The others declare a step after the root, which saves each a fetch from every server."""
-        worker = self._worker
+        worker = self.worker
         if worker.id != spec.root:
             yield from worker.sync(NO_VARIABLES, 1, barrier=False)
         self.replica = yield from worker.declare(spec, np.zeros(spec.shape, spec.dtype))
@@ -114,33 +114,47 @@ class _Rank(Transport):
     def step(self, total: int) -> Operation[None]:
         assert self.replica
         self.replica.value += self._number + 1
-        yield from self._worker.sync(select(self.replica), 1, barrier=False)
+        yield from self.worker.sync(select(self.replica), 1, barrier=False)
         if (self.replica.value != total).any():
             raise Violation(f"rank {self._number} has a wrong sum")
 
 
-def count_traffic(hosts: int, per_host: int, sharing: bool = True) -> dict[str, Traffic]:
-    """For each of MODEL_BYTES, a step in which every worker changes all of that model."""
-    layout = make_layout([per_host] * hosts, [sharing] * hosts, None)
-    post, islands = _Post(layout), {members: Island() for members in layout.island}
-    ranks = [_Rank(n, layout, islands[members], post) for n, members in enumerate(layout.island)]
+class Job:
+    """Delivers each letter in the order sent, and checks nothing but the sums."""
 
-    def run(calls: list[Operation[None]]) -> None:
-        for rank, call in zip(ranks, calls, strict=True):
+    def __init__(self, hosts: int, per_host: int, sharing: bool = True) -> None:
+        layout = make_layout([per_host] * hosts, [sharing] * hosts, None)
+        islands = {members: Island() for members in layout.island}
+        self.post = _Post(layout)
+        self.ranks = [
+            _Rank(number, layout, islands[members], self.post)
+            for number, members in enumerate(layout.island)
+        ]
+
+    def run(self, calls: Sequence[Operation[None] | None]) -> None:
+        for rank, call in zip(self.ranks, calls, strict=True):
             rank.call = call
-        post.due.extend(range(layout.size))
-        while post.due:
-            ranks[post.due.popleft()].advance()
-        if any(rank.call for rank in ranks):
+        self.post.due.extend(range(len(self.ranks)))
+        while self.post.due:
+            self.ranks[self.post.due.popleft()].advance()
+        if any(rank.call for rank in self.ranks):
             raise Violation("the job hangs")
 
-    traffic = {}
+    def declare(self, spec: Spec) -> None:
+        self.run([rank.declare(spec) for rank in self.ranks])
+
+    def step(self) -> None:
+        self.run([rank.step(total=sum(range(len(self.ranks) + 1))) for rank in self.ranks])
+
+
+def count_traffic(hosts: int, per_host: int, sharing: bool = True) -> dict[str, Traffic]:
+    """For each of MODEL_BYTES, a step in which every worker changes all of that model."""
+    job, traffic = Job(hosts, per_host, sharing), {}
     for name, nbytes in MODEL_BYTES.items():
-        spec = Spec(name, (nbytes // SCALE // 4,), "float32", 4, "sum")
-        run([rank.declare(spec) for rank in ranks])
-        post.forget_counts()
-        run([rank.step(total=sum(range(layout.size + 1))) for rank in ranks])
-        traffic[name] = post.busiest()
+        job.declare(Spec(name, (nbytes // SCALE // 4,), "float32", 4, "sum"))
+        job.post.forget_counts()
+        job.step()
+        traffic[name] = job.post.busiest()
     return traffic
 
 
