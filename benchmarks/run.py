@@ -2,7 +2,8 @@
 
     python benchmarks/run.py                    every case
     python benchmarks/run.py large 'memory*'    some, by name
-    python benchmarks/run.py --json out.json    with every sample, as data, for plot.py
+    python benchmarks/run.py --json out.json    with every sample, as data
+    python benchmarks/run.py --plot out.svg     with a plot of the speed-ups
     python benchmarks/run.py --quick            tiny sizes: only shows that the cases run
 
 The status is 0 if all targets are met. Use an idle machine; only ratios from one run count.
@@ -12,6 +13,7 @@ The peers gloo and RPC need torch, and the training cases need mlxtend.
 import argparse
 import dataclasses
 import fnmatch
+import importlib.util
 import json
 import os
 import pickle
@@ -114,10 +116,18 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--turns", type=int, default=5, help="turns of each contender (5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a .svg, .png or .pdf")
     parser.add_argument("--quick", action="store_true", help="one tiny turn, with no verdict")
     args = parser.parse_args()
     if args.turns < 1:
         parser.error("--turns must be at least 1")
+    for path in filter(None, (args.json, args.plot)):  # now, and not after an hour
+        if not path.parent.is_dir() or path.is_dir():
+            parser.error(f"cannot write {path}: name a file in a folder that exists")
+    if args.plot and args.plot.suffix not in (".svg", ".png", ".pdf"):
+        parser.error(f"--plot {args.plot} must end in .svg, .png or .pdf")
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib, which the extra [benchmarks] brings")
     chosen: dict[str, Case] = {}
     for pattern in args.names or ["*"]:
         if not (names := fnmatch.filter(CASES, pattern)):
@@ -135,9 +145,16 @@ def main() -> int:
             print(row(case, result), flush=True)
             label = f"{case.layout}, {case.model}"
             results.append({**dataclasses.asdict(case), "label": label, **result})
+    report = {"machine": machine(), "quick": args.quick, "cases": results}
     if args.json:
-        report = {"machine": machine(), "quick": args.quick, "cases": results}
         args.json.write_text(json.dumps(report, indent=2) + "\n")
+    if args.plot:
+        from plot import draw
+
+        try:
+            draw(report).savefig(args.plot, dpi=150)
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot draw {args.plot}: {error}")
     return int(any(result["verdict"] in ("MISS", "FAILED") for result in results))
 
 

@@ -1,35 +1,30 @@
-"""Runs a node: from the user's thread during a call, and from a service thread between calls."""
+"""Runs a worker's calls on the user's thread, and drives the node while they wait."""
 
 import contextlib
 import os
 import threading
 import time
-import traceback
 from collections.abc import Callable
-
-import numpy as np
 
 from psvar._errors import Error, Preempted, StallError
 from psvar._protocol.messages import Failure
-from psvar._runtime import exits, gil, sites
+from psvar._runtime import sites
 from psvar._runtime.context import POLL, Block, Operation, Result
 from psvar._runtime.node import Node
 from psvar._runtime.process import Process
+from psvar._runtime.service import Service
 from psvar._store import float_errors
 
 # A wait yields the core for this long after the last message, and then sleeps: for a share of
 # the time waited, so that sleeping adds little to any wait, and a long one costs next to nothing.
 _YIELD_SECONDS = 0.002
-_YIELDS_WITHOUT_POLL = 200
 _SLEEP_SHARE = 1 / 16
 _LONGEST_SLEEP = 0.004
 _TICK_SECONDS = 0.01
+# Where shared memory ends a wait, a poll would only make it later.
+_YIELDS_WITHOUT_POLL = 200
 # A large message moves only while its sender polls, so a wait goes on until its sends are out.
 _LINGER_SECONDS = 0.05
-# Each time that the service thread wakes, it takes the GIL from the user's code.
-_SHORTEST_REST = 0.0002
-_SERVING_REST = 0.001
-_LONGEST_REST = 0.01
 
 
 def pause(quiet_seconds: float) -> None:
@@ -55,16 +50,7 @@ class Driver:
         self._closed = False
         self._node = node
         self._process = process
-        self._turn = threading.Lock()  # whoever holds it drives the node
-        self._stopping = False
-        self._should_poll = True  # as the next call begins; else the service thread will say when
-        self._thread: threading.Thread | None = None
-        layout = node.context.layout
-        if layout.size > 1 and node.context.rank in layout.worker_id:
-            if self._is_asked():
-                gil.hand_over_soon()
-            self._thread = threading.Thread(target=self._serve, name="psvar", daemon=True)
-            self._thread.start()
+        self._service = Service(node, self._try_close)
 
     def run(self, operation: Operation[Result]) -> Result:
         self._process.thread = threading.get_ident()
@@ -72,14 +58,14 @@ class Driver:
             if self._node.monitor.stalled:
                 self._raise_failure()
             raise Error("an earlier psvar call was interrupted, so this job cannot go on.")
-        with self._turn:
+        with self._service.turn:
             return float_errors.ignoring().run(self._drive, operation)
 
     def _drive(self, operation: Operation[Result]) -> Result:
         node = self._node
         try:
-            if self._should_poll:
-                self._should_poll = self._thread is None or self._is_asked()
+            if self._service.wants_poll:
+                self._service.note_poll()
                 node.poll()
             if node.monitor.failure:
                 self._raise_failure()
@@ -102,7 +88,8 @@ class Driver:
             raise
 
     def give_up(self) -> None:
-        self.broken = self._stopping = True
+        self.broken = True
+        self._service.stop()
 
     def blame(self, error: BaseException) -> None:
         """Fails the job for an exception on this rank, unless it has failed already."""
@@ -116,9 +103,8 @@ class Driver:
 
     def close(self) -> None:
         """Once the job has finished: waits until no message is in flight."""
-        self._stopping = True
-        if self._thread:
-            self._thread.join()
+        self._service.stop()
+        self._service.join()
         options, began, reports = self._node.context.options, time.monotonic(), 0
         while not self._try_close():
             waited = time.monotonic() - began
@@ -183,53 +169,3 @@ class Driver:
         ):
             if not node.poll():
                 pause(waited)
-
-    def _serve(self) -> None:
-        np.seterr(all="ignore")
-        try:
-            self._serve_between_calls()
-        except BaseException:
-            who = self._node.context.layout.describe(self._rank)
-            exits.abort(1, f"{traceback.format_exc()}psvar: the service thread of {who} failed.")
-        finally:
-            gil.hand_over_as_usual()
-
-    def _is_asked(self) -> bool:
-        """Whether other workers' calls wait for this rank while its own worker computes."""
-        context = self._node.context
-        if context.options.mode == "async":
-            return len(context.layout.worker_islands) > 1 or context.directory.has_open_table
-        return context.options.mode == "stale" or context.directory.table_mask != 0
-
-    def _rest(self, quiet_seconds: float) -> None:
-        is_awaited = self._is_asked() or self._node.has_exchange or self._node.pauses.current
-        if is_awaited:
-            gil.hand_over_soon()
-        if self._node.has_exchange:  # the window of chunks keeps a link busy for longer than this
-            time.sleep(_SERVING_REST)
-            return
-        longest = _SERVING_REST if is_awaited else _LONGEST_REST
-        time.sleep(min(max(quiet_seconds / 4, _SHORTEST_REST), longest))
-
-    def _serve_between_calls(self) -> None:
-        node, heard_at, misses = self._node, 0.0, 0
-        while not self._stopping and not self._closed:
-            # Queueing for the turn would slow short calls. Only a long one is worth waiting out.
-            if self._turn.acquire(blocking=misses >= 3):
-                misses = 0
-                try:
-                    if self._stopping:
-                        return
-                    while node.poll():
-                        heard_at = time.monotonic()
-                    node.tick()
-                    if node.meetings.finished:
-                        self._try_close()
-                    if node.transport.is_sending() or node.server.backlog:
-                        heard_at = max(heard_at, time.monotonic() - 0.004)
-                finally:
-                    self._turn.release()
-            else:
-                misses += 1
-            self._should_poll = True
-            self._rest(time.monotonic() - heard_at)

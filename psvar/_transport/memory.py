@@ -14,6 +14,7 @@ from psvar._store.dtypes import Array
 from psvar._transport import huge_pages
 
 Address = tuple[int, int, str]  # process, file descriptor, the file's name
+_TRY = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 class PrivateMemory:
@@ -83,7 +84,7 @@ class SharedMemory:
     def try_lock(self, offset: int, nbytes: int) -> bool:
         """The kernel frees the lock if its holder dies. It keeps out other processes only."""
         try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, nbytes, offset)
+            fcntl.lockf(self._descriptor, _TRY, nbytes, offset)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EAGAIN):
                 raise

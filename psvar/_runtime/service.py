@@ -1,0 +1,95 @@
+"""The thread that drives a worker's node between its calls."""
+
+import threading
+import time
+import traceback
+from collections.abc import Callable
+
+import numpy as np
+
+from psvar._runtime import exits, gil
+from psvar._runtime.node import Node
+
+# Each time that the thread wakes, it takes the GIL from the user's code.
+_SHORTEST_REST = 0.0002
+_SERVING_REST = 0.001
+_LONGEST_REST = 0.01
+
+
+class Service:
+    def __init__(self, node: Node, try_close: Callable[[], bool]) -> None:
+        self.turn = threading.Lock()  # whoever holds it drives the node
+        # A call begins with a poll if this is set. It costs the shortest calls a tenth of their
+        # time, so where nobody waits for this rank, it is set only as often as the thread wakes.
+        self.wants_poll = True
+        self._node = node
+        self._try_close = try_close
+        self._stopping = False
+        self._thread: threading.Thread | None = None
+        layout = node.context.layout
+        if layout.size > 1 and node.context.rank in layout.worker_id:
+            if self._is_awaited():
+                gil.hand_over_soon()
+            self._thread = threading.Thread(target=self._serve, name="psvar", daemon=True)
+            self._thread.start()
+
+    def note_poll(self) -> None:
+        self.wants_poll = self._thread is None or self._is_awaited()
+
+    def stop(self) -> None:
+        self._stopping = True
+
+    def join(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def _is_awaited(self) -> bool:
+        """Whether other workers' calls wait for this rank while its own worker computes."""
+        node, context = self._node, self._node.context
+        if node.has_exchange or node.pauses.current:
+            return True
+        if context.options.mode == "async":
+            return len(context.layout.worker_islands) > 1 or context.directory.has_open_table
+        return context.options.mode == "stale" or context.directory.table_mask != 0
+
+    def _serve(self) -> None:
+        np.seterr(all="ignore")
+        try:
+            self._serve_between_calls()
+        except BaseException:
+            who = self._node.context.layout.describe(self._node.context.rank)
+            exits.abort(1, f"{traceback.format_exc()}psvar: the service thread of {who} failed.")
+        finally:
+            gil.hand_over_as_usual()
+
+    def _serve_between_calls(self) -> None:
+        node, heard_at, misses = self._node, 0.0, 0
+        while not self._stopping:
+            # Queueing for the turn would slow short calls. Only a long one is worth waiting out.
+            if self.turn.acquire(blocking=misses >= 3):
+                misses = 0
+                try:
+                    if self._stopping:
+                        return
+                    while node.poll():
+                        heard_at = time.monotonic()
+                    node.tick()
+                    if node.meetings.finished and self._try_close():
+                        return
+                    if node.transport.is_sending() or node.server.backlog:
+                        heard_at = max(heard_at, time.monotonic() - 0.004)
+                finally:
+                    self.turn.release()
+            else:
+                misses += 1
+            self.wants_poll = True
+            self._rest(time.monotonic() - heard_at)
+
+    def _rest(self, quiet_seconds: float) -> None:
+        if is_awaited := self._is_awaited():
+            gil.hand_over_soon()
+        if self._node.has_exchange:  # the window of chunks keeps a link busy for longer than this
+            time.sleep(_SERVING_REST)
+        else:
+            longest = _SERVING_REST if is_awaited else _LONGEST_REST
+            time.sleep(min(max(quiet_seconds / 4, _SHORTEST_REST), longest))
