@@ -1,28 +1,430 @@
-"""Every Python example in the manual runs, alone and as a job of two."""
+"""Runs the manual's examples from the text of its pages, and fails if one has no test.
 
+An example is a block of Python, or one line of a shell block. ```python is a whole script, ```py a
+fragment that a program in tests/docs completes, and ```text is not code. Every rank costs half a
+second, so most shell lines run only with --thorough.
+"""
+
+import functools
 import importlib.util
+import json
+import os
 import re
+import shlex
+import shutil
 import sys
+from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import pytest
-from launching import ROOT, run, run_job, write_script
+from launching import ROOT, is_open_mpi, run, run_in_cluster, run_job, write_script
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = {
-    f"{page.stem}-{number}": source
-    for page in PAGES
-    for number, source in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
-}
+import psvar
+from psvar._cli.hostfile import read_hostfile
+
+PROGRAMS = ROOT / "tests" / "docs"
+FENCED = re.compile(r"^[ >]*(`{3,}|~{3,}) *(\w*)[^\n]*\n(.*?)(?:^[ >]*\1|\Z)", re.M | re.S)
+thorough = pytest.mark.thorough
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_example_runs_without_a_warning(tmp_path, name):
-    if "torch" in EXAMPLES[name] and not importlib.util.find_spec("torch"):
-        pytest.importorskip("torch")  # which skips, or fails in CI
-    script = write_script(tmp_path, EXAMPLES[name])
-    if "torch" not in EXAMPLES[name]:  # whose import takes seconds
-        assert run([sys.executable, script]).check().stderr == ""
-    assert (
-        "psvar:"
-        not in run_job(2, script, env={"PSVAR_FAST": int(name == "tables-0")}).check().stderr
-    )
+class Example(NamedTuple):
+    page: str
+    line: int
+    language: str
+    text: str
+
+    def __str__(self):
+        return f"{self.page}-{self.line}"
+
+
+def examples_in(page, markdown):
+    for match in FENCED.finditer(markdown):
+        _, language, text = match.groups()
+        first = markdown.count("\n", 0, match.start(3)) + 1
+        if language == "sh":
+            lines = enumerate(text.splitlines(), first)
+            yield from (Example(page, number, "sh", line) for number, line in lines if line)
+        elif language != "text":
+            yield Example(page, first, language, text)
+
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+EXAMPLES = [example for page in PAGES for example in examples_in(page.stem, page.read_text())]
+
+
+def find(page, start="", language="sh", marks=()):
+    """The examples that begin with `start`, as a test's parameters. There must be one at least."""
+    found = [
+        pytest.param(example, id=str(example), marks=marks)
+        for example in EXAMPLES
+        if (example.page, example.language) == (page, language) and example.text.startswith(start)
+    ]
+    gone = pytest.mark.skip(reason="the page has changed: see test_every_example_has_a_test")
+    return found or [pytest.param(Example(page, 0, language, start), id=page, marks=gone)]
+
+
+def runs(*groups):
+    return pytest.mark.parametrize("example", [each for group in groups for each in group])
+
+
+def test_every_example_has_a_test():
+    tested = {
+        parameter.values[0]
+        for name, test in globals().items()
+        if name.startswith("test_")
+        for mark in getattr(test, "pytestmark", [])
+        if mark.name == "parametrize" and mark.args[0] == "example"
+        for parameter in mark.args[1]
+    }
+    assert set(EXAMPLES) - tested == set(), "no test runs these"
+    assert tested - set(EXAMPLES) == set(), "no page has these"
+
+
+def test_no_kind_of_block_is_overlooked():
+    markdown = "```text\nout\n```\n```sh\na\n\nb\n```\n```\nc\n```\n- x\n  ~~~bash\n  d\n  ~~~\n"
+    found = [example[1:] for example in examples_in("page", markdown)]
+    assert found == [(5, "sh", "a"), (7, "sh", "b"), (10, "", "c\n"), (14, "bash", "  d\n")]
+
+
+# Python
+
+
+def need(package):
+    if not importlib.util.find_spec(package):  # An import would take seconds.
+        pytest.importorskip(package)  # which skips, or fails in CI
+
+
+SCRIPTS = [each for each in EXAMPLES if each.language == "python" and each.page != "pytorch"]
+
+
+@runs(pytest.param(script, id=str(script)) for script in SCRIPTS)
+def test_a_script_runs_alone_and_as_a_job_without_a_warning(example, tmp_path):
+    script = write_script(tmp_path, example.text)
+    assert run([sys.executable, script]).check().stderr == ""
+    env = {"PSVAR_FAST": int(example.page == "tables")}
+    assert "psvar:" not in run_job(2, script, env=env).check().stderr
+
+
+@pytest.fixture(scope="module")
+def job_of_page(tmp_path_factory):
+    @functools.cache
+    def job(page):
+        need({"pytorch": "torch", "jax": "optax"}[page])
+        folder = tmp_path_factory.mktemp(page)
+        blocks = {str(e): e.text for e in EXAMPLES if e.page == page and e.language != "sh"}
+        (folder / "blocks.json").write_text(json.dumps(blocks))
+        env = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
+        return run_job(2, PROGRAMS / f"{page}_page.py", cwd=folder, env=env, limit=240)
+
+    return job
+
+
+@runs(find("jax", language="py"), find("pytorch", language="py"), find("pytorch", "", "python"))
+def test_a_block_passes_in_the_job_of_its_page(example, job_of_page):
+    outcome = job_of_page(example.page).check()
+    assert outcome.stdout.count(f"passed: {example}\n") == 2, f"see {example.page}_page.py"
+    assert "psvar:" not in outcome.stderr
+    assert "Warning" not in outcome.stderr
+
+
+# Launching
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Stands for the top of a clone, with the reader's train.py and hostfile."""
+    folder = tmp_path / "clone"
+    folder.mkdir()
+    for name in ("benchmarks", "examples", "tests"):
+        (folder / name).symlink_to(ROOT / name)
+    shutil.copy(PROGRAMS / "train.py", folder)
+    (folder / "hosts").write_text("node1\n" * 3 + "node2\n" * 3)
+    return folder
+
+
+def shell(line, folder, **options):
+    """Runs a line that must succeed: on a cluster of two hosts, if it has a use for them."""
+    if "hostfile hosts" in line:
+        return run_in_cluster(line, hosts=2, cwd=folder, **options).check()
+    return run(["sh", "-c", line], cwd=folder, **options).check()
+
+
+def trained(workers, on_node2=0, first_step=0):
+    """What train.py prints."""
+    return f"{workers} workers, {on_node2} on node2, from step {first_step}: {3 * workers}\n"
+
+
+@runs(find("launching", "python train.py"))
+def test_one_worker(example, folder):
+    assert shell(example.text, folder).stdout == trained(1)
+
+
+@thorough
+@runs(find("launching", "psvar run -n 4"))
+def test_four_ranks(example, folder):
+    assert shell(example.text, folder).stdout == trained(4)
+
+
+@runs(
+    find("README", "psvar run --hostfile"),
+    find("launching", "psvar run --hostfile hosts --npernode 2 train.py", marks=thorough),
+)
+def test_two_ranks_on_each_host(example, folder):
+    assert shell(example.text, folder).stdout == trained(4, on_node2=2)
+
+
+def test_the_sample_hostfile(tmp_path):
+    """The one ```text block that is input."""
+    section = (ROOT / "docs" / "launching.md").read_text().partition("## Hostfiles")[2]
+    (tmp_path / "hosts").write_text(FENCED.search(section)[3])
+    assert [(host.name, host.slots, host.user) for host in read_hostfile(tmp_path / "hosts")] == [
+        ("node1", 2, None),
+        ("node2", 2, None),
+        ("node3", 2, None),
+        ("10.0.0.4", 2, "ada"),
+    ]
+
+
+def skip_if_for_the_other_mpi(line):
+    named = line.rpartition("# ")[2]
+    if {"Open MPI": True, "MPICH": False}[named] != is_open_mpi():
+        pytest.skip(f"this line is for {named}")
+
+
+@runs(find("README", "mpirun"))
+def test_plain_mpirun(example, folder):
+    skip_if_for_the_other_mpi(example.text)
+    assert shell(example.text, folder).stdout == trained(4, on_node2=2)
+
+
+@thorough
+@runs(find("launching", "psvar doctor"))
+def test_doctor(example, folder):
+    report = shell(example.text, folder).stdout
+    assert "node1 - node2" in report
+    assert "No problem found" in report
+
+
+@thorough
+@runs(find("launching", "psvar scale"))
+def test_scale(example, folder):
+    rows = [row.split()[:4] for row in shell(example.text, folder).stdout.splitlines()[1:]]
+    assert rows == [[str(k), str(2 * k), str(2 * k), "passed"] for k in (1, 2, 4)]
+
+
+@thorough
+@runs(find("launching", "psvar run --hostfile hosts --npernode 2 --max-restarts"))
+def test_restarts(example, folder):
+    outcome = shell(example.text, folder, env={"RESUME": 1, "FAIL_ONCE": 1})
+    assert "psvar run: restart 1 of 3, with 4 ranks on node1 and node2." in outcome.stderr
+    assert outcome.stdout.endswith(trained(4, on_node2=2, first_step=2))
+
+
+@thorough
+@runs(find("tracing", "psvar run -n 4 --summary"))
+def test_summary(example, folder):
+    summary = shell(example.text, folder).stderr
+    assert re.findall(r"^ +(\d) +\S+ +3 +\d+%", summary, re.M) == list("0123"), summary
+
+
+@runs(find("tracing", "psvar run -n 4 --trace"))
+def test_trace(example, folder):
+    shell(example.text, folder)
+    events = json.loads((folder / "out.json").read_text())["traceEvents"]
+    assert len({event["tid"] for event in events if event["name"] == "push total"}) == 4
+
+
+@runs(find("multiverso", "mpirun"))
+def test_a_multiverso_script(example, folder):
+    shutil.copy(PROGRAMS / "multiverso_train.py", folder / "train.py")
+    few_cores = {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}  # for Open MPI
+    assert shell(example.text, folder, env=few_cores).stdout == "[10.0] ['--your-options']\n"
+
+
+# Slurm
+
+
+@pytest.fixture
+def in_slurm(folder, tmp_path):
+    if not shutil.which("slurmctld", path=f"{os.environ['PATH']}:/usr/sbin") or os.geteuid():
+        pytest.skip("this needs root, and Slurm (Debian: slurm-wlm and libpmix-dev)")
+
+    def run_beside_slurm(line, **options):
+        words = [ROOT / "tests" / "cli" / "with_slurm", tmp_path, "sh", "-c", line]
+        return run_in_cluster(shlex.join(map(str, words)), hosts=2, cwd=folder, **options)
+
+    return run_beside_slurm
+
+
+@thorough
+@runs(find("launching", "salloc"))
+def test_salloc(example, in_slurm):
+    assert in_slurm(example.text).check().stdout == trained(8, on_node2=4)
+
+
+@runs(find("launching", "srun"))
+def test_srun_in_an_allocation(example, in_slurm):
+    skip_if_for_the_other_mpi(example.text)
+    outcome = in_slurm(f"salloc --nodes=2 {example.text}")
+    if "can not load PMIx library" in outcome.stderr:
+        pytest.skip("Slurm cannot load PMIx (Debian: libpmix-dev)")
+    assert outcome.check().stdout == trained(2, on_node2=1)
+
+
+def digits_accuracy(outcome):
+    return float(re.search(r"held-out accuracy ([\d.]+)% with 4 workers", outcome.stdout)[1])
+
+
+@thorough
+@runs(find("launching", "sbatch"))
+def test_sbatch(example, folder, in_slurm):
+    os.mkfifo(folder / "slurm-1.out")  # Reading it ends when the job does.
+    assert digits_accuracy(in_slurm(f"set -e\n{example.text}\ncat slurm-1.out").check()) > 95
+
+
+@thorough  # Slurm takes a minute to send the signal.
+@runs(find("checkpoints", "#SBATCH"))
+def test_slurm_warns_of_the_time_limit(example, folder, in_slurm):
+    (folder / "job").write_text(f"#!/bin/sh\n{example.text}\nexec psvar run train.py\n")
+    env = {"RESUME": 1, "STEPS": 1000, "SECONDS_PER_STEP": 0.5}
+    outcome = in_slurm("sbatch --wait --nodes=2 --time=3 job", env=env, limit=170)
+    output = (folder / "slurm-1.out").read_text()
+    assert outcome.status == 75, outcome.output + output
+    saved = psvar.read_checkpoint(folder / "run1")
+    assert saved["total"] == 2 * saved.step > 0
+    assert f"step-{saved.step:09} after SIGUSR1" in output
+
+
+# The applications, on small files in which there is something to learn
+
+
+def held_out_score(outcome, workers):
+    return float(re.search(rf"held-out \w+ ([\d.]+) with {workers} workers", outcome.stdout)[1])
+
+
+@runs(
+    find("examples", "python examples/word2vec.py"),
+    find("examples", "psvar run --hostfile", marks=thorough),
+    find("examples", "psvar run -n 4 examples/word2vec.py", marks=thorough),
+)
+def test_word2vec(example, folder):
+    rng = np.random.default_rng(0)
+    lines = [[f"{topic}{n}" for n in rng.integers(20, size=10)] for topic in "ab" * 1000]
+    (folder / "text.txt").write_text("".join(" ".join(line) + "\n" for line in lines))
+    outcome = shell(example.text, folder)
+    assert f"with {1 if example.text.startswith('python') else 4} workers" in outcome.stdout
+    rows = np.loadtxt(folder / "vectors.txt", str, skiprows=1)
+    assert rows.shape == (40, 101)
+    topics, vectors = rows[:, 0].astype("U1"), rows[:, 1:].astype(float)
+    vectors -= vectors.mean(axis=0)
+    assert ((vectors @ vectors.T > 0) == (topics[:, None] == topics)).all()
+
+
+@thorough
+@runs(find("examples", "psvar run -n 4 examples/matrix_factorization.py"))
+def test_matrix_factorization(example, folder):
+    rows = [
+        f"{user},{item},{1 + user % 2 + item % 3}\n" for user in range(30) for item in range(30)
+    ]
+    (folder / "ratings.csv").write_text("userId,movieId,rating\n" + "".join(rows))
+    assert held_out_score(shell(example.text, folder), workers=4) < 0.5  # The mean gives 0.96.
+    with np.load(folder / "factors.npz") as saved:
+        assert len(saved["user_factors"]) == len(saved["item_factors"]) == 30
+
+
+@thorough
+@runs(find("examples", "psvar run -n 4 examples/logistic_regression.py"))
+def test_logistic_regression(example, folder):
+    days = ["1 1:1\n0 2:1\n", "1 3:1\n0 4:1\n", "1 1:1\n0 2:1\n1 3:1\n0 4:1\n"]
+    for day, lines in enumerate(days, 1):
+        (folder / f"day{day}.svm").write_text(lines * 100)
+    assert held_out_score(shell(example.text, folder), workers=4) == 1
+    with np.load(folder / "model.npz") as saved:
+        signs = dict(zip(saved["indices"], np.sign(saved["weights"]), strict=True))
+    assert signs == {1: 1, 2: -1, 3: 1, 4: -1}
+
+
+# At full size
+
+
+def need_the_dictionary():
+    if not Path("/usr/share/dictd/gcide.dict.dz").exists():
+        pytest.skip("this needs Debian's dict-gcide")
+
+
+def need_a_cluster():
+    run_in_cluster("true", hosts=1).check()  # which skips where there can be none
+
+
+@thorough
+@runs(find("examples", "python benchmarks/applications.py ratings flights"))
+def test_the_scores_on_ratings_and_flights(example, folder):
+    need_a_cluster()
+    assert shell(example.text, folder, limit=1800).stdout.count(" met\n") == 8
+
+
+@thorough
+@runs(find("examples", "python benchmarks/applications.py words"))
+def test_the_scores_on_words(example, folder):
+    need_a_cluster()
+    need_the_dictionary()
+    assert shell(example.text, folder, limit=3600).stdout.count(" met\n") == 4
+
+
+@thorough
+@runs(find("examples", "python benchmarks/applications.py --data data --prepare"))
+def test_preparing_the_data(example, folder):
+    need_the_dictionary()
+    shell(example.text, folder, limit=300)
+    lines = {path.name: path.read_bytes().count(b"\n") for path in (folder / "data").iterdir()}
+    assert lines["movielens.csv"] == 1 + 100_004
+    assert lines["flights-train.svm"] + lines["flights-test.svm"] == 327_346
+    assert round(len((folder / "data" / "gcide.txt").read_bytes().split()), -5) == 4_300_000
+
+
+@thorough
+@runs(find("pytorch", "zcat"))
+def test_unpacking_the_dictionary(example, folder):
+    need_the_dictionary()
+    shell(example.text, folder)
+    assert (folder / "gcide.txt").stat().st_size > 10_000_000
+
+
+@thorough
+@runs(find("pytorch", "tests/testcluster"))
+def test_diloco(example, folder):
+    need("torch")
+    need_a_cluster()
+    need_the_dictionary()
+    skip_if_for_the_other_mpi(example.text)
+    [unpacking] = find("pytorch", "zcat")
+    shell(unpacking.values[0].text, folder)
+    outcome = shell(example.text, folder, limit=600)
+    assert "110,336 weights" in outcome.stdout
+    assert held_out_score(outcome, workers=3) == pytest.approx(2.551, abs=0.1)
+    traffic = re.search(r"([\d,]+) bytes pushed, ([\d,]+) sent between hosts", outcome.stdout)
+    assert [round(int(n.replace(",", "")) / 1e6, 1) for n in traffic.groups()] == [26.5, 35.3]
+
+
+# Installing
+
+INSTALL = "python3 -m venv .venv && . .venv/bin/activate && pip install -e "
+
+
+@thorough  # pip fetches the dependencies from its index.
+@runs(find("README", INSTALL + '".[mpich,examples]"'))
+def test_installing_and_training(example, tmp_path):
+    leftovers = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist", "venv")
+    clone = shutil.copytree(ROOT, tmp_path / "clone", ignore=leftovers)
+    try:
+        assert digits_accuracy(shell(example.text, clone, limit=900)) > 95
+    finally:
+        shutil.rmtree(clone)  # Hundreds of megabytes.
+
+
+@runs(find("README", INSTALL + '".[mpich,test]"'))
+def test_the_test_command_is_left_to_ci(example):
+    """Does not run the line, which would run this test. .ci/run does: it must pick this one."""
+    picking = re.search(r'bash -c "\$\((grep .* README\.md) ', (ROOT / ".ci" / "run").read_text())
+    assert shell(picking[1], ROOT).stdout == example.text + "\n"

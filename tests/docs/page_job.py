@@ -1,0 +1,22 @@
+"""For a job that runs the blocks of one page, which test_docs.py leaves in blocks.json."""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+BLOCKS = json.loads(Path("blocks.json").read_text())
+
+
+@contextlib.contextmanager
+def block(words):
+    """Gives the one block that has these words, and reports it if the checks pass."""
+    [name] = [name for name, text in BLOCKS.items() if words in text]
+    yield BLOCKS[name]
+    os.write(1, f"passed: {name}\n".encode())
+
+
+def execute(text, **names):
+    """Runs the text with only these names, and returns the names as it leaves them."""
+    exec(compile(text, "<the page>", "exec"), names)
+    return names

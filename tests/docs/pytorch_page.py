@@ -1,0 +1,88 @@
+"""Runs the blocks of docs/pytorch.md on two workers, which so import torch only once."""
+
+import torch
+from page_job import block, execute
+from torch.testing import assert_close
+
+import psvar.torch
+
+MODULES = {"psvar": psvar, "torch": torch}
+
+
+class Distance(torch.nn.Module):
+    """Its output is a loss, as the fragment on LocalSGD assumes."""
+
+    def __init__(self, start):
+        super().__init__()
+        self.point = torch.nn.Parameter(torch.full((2,), float(start)))
+
+    def forward(self, batch):
+        return (self.point - batch).square().sum()
+
+
+def count_a_step(model):
+    with torch.no_grad():
+        model.point += 2 * psvar.worker_id()  # 1 on average
+    psvar.sync()
+
+
+def diloco_by_hand(rounds):
+    """What two workers should reach, by torch's optimizers alone. Their batches are 1 and 2."""
+    merged, models = Distance(0), [Distance(0), Distance(0)]
+    outer = torch.optim.SGD(merged.parameters(), 0.7, momentum=0.9, nesterov=True)
+    adams = [torch.optim.AdamW(model.parameters(), lr=1e-3) for model in models]
+    for steps in rounds:
+        for batch, model, adam in zip((1, 2), models, adams, strict=True):
+            model.load_state_dict(merged.state_dict())
+            for _ in range(steps):
+                adam.zero_grad()
+                model(batch).backward()
+                adam.step()
+        merged.point.grad = (merged.point - (models[0].point + models[1].point) / 2).detach()
+        outer.step()
+    return merged.point
+
+
+with block("psvar.resume") as text:
+    training, reading = text.split("\n\n")
+    training = training.replace("...", "count_a_step(model)")
+    for start, total in [(0, 501), (-7, 502)]:  # The second job resumes.
+        with psvar.init():
+            model = Distance(start)
+            execute(training, **MODULES, model=model, total=total, count_a_step=count_a_step)
+            assert model.point.tolist() == [total, total]
+        model = Distance(-1)
+        execute(reading, **MODULES, model=model)
+        assert model.point.tolist() == [500, 500]
+
+with block("LocalSGD") as text, psvar.init():
+    model = Distance(psvar.worker_id())
+    execute(text, **MODULES, model=model, batches=[psvar.worker_id() + 1] * 60)
+    assert_close(model.point, diloco_by_hand(rounds=[50, 10]))
+
+with block("Embedding") as text, psvar.init():
+    names = execute(text, **MODULES)
+    model, words = names["model"], names["words"]
+    ids = 2**40 + torch.arange(8)[None]
+    with torch.no_grad():
+        before = words(ids)
+    output = model(ids)
+    assert output.shape == (1, 2)
+    score = output.sum().item()
+    assert psvar.allreduce(score, "min") == psvar.allreduce(score, "max")
+    output.sum().backward()
+    psvar.sync()
+    # Adagrad's first step is its rate, against the sign of the gradient.
+    gradient = model[2].weight.sum(0).reshape(1, 8, 64)
+    clear = gradient.abs() > 1e-4  # of Adagrad's epsilon
+    with torch.no_grad():
+        assert_close(words(ids)[clear], (before - 0.1 * gradient.sign())[clear])
+
+with block("psvar.torch.device()") as text, psvar.init():  # The test hides any GPU.
+    model = Distance(5 + psvar.worker_id())
+    assert execute(text, **MODULES, model=model)["device"] == torch.device("cpu")
+    count_a_step(model)
+    assert model.point.tolist() == [6, 6]
+
+with block("import psvar.torch") as text:  # A whole script with its own check. It must come last.
+    execute(text)

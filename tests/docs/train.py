@@ -1,0 +1,25 @@
+"""The train.py of the manual's commands. Each worker adds 1 in each step."""
+
+import os
+import socket
+import time
+
+import numpy as np
+
+import psvar
+
+STEPS = int(os.environ.get("STEPS", 3))
+
+with psvar.init():
+    total = psvar.shared(np.zeros(1), name="total")
+    on_node2 = psvar.allreduce(int(socket.gethostname() == "node2"))
+    first = psvar.resume("run1", every=2) if "RESUME" in os.environ else 0
+    for step in range(first, STEPS):
+        if "FAIL_ONCE" in os.environ and (step, os.environ["PSVAR_RESTART_COUNT"]) == (2, "0"):
+            raise RuntimeError("the planned failure")
+        time.sleep(float(os.environ.get("SECONDS_PER_STEP", 0)))
+        total += 1
+        psvar.sync()
+    if psvar.worker_id() == 0:
+        workers = psvar.num_workers()
+        print(f"{workers} workers, {on_node2} on node2, from step {first}: {total[0]:g}")
