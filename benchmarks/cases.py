@@ -90,6 +90,13 @@ class Case:
             return self.layout, self.variable_bytes, self.variables, self.mode, self.rounds
         return family or self.name
 
+    @property
+    def packages(self) -> tuple[str, ...]:
+        """What the case imports that psvar does not need."""
+        if FAMILIES.get(self.kind) == "training":
+            return "mlxtend", "threadpoolctl"
+        return ("torch",) if {"gloo", *RPC_PEERS} & set(self.peers) else ()
+
     def shrunk(self) -> "Case":
         """Just large enough to show that the case runs."""
         family = FAMILIES.get(self.kind)

@@ -12,26 +12,26 @@ from mpi4py import MPI
 # By name, so that a job loads only the packages that it needs.
 # By family: each takes all cases of the job, and returns their results.
 JOINT_MEASURES = {
-    "exchange": "measure_speed:exchange",
-    "training": "measure_training:training",
-    "stragglers": "measure_stragglers:stragglers",
-    "simulated": "measure_simulated:simulated",
+    "exchange": "ranks.measure_speed:exchange",
+    "training": "ranks.measure_training:training",
+    "stragglers": "ranks.measure_stragglers:stragglers",
+    "simulated": "ranks.measure_simulated:simulated",
 }
 # By kind: each takes the job's one case.
 MEASURES = {
-    "pull": "measure_pull:pull",
-    "idle": "measure_resources:idle",
-    "memory": "measure_resources:memory",
-    "growth": "measure_growth:flat_memory",
-    "tenfold": "measure_growth:tenfold",
-    "exact sums": "measure_growth:exact_sums",
-    "overlap": "measure_overlap:overlap",
-    "save": "measure_checkpoints:save",
-    "load": "measure_checkpoints:load",
-    "checkpoint memory": "measure_checkpoints:memory",
-    "row speed": "measure_tables:speed",
-    "row cost": "measure_tables:cost",
-    "table memory": "measure_tables:memory",
+    "pull": "ranks.measure_pull:pull",
+    "idle": "ranks.measure_resources:idle",
+    "memory": "ranks.measure_resources:memory",
+    "growth": "ranks.measure_growth:flat_memory",
+    "tenfold": "ranks.measure_growth:tenfold",
+    "exact sums": "ranks.measure_growth:exact_sums",
+    "overlap": "ranks.measure_overlap:overlap",
+    "save": "ranks.measure_checkpoints:save",
+    "load": "ranks.measure_checkpoints:load",
+    "checkpoint memory": "ranks.measure_checkpoints:memory",
+    "row speed": "ranks.measure_tables:speed",
+    "row cost": "ranks.measure_tables:cost",
+    "table memory": "ranks.measure_tables:memory",
 }
 
 

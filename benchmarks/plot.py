@@ -1,7 +1,6 @@
-"""Draws how psvar's sync compares with its peers, from the results of run.py.
+"""Draws the results of run.py. Run by itself, it draws the speed-ups again from saved ones:
 
-python benchmarks/run.py --json results.json
-python benchmarks/plot.py results.json speed.svg
+python benchmarks/plot.py benchmark-results/results.json speed.png
 """
 
 import argparse
@@ -9,6 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
@@ -20,39 +20,78 @@ PEERS = {
 }
 
 
-def draw(report: dict[str, Any]) -> Figure:
+class NothingToDraw(ValueError):
+    pass
+
+
+def _chart(
+    report: dict[str, Any], title: str, labels: list[str], ratios: list[float], below_one: str
+) -> tuple[Figure, Axes]:
+    """Room for bars that begin at 1, on a logarithmic axis."""
+    if not labels:
+        raise NothingToDraw("it holds no case for this plot")
+    figure = Figure(figsize=(8, 1.8 + 0.26 * len(labels)), layout="constrained")
+    axes, machine = figure.subplots(), report["machine"]
+    axes.set_xscale("log")
+    axes.set_xlim(min(1, *ratios) / 1.8, max(1, *ratios) * 1.8)
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_yticks(range(len(labels)), labels)
+    axes.set_ylim(len(labels), -1)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    axes.tick_params(left=False)
+    hardware = f"{machine['processor']}, {machine['cores']} cores"
+    axes.set_xlabel(f"{hardware}; left of 1× psvar {below_one}")
+    figure.suptitle(title + " (quick run: no measurement)" * report["quick"])
+    return figure, axes
+
+
+def _bars(axes: Axes, rows: list[int], ratios: list[float], **style: Any) -> None:
+    bars = axes.barh(rows, [each - 1 for each in ratios], left=1, **style)
+    axes.bar_label(bars, [f"{each:.{1 + (each < 1.1)}f}×" for each in ratios], padding=3)
+
+
+def draw_speed(report: dict[str, Any]) -> Figure:
     groups = {
         peer: [case for case in report["cases"] if case.get("peer", "").startswith(peer)]
         for peer in PEERS
     }
     cases = [case for group in groups.values() for case in group]
-    if not cases:
-        raise ValueError("it holds no case that compares a sync with a peer")
-    figure = Figure(figsize=(8, 1.8 + 0.26 * len(cases)), layout="constrained")
-    axes = figure.subplots()
+    ratios = [case["speed_up"] for case in cases]
+    title = "How many times as fast one psvar.sync() is"
+    figure, axes = _chart(report, title, [case["label"] for case in cases], ratios, "is slower")
     for peer, group in groups.items():
         if group:
             legend, colour = PEERS[peer]
-            speed_ups = [case["speed_up"] for case in group]
-            rows, widths = list(map(cases.index, group)), [each - 1 for each in speed_ups]
-            bars = axes.barh(rows, widths, left=1, color=colour, label=legend)
-            axes.bar_label(bars, [f"{each:.{1 + (each < 1)}f}×" for each in speed_ups], padding=3)
-    speed_ups = [1, *(case["speed_up"] for case in cases)]
-    axes.set_xscale("log")
-    axes.set_xlim(min(speed_ups) / 1.8, max(speed_ups) * 1.8)
-    axes.xaxis.set_major_formatter("{x:g}×")
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.set_yticks(range(len(cases)), [case["label"] for case in cases])
-    axes.invert_yaxis()
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.tick_params(left=False)
-    machine = report["machine"]
-    axes.set_xlabel(f"{machine['processor']}, {machine['cores']} cores; left of 1× psvar is slower")
-    caveat = " (quick run: no measurement)" if report["quick"] else ""
-    figure.suptitle(f"How many times as fast one psvar.sync() is{caveat}")
+            rows, speed_ups = list(map(cases.index, group)), [case["speed_up"] for case in group]
+            _bars(axes, rows, speed_ups, color=colour, label=legend)
     figure.legend(loc="outside lower center", frameon=False, ncols=2)
     return figure
+
+
+def draw_targets(report: dict[str, Any]) -> Figure:
+    margins = {
+        case["name"]: (case["figure"] / case["target"]) ** (1 if case["is_floor"] else -1)
+        for case in report["cases"]
+        if case.get("figure", 0) > 0 and case["target"]
+    }
+    ratios, title = list(margins.values()), "How many times as good as its target each figure is"
+    figure, axes = _chart(report, title, list(margins), ratios, "misses it")
+    colours = ["#0072b2" if each >= 1 else "#d55e00" for each in ratios]
+    _bars(axes, list(range(len(ratios))), ratios, color=colours)
+    return figure
+
+
+def draw_all(report: dict[str, Any], folder: Path) -> list[Path]:
+    written = []
+    for name, draw in (("speed.svg", draw_speed), ("targets.svg", draw_targets)):
+        try:
+            draw(report).savefig(folder / name)
+            written.append(folder / name)
+        except NothingToDraw:
+            (folder / name).unlink(missing_ok=True)  # It would pass for this run's.
+    return written
 
 
 def main() -> None:
@@ -61,9 +100,9 @@ def main() -> None:
     parser.add_argument("picture", type=Path, help="a .svg, .png or .pdf to write")
     args = parser.parse_args()
     try:
-        draw(json.loads(args.results.read_text())).savefig(args.picture, dpi=150)
-    except (OSError, ValueError) as error:
-        parser.error(f"cannot draw {args.results}: {error}")
+        draw_speed(json.loads(args.results.read_text())).savefig(args.picture, dpi=150)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        parser.error(f"cannot draw {args.results}: {type(error).__name__}: {error}")
 
 
 if __name__ == "__main__":

@@ -2,12 +2,10 @@
 
     python benchmarks/run.py                    every case
     python benchmarks/run.py large 'memory*'    some, by name
-    python benchmarks/run.py --json out.json    with every sample, as data
-    python benchmarks/run.py --plot out.svg     with a plot of the speed-ups
     python benchmarks/run.py --quick            tiny sizes: only shows that the cases run
 
-The status is 0 if all targets are met. Use an idle machine; only ratios from one run count.
-The peers gloo and RPC need torch, and the training cases need mlxtend.
+It prints a table, and writes results.json and two plots to benchmark-results/. The status is 0 if
+all targets are met. Use an idle machine; only ratios from one run count.
 """
 
 import argparse
@@ -22,7 +20,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -31,21 +29,26 @@ import cases
 from table_cases import TABLE_CASES, TableCase
 
 Case = cases.Case | TableCase
+Result = dict[str, Any]
 CASES: dict[str, Case] = {**cases.CASES, **TABLE_CASES}
 # By kind: on which side of its target a figure must lie, and how both are written.
-SPEED_UP, SLOW_DOWN, SHARE = (">=", "{:.2f}×"), ("<=", "{:.2f}×"), ("<=", "{:.1%}")
-HIGH_SHARE = ">=", "{:.1%}"
-TARGETS = {"speed": SPEED_UP, "row speed": SPEED_UP, "row cost": SLOW_DOWN}
-TARGETS |= {"save": SLOW_DOWN, "load": SLOW_DOWN, "overlap": HIGH_SHARE, "link": HIGH_SHARE}
-TARGETS |= {"delay": SLOW_DOWN, "training cost": ("<=", "{:.3f}×"), "training speed": SPEED_UP}
-TARGETS |= {"stragglers": SLOW_DOWN, "pull": ("<=", "{:.2f} ms"), "exact sums": ("<=", "{:.0f}")}
-TARGETS |= dict.fromkeys(["tenfold", "simulated messages", "simulated bytes"], SLOW_DOWN)
+SHARE = "<=", "{:.1%}"  # For any kind that is not listed.
+TARGETS = {
+    **dict.fromkeys(["speed", "row speed", "training speed"], (">=", "{:.2f}×")),
+    **dict.fromkeys(["delay", "row cost", "save", "load", "stragglers"], ("<=", "{:.2f}× time")),
+    **dict.fromkeys(["tenfold", "simulated messages", "simulated bytes"], ("<=", "{:.2f}×")),
+    **dict.fromkeys(["overlap", "link"], (">=", "{:.1%}")),
+    "training cost": ("<=", "{:.3f}× time"),
+    "pull": ("<=", "{:.2f} ms"),
+    "exact sums": ("<=", "{:.0f}"),
+}
 
+OUT = Path("benchmark-results")
 HERE = Path(__file__).resolve().parent
 TESTCLUSTER = HERE.parent / "tests" / "testcluster"
 CORES = len(os.sched_getaffinity(0))
 LIMIT_SECONDS = 600
-ROW = "{:<25} {:<19} {:<13} {:<66} {:>8} {:>10}  {}"
+ROW = "{:<25} {:<19} {:<13} {:<66} {:>11} {:>14}  {}"
 
 
 def command(case: Case, script: list[str]) -> list[str]:
@@ -61,7 +64,7 @@ def command(case: Case, script: list[str]) -> list[str]:
     return [*cluster, "--", "sh", "-c", f"{line} {shlex.join(script)}"]
 
 
-def measure(group: list[Case], turns: int, quick: bool) -> list[dict[str, Any]]:
+def measure(group: list[Case], turns: int, quick: bool) -> list[Result]:
     """Runs the one job of these cases."""
     # Open MPI's own waits are many times quicker on a crowded host if they yield.
     env = {"OMPI_MCA_mpi_yield_when_idle": str(int(group[0].layout.ranks > CORES)), **os.environ}
@@ -82,15 +85,29 @@ def measure(group: list[Case], turns: int, quick: bool) -> list[dict[str, Any]]:
     ]
 
 
+def results(chosen: Iterable[Case], turns: int, quick: bool) -> Iterator[tuple[Case, Result]]:
+    jobs: dict[Hashable, list[Case]] = {}
+    for case in chosen:
+        if missing := [name for name in case.packages if not importlib.util.find_spec(name)]:
+            yield case, {"verdict": "SKIPPED", "summary": f"needs: pip install {' '.join(missing)}"}
+        else:
+            jobs.setdefault(case.job, []).append(case.shrunk() if quick else case)
+    for group in jobs.values():
+        yield from zip(group, measure(group, 1 if quick else turns, quick), strict=True)
+
+
+def is_floor(case: Case) -> bool:
+    return TARGETS.get(case.kind, SHARE)[0] == ">="
+
+
 def verdict(case: Case, figure: float, quick: bool) -> str:
     if quick and case.kind != "exact sums":
         return "ran"
-    is_floor = TARGETS.get(case.kind, SHARE)[0] == ">="
-    met = figure >= case.target if is_floor else figure <= case.target
+    met = figure >= case.target if is_floor(case) else figure <= case.target
     return "pass" if met else "MISS"
 
 
-def row(case: Case, result: dict[str, Any]) -> str:
+def row(case: Case, result: Result) -> str:
     sign, number = TARGETS.get(case.kind, SHARE)
     figure = number.format(result["figure"]) if "figure" in result else ""
     target = f"{sign} {number.format(case.target)}"
@@ -116,46 +133,40 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="CASE", help=", ".join(CASES))
     parser.add_argument("--turns", type=int, default=5, help="turns of each contender (5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw a .svg, .png or .pdf")
+    parser.add_argument("--out", type=Path, default=OUT, metavar="FOLDER", help=f"default {OUT}")
     parser.add_argument("--quick", action="store_true", help="one tiny turn, with no verdict")
     args = parser.parse_args()
     if args.turns < 1:
         parser.error("--turns must be at least 1")
-    for path in filter(None, (args.json, args.plot)):  # now, and not after an hour
-        if not path.parent.is_dir() or path.is_dir():
-            parser.error(f"cannot write {path}: name a file in a folder that exists")
-    if args.plot and args.plot.suffix not in (".svg", ".png", ".pdf"):
-        parser.error(f"--plot {args.plot} must end in .svg, .png or .pdf")
-    if args.plot and not importlib.util.find_spec("matplotlib"):
-        parser.error("--plot needs matplotlib, which the extra [benchmarks] brings")
     chosen: dict[str, Case] = {}
     for pattern in args.names or ["*"]:
         if not (names := fnmatch.filter(CASES, pattern)):
             parser.error(f"no case is named {pattern!r}; there are {', '.join(CASES)}")
         chosen.update({name: CASES[name] for name in names})
-    jobs: dict[Hashable, list[Case]] = {}
-    for case in chosen.values():
-        jobs.setdefault(case.job, []).append(case.shrunk() if args.quick else case)
+    report = {"machine": machine(), "quick": args.quick, "cases": []}
+    files = [args.out / "results.json", *filter(None, [args.json])]
+    try:  # Now, and not after an hour of measuring.
+        args.out.mkdir(parents=True, exist_ok=True)
+        for file in files:
+            file.open("a").close()
+    except OSError as error:
+        parser.error(f"cannot write the results: {error}")
 
     print(ROW.format("case", "layout", "model", "measured", "figure", "target", "").rstrip())
-    results = []
-    for group in jobs.values():
-        measured = measure(group, 1 if args.quick else args.turns, args.quick)
-        for case, result in zip(group, measured, strict=True):
-            print(row(case, result), flush=True)
-            label = f"{case.layout}, {case.model}"
-            results.append({**dataclasses.asdict(case), "label": label, **result})
-    report = {"machine": machine(), "quick": args.quick, "cases": results}
-    if args.json:
-        args.json.write_text(json.dumps(report, indent=2) + "\n")
-    if args.plot:
-        from plot import draw
+    for case, result in results(chosen.values(), args.turns, args.quick):
+        print(row(case, result), flush=True)
+        facts = {"label": f"{case.layout}, {case.model}", "is_floor": is_floor(case)}
+        report["cases"].append({**dataclasses.asdict(case), **facts, **result})
+        for file in files:
+            file.write_text(json.dumps(report, indent=2) + "\n")
+    if importlib.util.find_spec("matplotlib"):
+        from plot import draw_all
 
-        try:
-            draw(report).savefig(args.plot, dpi=150)
-        except (OSError, ValueError) as error:
-            parser.error(f"cannot draw {args.plot}: {error}")
-    return int(any(result["verdict"] in ("MISS", "FAILED") for result in results))
+        files += draw_all(report, args.out)
+    else:
+        print("No plots: pip install matplotlib")
+    print("Wrote", ", ".join(map(str, files)))
+    return int(any(case["verdict"] not in ("pass", "ran") for case in report["cases"]))
 
 
 if __name__ == "__main__":

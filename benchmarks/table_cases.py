@@ -40,6 +40,10 @@ class TableCase:
     def job(self) -> str:
         return self.name
 
+    @property
+    def packages(self) -> tuple[str, ...]:
+        return ("numba",) * self.numba + ("torch",) * (self.kind == "row speed")
+
     def shrunk(self) -> "TableCase":
         return replace(self, rows=min(self.rows, 2 * MILLION), rounds=QUICK_ROUNDS)
 

@@ -45,9 +45,9 @@ from psvar._errors import (
 )
 from psvar._job import Job
 from psvar._pending import PendingSync
+from psvar._pytree import SharedTree, share
 from psvar._table import Prefetch, Table
 from psvar._table_arguments import normal, uniform
-from psvar._tree import SharedTree, share
 from psvar._variable import SharedVariable
 from psvar._version import __version__
 

@@ -10,8 +10,8 @@ from psvar._compression import TopK
 from psvar._errors import UsageError
 from psvar._job import Job
 from psvar._lifecycle import Lifecycle
+from psvar._node.options import UNSET, Unset
 from psvar._pending import PendingSync
-from psvar._runtime.options import UNSET, Unset
 from psvar._table import Table
 from psvar._table_arguments import Distribution
 from psvar._variable import SharedVariable

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from psvar._errors import UsageError
+from psvar._node.options import is_integer
 from psvar._protocol.placement import Spec
-from psvar._runtime.options import is_integer
 from psvar._store.dtypes import SUPPORTED, Array, DType, refuse_mask
 from psvar._store.recipes import Catalog
 from psvar.optim import DelayCompensation, Optimizer

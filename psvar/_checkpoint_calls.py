@@ -12,9 +12,9 @@ from psvar._checkpoint.reader import checked_path
 from psvar._checkpoint.requests import LoadRequest, Outcome, Request, ResumeRequest, SaveRequest
 from psvar._declared import Declared
 from psvar._errors import CheckpointError, UsageError
+from psvar._node.options import is_integer
 from psvar._protocol.messages import Call
 from psvar._runtime.member import Member
-from psvar._runtime.options import is_integer
 
 
 def save(member: Member, declared: Declared, path: Any, extra: Any) -> None:

@@ -7,10 +7,10 @@ import numpy as np
 
 from psvar import _arguments
 from psvar._errors import UsageError
-from psvar._runtime.replica import Replica, Selection, select
 from psvar._store.table import StoredTable
 from psvar._table import Table
 from psvar._variable import SharedVariable
+from psvar._worker.replica import Replica, Selection, select
 
 if TYPE_CHECKING:
     from psvar._job import Job

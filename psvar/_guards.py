@@ -9,9 +9,9 @@ from psvar._protocol import wording
 from psvar._protocol.placement import Spec
 from psvar._runtime import process, sites
 from psvar._runtime.member import Member
-from psvar._runtime.replica import Replica, Selection, select
 from psvar._store import kernels
 from psvar._store.dtypes import Array
+from psvar._worker.replica import Replica, Selection, select
 
 IDLE_SYNCS_BEFORE_WARNING = 5
 _IN_PLACE = "`W = W - d` makes a plain array that is not shared: write `W -= d`."

@@ -15,19 +15,20 @@ from psvar._checkpoint.reader import PathLike
 from psvar._compression import TopK, with_compression
 from psvar._declared import Declared, Mirror
 from psvar._errors import Preempted, UsageError
+from psvar._node import payloads
 from psvar._pending import PendingSync
 from psvar._protocol import wording
 from psvar._protocol.messages import Call
 from psvar._protocol.placement import Spec
-from psvar._runtime import exits, payloads, sites
+from psvar._runtime import exits, sites
 from psvar._runtime.member import Member
-from psvar._runtime.replica import Selection, select
-from psvar._runtime.worker import BARRIER, NO_VARIABLES
 from psvar._store import kernels
 from psvar._store.table import StoredTable
 from psvar._table import Table
 from psvar._table_arguments import Distribution
 from psvar._variable import SharedVariable
+from psvar._worker.replica import Selection, select
+from psvar._worker.worker import BARRIER, NO_VARIABLES
 from psvar.optim import Optimizer
 
 if TYPE_CHECKING:

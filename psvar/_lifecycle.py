@@ -8,7 +8,8 @@ from typing import Any
 
 from psvar._errors import Error, Preempted, UsageError
 from psvar._job import Job
-from psvar._runtime import exits, options, startup
+from psvar._node import options
+from psvar._runtime import exits, startup
 from psvar._runtime.member import Member
 from psvar._transport import library
 

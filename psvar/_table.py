@@ -8,9 +8,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from psvar import _arguments, _guards, _table_arguments
 from psvar._errors import UsageError
+from psvar._node.row_client import Fetch
 from psvar._protocol.messages import KEYS, SIZE
 from psvar._protocol.placement import Spec
-from psvar._runtime.row_client import Fetch
 from psvar._store.dtypes import Array, DType, check_key_dtype, dtype_named
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ import numpy as np
 
 from psvar import _arguments
 from psvar._errors import UsageError
+from psvar._node.options import is_integer
 from psvar._protocol.placement import Spec
-from psvar._runtime.options import is_integer
 from psvar._store.dtypes import SUPPORTED, Array, DType, dtype_named
 
 _STREAM_BYTES = 4 << 20

@@ -1,6 +1,7 @@
 """The benchmarks run, and refuse a wrong sum. Their figures are not tested."""
 
 import json
+import os
 import sys
 
 import pytest
@@ -10,27 +11,32 @@ pytestmark = pytest.mark.one_mpi
 SUITE = [sys.executable, ROOT / "benchmarks" / "run.py"]
 
 
-def test_one_command_writes_a_table_json_and_a_plot(tmp_path):
-    data, plot = tmp_path / "out.json", tmp_path / "out.svg"
-    table = run([*SUITE, "--quick", "tiny", "--json", data, "--plot", plot]).check().stdout
-    (case,) = json.loads(data.read_text())["cases"]
+def test_one_command_writes_a_table_json_and_plots_and_skips_what_lacks_a_package(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    outcome = run([*SUITE, "--quick", "tiny", "tiny-gloo"], cwd=tmp_path, env={"PYTHONPATH": path})
+    out = tmp_path / "benchmark-results"
+    skipped, case = json.loads((out / "results.json").read_text())["cases"]
+    assert (outcome.status, skipped["verdict"], case["verdict"]) == (1, "SKIPPED", "ran")
+    assert "pip install torch" in outcome.stdout
     assert set(case["seconds_by_turn"]) == {"psvar", "by hand", "copy"}
-    assert f"{case['figure']:.2f}×" in table
-    assert "2 ranks, 1 KiB" in plot.read_text()
+    assert f"{case['figure']:.2f}×" in outcome.stdout
+    assert "2 ranks, 1 KiB" in (out / "speed.svg").read_text()
+    assert "tiny" in (out / "targets.svg").read_text()
 
 
-@pytest.mark.parametrize("option", [["--json", "no/such.json"], ["--plot", "speed.txt"]])
-def test_a_file_that_cannot_be_written_is_refused_before_the_run(option, tmp_path):
-    outcome = run([*SUITE, "tiny", *option], cwd=tmp_path)
+def test_a_file_that_cannot_be_written_is_refused_before_the_run(tmp_path):
+    outcome = run([*SUITE, "tiny", "--json", "no/such.json"], cwd=tmp_path)
     assert (outcome.status, outcome.stdout) == (2, "")
-    assert option[1] in outcome.stderr
+    assert "no/such.json" in outcome.stderr
 
 
 def test_a_contender_that_exchanges_nothing_fails(tmp_path):
     program = f"""
         import contextlib, sys
         sys.path.insert(0, {str(ROOT / "benchmarks")!r})
-        import cases, contenders, measure_speed
+        import cases
+        from ranks import contenders, measure_speed
 
         contenders.CONTENDERS["lazy"] = lambda case, arrays: contextlib.nullcontext(lambda: None)
         measure_speed.time_one_turn(cases.CASES["tiny"].shrunk(), "lazy")
@@ -41,7 +47,7 @@ def test_a_contender_that_exchanges_nothing_fails(tmp_path):
 
 
 @pytest.mark.thorough
-def test_every_case_runs():
+def test_every_case_runs(tmp_path):
     pytest.importorskip("torch")
     pytest.importorskip("mlxtend")
-    assert "FAILED" not in run([*SUITE, "--quick"], limit=1500).check().stdout
+    assert " ran\n" in run([*SUITE, "--quick"], cwd=tmp_path, limit=1500).check().stdout

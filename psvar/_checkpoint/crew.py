@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from psvar._checkpoint import tensors
 from psvar._checkpoint.manifest import DamagedError
 from psvar._errors import CheckpointError
+from psvar._node.context import Context
 from psvar._protocol.messages import Note
-from psvar._runtime.context import Context
 from psvar._store.dtypes import Array
 from psvar._transport.base import Buffer
 

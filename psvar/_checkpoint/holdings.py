@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 
 from psvar._checkpoint.manifest import KEYS, OPEN_TABLE, TABLE, VALUES, VARIABLE, Entry
 from psvar._checkpoint.tensors import BLOCK_BYTES, Tensor
+from psvar._node.node import Node
 from psvar._protocol.placement import Placed, Span, numbers_in
-from psvar._runtime.node import Node
 from psvar._store.dtypes import Array, dtype_named
 from psvar._store.updates import state_dtypes
 from psvar.optim import DelayCompensation

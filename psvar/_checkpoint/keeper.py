@@ -17,10 +17,10 @@ from psvar._checkpoint.manifest import DamagedError
 from psvar._checkpoint.requests import LoadRequest, Outcome, ResumeRequest, SaveRequest
 from psvar._checkpoint.saving import Save
 from psvar._errors import PREEMPTED_STATUS, CheckpointError
+from psvar._node.node import Node
+from psvar._node.pauses import Chores
 from psvar._protocol.messages import Cut
 from psvar._runtime import process
-from psvar._runtime.node import Node
-from psvar._runtime.pauses import Chores
 
 
 class Keeper(Chores):

@@ -1,1 +1,1 @@
-"""The `psvar` command: run, scale and doctor."""
+"""The `psvar` command: run, scale, doctor, inspect and export."""

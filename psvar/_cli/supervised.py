@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 
-from psvar._cli import keeper
+from psvar._cli import reaper
 from psvar._cli.display import say
 from psvar._cli.signals import Relay
 
@@ -64,14 +64,14 @@ class _ErrorPipe:
 
 def _run(command: Sequence[str], env: Mapping[str, str], relay: Relay, errors: _ErrorPipe) -> int:
     with subprocess.Popen(
-        [sys.executable, "-I", "-S", keeper.__file__],
+        [sys.executable, "-I", "-S", reaper.__file__],
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         pass_fds=[errors.read_end],  # if this process is killed, SIGPIPE must spare the launcher
         start_new_session=True,
     ) as guard:
 
-        def tell_keeper() -> None:
+        def tell_reaper() -> None:
             """From the child, as this process may be killed before it learns the id."""
             assert guard.stdin
             os.write(guard.stdin.fileno(), str(os.getpid()).encode())
@@ -84,7 +84,7 @@ def _run(command: Sequence[str], env: Mapping[str, str], relay: Relay, errors: _
             stdin=subprocess.DEVNULL if os.isatty(0) else None,
             stderr=errors.write_end,
             start_new_session=True,
-            preexec_fn=tell_keeper,
+            preexec_fn=tell_reaper,
         )
         errors.start()  # only now, as preexec_fn is not safe beside a thread
         while launcher.poll() is None:

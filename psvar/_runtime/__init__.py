@@ -1,5 +1,1 @@
-"""Joins protocol, store and transport into a running rank.
-
-`node` and `worker`, with the parts that they use, never wait and never read a clock, so the
-simulator runs them as they are. `driver`, `service` and `startup` add threads, time and MPI.
-"""
+"""Runs a node and its worker in a real process, with threads, time, MPI and an exit status."""

@@ -7,10 +7,10 @@ import time
 from collections.abc import Callable
 
 from psvar._errors import Error, Preempted, StallError
+from psvar._node.context import POLL, Block, Operation, Result
+from psvar._node.node import Node
 from psvar._protocol.messages import Failure
 from psvar._runtime import sites
-from psvar._runtime.context import POLL, Block, Operation, Result
-from psvar._runtime.node import Node
 from psvar._runtime.process import Process
 from psvar._runtime.service import Service
 from psvar._store import float_errors

@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from psvar._errors import StallError
+from psvar._node.options import Options
 from psvar._protocol import wording
 from psvar._runtime import exits, process
-from psvar._runtime.options import Options
 from psvar._transport import launcher
 
 _MARKER = "psvar-in-init"

@@ -9,21 +9,21 @@ from typing import Any
 
 from psvar._checkpoint.keeper import Keeper
 from psvar._errors import PREEMPTED_STATUS, Error, Preempted
+from psvar._node.context import Context, Operation
+from psvar._node.node import Node
+from psvar._node.options import Options, switch
+from psvar._node.rounds import Rounds
 from psvar._runtime import exits
-from psvar._runtime.context import Context, Operation
 from psvar._runtime.driver import Driver
 from psvar._runtime.headroom import Headroom
-from psvar._runtime.loose_worker import LooseWorker
-from psvar._runtime.node import Node
-from psvar._runtime.options import Options, switch
 from psvar._runtime.process import Process
-from psvar._runtime.rounds import Rounds
 from psvar._runtime.startup import Connection
-from psvar._runtime.sync_worker import SyncWorker
-from psvar._runtime.table_worker import TableWorker
-from psvar._runtime.worker import Worker
 from psvar._trace.tracer import Tracer
 from psvar._transport import library
+from psvar._worker.loose_worker import LooseWorker
+from psvar._worker.sync_worker import SyncWorker
+from psvar._worker.table_worker import TableWorker
+from psvar._worker.worker import Worker
 
 
 def make_worker(node: Node) -> Worker:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from psvar._node.node import Node
 from psvar._runtime import exits, gil
-from psvar._runtime.node import Node
 
 # Each time that the thread wakes, it takes the GIL from the user's code.
 _SHORTEST_REST = 0.0002

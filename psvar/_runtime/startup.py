@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from psvar._errors import MismatchError, UsageError
+from psvar._node.options import Options, switch
 from psvar._protocol.layout import Layout
 from psvar._runtime import exits, headroom
 from psvar._runtime.driver import pause
 from psvar._runtime.lobby import Lobby
-from psvar._runtime.options import Options, switch
 from psvar._store.region import Memory
 from psvar._trace.gathering import Gathering, prepare_gathering
 from psvar._transport import launcher, library

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from psvar._errors import UsageError
+from psvar._node.options import Options
 from psvar._protocol.layout import Layout
-from psvar._runtime.options import Options
 from psvar._runtime.process import warn
 from psvar._trace import clocks, destination, events, summary
 from psvar._trace.clocks import Axis, Reading

@@ -5,12 +5,12 @@ import inspect
 import weakref
 from typing import Any, NamedTuple
 
+from psvar._node.context import Operation
+from psvar._node.row_client import Fetch
 from psvar._protocol.messages import Call
 from psvar._protocol.placement import Spec
-from psvar._runtime.context import Operation
-from psvar._runtime.replica import Selection
-from psvar._runtime.row_client import Fetch
 from psvar._trace.timeline import Activity
+from psvar._worker.replica import Selection
 
 _NAMES_SHOWN = 4
 _LONGEST_SUBJECT = 120

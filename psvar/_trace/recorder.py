@@ -4,7 +4,7 @@ import functools
 import time
 from collections.abc import Callable
 
-from psvar._runtime.context import POLL, Operation, Result
+from psvar._node.context import POLL, Operation, Result
 from psvar._trace.labels import Labels
 from psvar._trace.timeline import COMPUTE, Activity, Timeline
 

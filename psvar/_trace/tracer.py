@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from psvar._runtime.context import Operation, Result
+from psvar._node.context import Operation, Result
 from psvar._runtime.driver import pause
 from psvar._trace.gathering import Gathering
 from psvar._trace.recorder import Recorder

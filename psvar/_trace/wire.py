@@ -5,9 +5,9 @@ import time
 from typing import Any
 
 from psvar._errors import StallError
+from psvar._node.options import Options
 from psvar._protocol.layout import Layout
 from psvar._runtime.driver import pause
-from psvar._runtime.options import Options
 from psvar._runtime.process import warn
 
 _HEADER_BYTES = 8

@@ -32,7 +32,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "every_setup: runs in every mode, role layout and data path")
     config.addinivalue_line("markers", "only(**fields): the setups that a test runs in")
     if _RANKS.size != RANKS:
-        raise pytest.UsageError(f"tests/in_job needs a job of {RANKS} ranks, not {_RANKS.size}")
+        raise pytest.UsageError(
+            f"tests/in_job needs a job of {RANKS} ranks, not {_RANKS.size}. Run it as "
+            f"`mpiexec -n {RANKS} python -m pytest --with-mpi tests/in_job`."
+        )
     if _RANKS.rank != 0:
         sys.stdout = io.StringIO()  # Where pytest's report is about to be directed.
 

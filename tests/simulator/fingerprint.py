@@ -12,10 +12,10 @@ from collections import deque
 
 import numpy as np
 
+from psvar._node.monitor import Monitor
+from psvar._node.options import Options
 from psvar._protocol.layout import Layout
 from psvar._protocol.watch import Watch
-from psvar._runtime.monitor import Monitor
-from psvar._runtime.options import Options
 from simulator.ledger import LooseLedger, SyncLedger
 from simulator.memory import Island
 from simulator.network import Network

@@ -1,9 +1,9 @@
 """One simulated process. It drives a node as psvar's driver does, one event at a time."""
 
 from psvar._errors import Error
+from psvar._node.context import POLL, Context
+from psvar._node.node import Node
 from psvar._protocol.messages import Waiting
-from psvar._runtime.context import POLL, Context
-from psvar._runtime.node import Node
 from simulator.memory import SimulatedMemory
 from simulator.network import SimulatedTransport
 from simulator.saves import Saves

@@ -1,7 +1,7 @@
 """Stands in for the checkpoint writer: asks for pauses, and tells the oracle what it saves."""
 
+from psvar._node.pauses import Chores
 from psvar._protocol.placement import numbers_in
-from psvar._runtime.pauses import Chores
 
 
 class Saves(Chores):

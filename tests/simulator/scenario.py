@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from psvar._node.options import Options
 from psvar._protocol.layout import Layout
 from psvar._protocol.placement import Sizes
-from psvar._runtime.options import Options
 
 
 class Variable(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import deque
 
 from psvar._protocol.messages import KEYS, SIZE
-from psvar._runtime.table_worker import TableWorker
+from psvar._worker.table_worker import TableWorker
 
 _ROWS_IN_A_BLOCK = 2
 

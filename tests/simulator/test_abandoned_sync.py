@@ -3,7 +3,7 @@
 import numpy as np
 
 from psvar._protocol.placement import Spec
-from psvar._runtime.replica import select
+from psvar._worker.replica import select
 from simulator.traffic import Job
 
 

@@ -6,24 +6,24 @@ import re
 
 import pytest
 
+from psvar._node import fold, row_client, row_server, shards
+from psvar._node.clocks import StaleClocks
+from psvar._node.context import Block
+from psvar._node.declarations import Declarations
+from psvar._node.node import Node
+from psvar._node.rounds import Rounds
+from psvar._node.row_server import RowServer
+from psvar._node.tree_sum import TreeSum
 from psvar._protocol import deadlock
 from psvar._protocol.gather import Gather
 from psvar._protocol.messages import Ready, Standing
 from psvar._protocol.steps import Round
-from psvar._runtime import fold, row_client, row_server, shards
-from psvar._runtime.clocks import StaleClocks
-from psvar._runtime.context import Block
-from psvar._runtime.declarations import Declarations
-from psvar._runtime.lockstep import Lockstep
-from psvar._runtime.loose_worker import LooseWorker
-from psvar._runtime.node import Node
-from psvar._runtime.rounds import Rounds
-from psvar._runtime.row_server import RowServer
-from psvar._runtime.sync_worker import SyncWorker
-from psvar._runtime.tree_sum import TreeSum
-from psvar._runtime.worker import Worker
 from psvar._store.bank import Bank, Store
 from psvar._store.table_shards import FixedShard
+from psvar._worker.board import Board
+from psvar._worker.loose_worker import LooseWorker
+from psvar._worker.sync_worker import SyncWorker
+from psvar._worker.worker import Worker
 from simulator.explore import explore
 from simulator.generate import generate
 from simulator.schedules import run_seed
@@ -104,11 +104,11 @@ def save_overtakes_push(patch):
 
 
 def worker_reads_before_all_have_folded(patch):
-    patch.setattr(Lockstep, "_have_all_folded", lambda lockstep: True)
+    patch.setattr(Board, "_have_all_folded", lambda board: True)
 
 
 def barrier_is_not_posted_on_the_board(patch):
-    patch.setattr(Lockstep, "park", lambda lockstep, barriers: None)
+    patch.setattr(Board, "park", lambda board, barriers: None)
 
 
 def own_share_is_not_handed_over(patch):

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psvar._node.context import POLL, Block, Context, Operation
+from psvar._node.node import Node
+from psvar._node.options import Options
 from psvar._protocol.layout import Layout
 from psvar._protocol.messages import Message
 from psvar._protocol.placement import Sizes, Spec
-from psvar._runtime.context import POLL, Block, Context, Operation
 from psvar._runtime.member import make_worker
-from psvar._runtime.node import Node
-from psvar._runtime.options import Options
-from psvar._runtime.replica import Replica, select
-from psvar._runtime.worker import NO_VARIABLES
 from psvar._store.dtypes import Array
 from psvar._transport.base import Delivery, Transport
+from psvar._worker.replica import Replica, select
+from psvar._worker.worker import NO_VARIABLES
 from simulator.memory import Island, SimulatedMemory
 from simulator.rank import Surroundings
 from simulator.scenario import make_layout

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from psvar._node import payloads
+from psvar._node.context import POLL, Block
 from psvar._protocol.messages import Call, Failure
 from psvar._protocol.placement import Spec
-from psvar._runtime import payloads
-from psvar._runtime.context import POLL, Block
 from psvar._runtime.member import make_worker
-from psvar._runtime.replica import select
-from psvar._runtime.worker import BARRIER
+from psvar._worker.replica import select
+from psvar._worker.worker import BARRIER
 from simulator.table_user import TableUser
 from simulator.tally import Tally
 from simulator.violation import Violation

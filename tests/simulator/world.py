@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 
-from psvar._runtime import row_client
+from psvar._node import row_client
 from psvar._store import row_kernels, table_shards
 from simulator.memory import Island
 from simulator.network import Network

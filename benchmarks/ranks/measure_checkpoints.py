@@ -1,0 +1,114 @@
+"""The ranks' side of the checkpoint cases. The files go to the temporary folder."""
+
+import contextlib
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+from cases import Case, MiB
+
+import psvar
+from ranks.memory_use import forget_peak, proc_bytes
+from ranks.timing import WORLD, Result
+
+ALLOWED_BYTES = 256 * MiB
+ROW_WIDTH = 64
+
+
+@contextlib.contextmanager
+def model_in_folder(case: Case) -> Iterator[tuple[np.ndarray, Path, Callable[[], None]]]:
+    """Yields the values, a folder, and a check that the job holds those values."""
+    values = np.random.default_rng(0).random(case.variable_bytes // 4, np.float32)
+    with tempfile.TemporaryDirectory() as folder, psvar.init():
+        if case.in_table:
+            rows = values.reshape(-1, ROW_WIDTH)
+            table = psvar.table("E", rows.shape, init=rows)
+            some = slice(None, None, 4099)
+            holds = lambda: np.array_equal(table.pull(range(len(rows))[some]), rows[some])  # noqa: E731
+        else:
+            variable = psvar.shared(values.copy(), "W")
+            holds = lambda: np.array_equal(variable.value, values)  # noqa: E731
+
+        def check() -> None:
+            if not holds():
+                raise AssertionError(f"{case.name}: wrong values on rank {WORLD.rank}")
+
+        yield values, Path(psvar.broadcast(folder)), check
+        psvar.barrier()
+
+
+def timed(work: Callable[[], object], alone: bool = False) -> float:
+    """With `alone`, rank 0 works while the others sleep in a barrier."""
+    psvar.barrier()
+    start = time.perf_counter()
+    if not alone or WORLD.rank == 0:
+        work()
+    seconds = time.perf_counter() - start
+    return float(psvar.allreduce(seconds, "max"))
+
+
+def numpy_save(path: Path, values: np.ndarray) -> None:
+    with path.open("xb") as file:
+        np.save(file, values)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def set_cache(folder: Path, is_warm: bool) -> None:
+    for path in filter(Path.is_file, folder.rglob("*")) if WORLD.rank == 0 else ():
+        with path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while is_warm and file.read(MiB):
+                pass
+
+
+def compared(seconds: dict[str, list[float]]) -> Result:
+    ours, theirs = median = [statistics.median(samples) for samples in seconds.values()]
+    return {
+        "figure": ours / theirs,
+        "summary": "; ".join(f"{n} {t:.3g} s" for n, t in zip(seconds, median, strict=True)),
+        "seconds_by_turn": seconds,
+    }
+
+
+def save(case: Case, turns: int) -> Result:
+    seconds: dict[str, list[float]] = {"psvar": [], "np.save and fsync": []}
+    with model_in_folder(case) as (values, folder, check):
+        for _ in range(turns):
+            for path in filter(Path.is_file, list(folder.rglob("*"))) if WORLD.rank == 0 else ():
+                path.unlink()
+            seconds["psvar"].append(timed(lambda: psvar.save(folder / "saved")))
+            peer = timed(lambda: numpy_save(folder / "peer.npy", values), alone=True)
+            seconds["np.save and fsync"].append(peer)
+        psvar.load(folder / "saved")
+        check()
+    return compared(seconds)
+
+
+def load(case: Case, turns: int) -> Result:
+    seconds: dict[str, list[float]] = {"psvar": [], "np.load": []}
+    with model_in_folder(case) as (values, folder, check):
+        psvar.save(folder / "saved")
+        timed(lambda: numpy_save(folder / "peer.npy", values), alone=True)
+        for _ in range(turns):
+            set_cache(folder, case.is_cached)
+            seconds["psvar"].append(timed(lambda: psvar.load(folder / "saved")))
+            seconds["np.load"].append(timed(lambda: np.load(folder / "peer.npy"), alone=True))
+        check()
+    return compared(seconds)
+
+
+def memory(case: Case, turns: int) -> Result:
+    with model_in_folder(case) as (_, folder, check):
+        psvar.sync()
+        forget_peak()
+        before = proc_bytes("status", "VmRSS")
+        psvar.save(folder / "saved")
+        psvar.load(folder / "saved")
+        added = max(WORLD.allgather(proc_bytes("status", "VmHWM") - before))
+        check()
+    return {"figure": added / ALLOWED_BYTES, "summary": f"adds {added / MiB:.0f} MiB to a rank"}
