@@ -19,7 +19,12 @@ Tree = TypeVar("Tree")
 Rebuild = Callable[[dict[str, Any]], Any]  # makes a tree of leaves that are given by path
 
 # A leaf may be replaced by one of the same or a lower level, in any width.
-_NUMBER_LEVELS = {name: ("float" in name) + 2 * ("complex" in name) for name in SUPPORTED}
+_NUMBER_LEVELS = {
+    name: level
+    for level, family in enumerate(["int", "float", "complex"])
+    for name in SUPPORTED
+    if family in name
+}
 
 
 def share(

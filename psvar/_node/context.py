@@ -3,8 +3,6 @@
 from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 from psvar._node.options import Options
 from psvar._protocol.layout import Layout
 from psvar._protocol.messages import Call, Message, WaitKind
@@ -76,13 +74,3 @@ class Context:
             banks[segment].received(buffer, stop - start, banks[segment].dtype)
             for (segment, start, stop), buffer in zip(spans, buffers, strict=True)
         ]
-
-    def mirror(self, spans: Sequence[Span], buffers: Sequence[Buffer]) -> None:
-        """Writes values that another island has sent into this island's copy."""
-        for (segment, start, stop), buffer in zip(spans, buffers, strict=True):
-            bank = self.store.banks[segment]
-            if bank.feedback:
-                bank.feedback.follow(bank.values[start:stop], buffer)
-            else:
-                bank.values[start:stop] = np.frombuffer(buffer, bank.dtype)
-                bank.hand_over(start, stop)

@@ -108,7 +108,9 @@ class Fold:
 
     def _on_values(self, owner: int, _message: Values, values: Sequence[Buffer]) -> None:
         self._send_next(owner)
-        self._context.mirror(self._unanswered[owner].popleft()[0], values)
+        spans, _, _ = self._unanswered[owner].popleft()
+        for (segment, start, stop), buffer in zip(spans, values, strict=True):
+            self._banks[segment].mirror(start, stop, buffer)
         self._outstanding -= 1
         self._end_if_done()
 
@@ -143,7 +145,7 @@ class Fold:
         for relay in self._partials:
             context.send(relay, Values(), answer)
         for segment, start, stop in spans:
-            self._banks[segment].hand_over(start, stop)
+            self._banks[segment].write_back(start, stop)
 
     def _apply(self, bank: Bank, start: int, total: Array, weight: float) -> Array:
         """Returns what to send to the other islands."""

@@ -33,7 +33,7 @@ class Rounds(Clocks):
         self._held_back = 0  # the variables of which compression may have held something back
         self._extra_rounds = 0  # those that sent it, and were no steps
         self._unfolded: set[int] = set()  # on the leader: the island's ranks that still fold
-        self._is_half_done = False
+        self._to_go = 0  # on the others: their own share of the fold, and word of the rest
         context.handle(
             {
                 Report: self._on_report,
@@ -124,11 +124,13 @@ class Rounds(Clocks):
                 context.send(child, close, values)
         if self._leads:
             if needs_fold and is_step:
-                close = Close(pushed, groups, pushes := self._pushes)
+                pushes = self._pushes
+                close = Close(pushed, groups, pushes)
             for member in self._members:
                 context.send(member, close)
         if needs_fold:
             self._unfolded = set(context.island) if self._leads else set()
+            self._to_go = 2
             if pushed & context.directory.table_mask:
                 self._rows.fold(groups)
             self._fold.begin(groups, pushes, in_full=not is_step)
@@ -147,7 +149,7 @@ class Rounds(Clocks):
             self._context.send(min(self._unfolded), Closed())
         elif not self._unfolded:
             for other in self._members:
-                if other != member:
+                if other != member:  # which has been told
                     self._context.send(other, Closed())
             self._finish()
 
@@ -155,9 +157,8 @@ class Rounds(Clocks):
         self._count_down()
 
     def _count_down(self) -> None:
-        """A member needs its own share folded, and word that the others' are."""
-        self._is_half_done = not self._is_half_done
-        if not self._is_half_done:
+        self._to_go -= 1
+        if not self._to_go:
             self._finish()
 
     def _finish(self) -> None:

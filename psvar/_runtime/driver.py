@@ -4,7 +4,6 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable
 
 from psvar._errors import Error, Preempted, StallError
 from psvar._node.context import POLL, Block, Operation, Result
@@ -22,7 +21,7 @@ _SLEEP_SHARE = 1 / 16
 _LONGEST_SLEEP = 0.004
 _TICK_SECONDS = 0.01
 # Where shared memory ends a wait, a poll would only make it later.
-_YIELDS_WITHOUT_POLL = 200
+_SECONDS_WITHOUT_POLL = 0.001
 # A large message moves only while its sender polls, so a wait goes on until its sends are out.
 _LINGER_SECONDS = 0.05
 
@@ -32,14 +31,6 @@ def pause(quiet_seconds: float) -> None:
         os.sched_yield()
     else:
         time.sleep(min(quiet_seconds * _SLEEP_SHARE, _LONGEST_SLEEP))
-
-
-def _comes_soon(ready: Callable[[], bool]) -> bool:
-    for _ in range(_YIELDS_WITHOUT_POLL):
-        os.sched_yield()
-        if ready():
-            return True
-    return False
 
 
 class Driver:
@@ -58,34 +49,34 @@ class Driver:
             if self._node.monitor.stalled:
                 self._raise_failure()
             raise Error("an earlier psvar call was interrupted, so this job cannot go on.")
-        with self._service.turn:
-            return float_errors.ignoring().run(self._drive, operation)
-
-    def _drive(self, operation: Operation[Result]) -> Result:
-        node = self._node
-        try:
-            if self._service.wants_poll:
-                self._service.note_poll()
-                node.poll()
-            if node.monitor.failure:
-                self._raise_failure()
-            while True:
-                block = next(operation)
-                if block is POLL:
+        node, service = self._node, self._service
+        with service.turn:
+            settings = float_errors.ignore_all()
+            try:
+                if service.wants_poll:
+                    service.note_poll()
                     node.poll()
-                elif block is not None:
-                    self._wait(block)
-        except StopIteration as stop:
-            node.monitor.calls.count += 1
-            result: Result = stop.value
-            return result
-        except BaseException as error:
-            if isinstance(error, StallError) or not isinstance(error, Error | Preempted):
-                self.give_up()
-                with contextlib.suppress(Exception):
-                    self.blame(error)
-            operation.close()  # it must let go of the user's arrays before the service thread runs
-            raise
+                if node.monitor.failure:
+                    self._raise_failure()
+                while True:
+                    block = next(operation)
+                    if block is POLL:
+                        node.poll()
+                    elif block is not None:
+                        self._wait(block)
+            except StopIteration as stop:
+                node.monitor.calls.count += 1
+                result: Result = stop.value
+                return result
+            except BaseException as error:
+                if isinstance(error, StallError) or not isinstance(error, Error | Preempted):
+                    self.give_up()
+                    with contextlib.suppress(Exception):
+                        self.blame(error)
+                operation.close()  # it lets go of the user's arrays, before the service thread runs
+                raise
+            finally:
+                float_errors.restore(settings)
 
     def give_up(self) -> None:
         self.broken = True
@@ -131,8 +122,12 @@ class Driver:
 
     def _wait(self, block: Block) -> None:
         began = time.monotonic()
-        if not (block.ready() or (block.in_memory and _comes_soon(block.ready))):
-            self._poll_until(block, began)
+        while not block.ready():
+            may_skip_polls = block.in_memory and not self._service.wants_poll
+            if not may_skip_polls or time.monotonic() > began + _SECONDS_WITHOUT_POLL:
+                self._poll_until(block, began)
+                break
+            os.sched_yield()
         if block.kind in ("step", "barrier") and self._node.transport.is_sending():
             self._linger()
         self.wait_seconds += time.monotonic() - began

@@ -14,6 +14,8 @@ from psvar._runtime import exits, gil
 _SHORTEST_REST = 0.0002
 _SERVING_REST = 0.001
 _LONGEST_REST = 0.01
+# Queueing for the turn would slow short calls. Only a long one is worth waiting out.
+_MOST_MISSES = 3
 
 
 class Service:
@@ -25,6 +27,7 @@ class Service:
         self._node = node
         self._try_close = try_close
         self._stopping = False
+        self._misses = 0  # wakes in a row that found a call under way
         self._thread: threading.Thread | None = None
         layout = node.context.layout
         if layout.size > 1 and node.context.rank in layout.worker_id:
@@ -34,7 +37,8 @@ class Service:
             self._thread.start()
 
     def note_poll(self) -> None:
-        self.wants_poll = self._thread is None or self._is_awaited()
+        is_shut_out = self._thread is None or self._misses >= _MOST_MISSES
+        self.wants_poll = is_shut_out or self._is_awaited()
 
     def stop(self) -> None:
         self._stopping = True
@@ -63,11 +67,10 @@ class Service:
             gil.hand_over_as_usual()
 
     def _serve_between_calls(self) -> None:
-        node, heard_at, misses = self._node, 0.0, 0
+        node, heard_at = self._node, 0.0
         while not self._stopping:
-            # Queueing for the turn would slow short calls. Only a long one is worth waiting out.
-            if self.turn.acquire(blocking=misses >= 3):
-                misses = 0
+            if self.turn.acquire(blocking=self._misses >= _MOST_MISSES):
+                self._misses = 0
                 try:
                     if self._stopping:
                         return
@@ -81,7 +84,7 @@ class Service:
                 finally:
                     self.turn.release()
             else:
-                misses += 1
+                self._misses += 1
             self.wants_poll = True
             self._rest(time.monotonic() - heard_at)
 

@@ -23,7 +23,8 @@ class Bank:
     sync mode the rest mirrors the other islands' shards, and otherwise it stays untouched.
     `stages` holds each of the island's workers' pushes until the step closes. `outgoing` is
     where this rank's worker writes its pushes, and `pulled` where it keeps what it last pulled.
-    During a sync, `unstaged` has the chunks of the user's arrays that stand in for its stage.
+    During a sync, `unstaged` has the chunks of the user's arrays that stand in for its stage, by
+    their first element. They are parts of large variables, which are always cut alike.
     """
 
     def __init__(
@@ -107,7 +108,7 @@ class Bank:
         own, total = self.unstaged.get(start), None
         for rank, weight in pushers:
             if own is not None and rank == self._rank:
-                term = self.scratch(stop - start, 1) if total is out else out
+                term = self.scratch(stop - start, 1) if total is out else out  # if it is free
                 kernels.write_change(term, own, self.values[start:stop])
                 if self.mean and weight != 1:
                     term *= weight
@@ -117,7 +118,15 @@ class Bank:
         assert total is not None
         return total
 
-    def hand_over(self, start: int, stop: int) -> None:
+    def mirror(self, start: int, stop: int, buffer: Any) -> None:
+        """Takes the new values of a span that another island holds."""
+        if self.feedback:
+            self.feedback.follow(self.values[start:stop], buffer)
+        else:
+            self.values[start:stop] = np.frombuffer(buffer, self.dtype)
+            self.write_back(start, stop)
+
+    def write_back(self, start: int, stop: int) -> None:
         """This span has its new values, and so has the user's array where it stood in."""
         if start in self.unstaged:
             self.unstaged[start][...] = self.values[start:stop]

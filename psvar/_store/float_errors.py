@@ -1,31 +1,23 @@
-"""Calls a function under given numpy error settings, at a tenth of the cost of `np.errstate`."""
+"""Switches numpy's handling of float errors, at a tenth of the cost of `np.errstate`."""
 
 import contextvars
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 
-class _Switching:
-    """For numpy 1, which keeps its settings by thread."""
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._settings = settings
-
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        with np.errstate(**self._settings):
-            return function(*arguments)
-
-
-def _with(**settings: Any) -> Callable[[], contextvars.Context | _Switching]:
-    if np.__version__.startswith("1."):
-        return lambda: _Switching(settings)
-    context = contextvars.Context()
-    context.run(np.seterr, **settings)
-    return context.copy  # as a context takes one caller at a time
+def _switches(**settings: Any) -> tuple[Callable[[], Any], Callable[[Any], object]]:
+    """One function that sets them, and one that takes its result and puts the old ones back."""
+    with np.errstate(**settings):
+        context = contextvars.Context()
+        context.run(np.seterr, **settings)
+    if len(context) != 1:  # numpy 1 keeps its settings in no context variable
+        return functools.partial(np.seterr, **settings), lambda old: np.seterr(**old)
+    ((variable, value),) = context.items()
+    return functools.partial(variable.set, value), variable.reset
 
 
-# Use them as `ignoring().run(function, *arguments)`.
-ignoring = _with(all="ignore")
-raising_if_invalid = _with(all="ignore", invalid="raise")
+ignore_all, restore = _switches(all="ignore")
+raise_if_invalid, _ = _switches(all="ignore", invalid="raise")

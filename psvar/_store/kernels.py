@@ -28,20 +28,26 @@ def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
 
 def write_change(out: Array, value: Array, last: Array) -> None:
     """out = value - last, and `out` may be `last`. An infinity that stayed is no change."""
+    settings = float_errors.raise_if_invalid()
     try:
-        float_errors.raising_if_invalid().run(np.subtract, value, last, out)
+        np.subtract(value, last, out)
     except FloatingPointError:
         _forgive_infinities(out, value)
+    finally:
+        float_errors.restore(settings)
 
 
 def write_changes(work: Iterable[tuple[Array, Array, Array]]) -> None:
     """`write_change` for each, at less cost."""
-    strictly = float_errors.raising_if_invalid().run
-    for out, value, last in work:
-        try:
-            strictly(np.subtract, value, last, out)
-        except FloatingPointError:
-            _forgive_infinities(out, value)
+    settings = float_errors.raise_if_invalid()
+    try:
+        for out, value, last in work:
+            try:
+                np.subtract(value, last, out)
+            except FloatingPointError:
+                _forgive_infinities(out, value)
+    finally:
+        float_errors.restore(settings)
 
 
 def _forgive_infinities(out: Array, value: Array) -> None:

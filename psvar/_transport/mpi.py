@@ -19,22 +19,31 @@ _LARGEST_PART = 1 << 30
 # behind data. So a chunk for another host goes in parts that need none.
 _EAGER_PART = 63 << 10
 _LARGEST_CHUNK = 512 << 10
-_KEPT_BYTES = 4 << 20
 _TYPE_CODES = {kind: code for code, kind in enumerate(MESSAGE_TYPES)}
 _FRAME_TAG, _PART_TAG = 0, 1
 _ANY = MPI.ANY_SOURCE
 
 
-def _parts(array: Array, is_remote: bool) -> list[Array]:
-    """The sender and the receiver cut an array's bytes alike."""
-    step = _EAGER_PART if is_remote and array.nbytes <= _LARGEST_CHUNK else _LARGEST_PART
-    return [array[start : start + step] for start in range(0, array.nbytes, step)]
+def _parts(raw: Array, is_remote: bool) -> list[Array]:
+    """The sender and the receiver cut a flat array of bytes alike."""
+    step = _EAGER_PART if is_remote and len(raw) <= _LARGEST_CHUNK else _LARGEST_PART
+    return [raw[start : start + step] for start in range(0, len(raw), step)]
 
 
-def _are_complete(requests: list[MPI.Request]) -> bool:
-    while requests and requests[0].Test():
-        del requests[0]
-    return not requests
+def _keep_freed_buffers() -> None:
+    """Once glibc has freed one large block, it keeps smaller ones for reuse.
+
+    Before, it returns each chunk's buffer to the kernel, and page faults take a fifth of a step.
+    """
+    np.empty(4 << 20, np.uint8)
+
+
+class _Inbox:
+    """One sender's messages that have begun to arrive, the oldest first."""
+
+    def __init__(self) -> None:
+        self.opened: deque[tuple[Delivery, list[MPI.Request]]] = deque()  # with their parts
+        self.frames: deque[tuple[MPI.Request, bytearray]] = deque()
 
 
 class MpiTransport(Transport):
@@ -45,16 +54,12 @@ class MpiTransport(Transport):
     """
 
     def __init__(self, comm: MPI.Intracomm, is_remote: Sequence[bool]) -> None:
-        # Freeing one large block makes glibc keep smaller ones for reuse. Otherwise it returns each
-        # chunk's buffer to the kernel, and the page faults take a fifth of a step.
-        np.empty(_KEPT_BYTES, np.uint8)
+        _keep_freed_buffers()
         self._comm = comm
         self._is_remote = is_remote
         self._status = MPI.Status()
         self._sends: list[MPI.Request] = []
-        # By sender: the message whose arrays are arriving, and the frames that are not open yet.
-        self._opened: dict[int, tuple[Delivery, list[MPI.Request]]] = {}
-        self._queued: dict[int, deque[tuple[MPI.Request, bytearray]]] = {}
+        self._inboxes: dict[int, _Inbox] = {}  # none is empty, and the last served comes last
         self._sent_to = [0] * len(is_remote)
         self._received = 0
         self._closing: MPI.Request | None = None
@@ -81,32 +86,48 @@ class MpiTransport(Transport):
     def receive(self) -> Delivery | None:
         if self._sends:
             self.is_sending()
-        for rank, (opened, parts) in self._opened.items():
-            if _are_complete(parts):
-                del self._opened[rank]
-                self._received += 1
-                return opened
-        for rank, frames in self._queued.items():
-            if rank not in self._opened and frames[0][0].Test():
-                frame = frames.popleft()[1]
-                if not frames:
-                    del self._queued[rank]
-                if delivery := self._open(rank, frame):
-                    return delivery
-                break
+        for rank in self._inboxes:
+            if delivery := self._advance(rank):
+                return delivery
         probe, status = self._comm.Improbe, self._status
         # A probe that reads a frame from the network leaves it for the next one to find.
         while match := probe(_ANY, _FRAME_TAG, status) or probe(_ANY, _FRAME_TAG, status):
             rank, frame = status.source, bytearray(status.count)
             request = match.Irecv(frame)
-            if rank in self._opened or rank in self._queued or not request.Test():
-                self._queued.setdefault(rank, deque()).append((request, frame))
-            elif delivery := self._open(rank, frame):
+            if rank not in self._inboxes and request.Test():
+                delivery, parts = self._open(rank, frame)
+                if not parts:  # as for most messages
+                    self._received += 1
+                    return delivery
+                self._inboxes[rank] = _Inbox()
+                self._inboxes[rank].opened.append((delivery, parts))
+            else:
+                self._inboxes.setdefault(rank, _Inbox()).frames.append((request, frame))
+            if delivery := self._advance(rank):
                 return delivery
         return None
 
-    def _open(self, rank: int, frame: bytearray) -> Delivery | None:
-        """Returns the message, unless arrays that follow its frame are still to come."""
+    def _advance(self, rank: int) -> Delivery | None:
+        """Returns this sender's oldest message if it is whole."""
+        inbox = self._inboxes[rank]
+        while inbox.frames and inbox.frames[0][0].Test():
+            inbox.opened.append(self._open(rank, inbox.frames.popleft()[1]))
+        if not inbox.opened:
+            return None
+        delivery, parts = inbox.opened[0]
+        while parts:
+            if not parts[0].Test():
+                return None
+            del parts[0]
+        inbox.opened.popleft()
+        del self._inboxes[rank]
+        if inbox.opened or inbox.frames:
+            self._inboxes[rank] = inbox
+        self._received += 1
+        return delivery
+
+    def _open(self, rank: int, frame: bytearray) -> tuple[Delivery, list[MPI.Request]]:
+        """Begins to receive the arrays that follow this frame."""
         code, fields, buffers = pickle.loads(frame)
         receives, nbytes = [], len(frame)
         for place, content in enumerate(buffers):
@@ -117,12 +138,7 @@ class MpiTransport(Transport):
                     receives.append(self._comm.Irecv(part, rank, _PART_TAG))
         if self._is_remote[rank]:
             self.network_bytes_received += nbytes
-        delivery = rank, tuple.__new__(MESSAGE_TYPES[code], fields), buffers
-        if receives and not _are_complete(receives):
-            self._opened[rank] = delivery, receives
-            return None
-        self._received += 1
-        return delivery
+        return (rank, tuple.__new__(MESSAGE_TYPES[code], fields), buffers), receives
 
     def is_sending(self) -> bool:
         if self._sends and MPI.Request.Testsome(self._sends):

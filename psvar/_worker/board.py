@@ -115,4 +115,4 @@ class Board:
             bank = banks[segment]
             sums = bank.staged_sum(pushers, start, stop, bank.scratch(stop - start))
             bank.apply(start, stop, sums, total)
-            bank.hand_over(start, stop)
+            bank.write_back(start, stop)

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from psvar._node.context import Context
+from psvar._node.context import Block, Context, Operation
 from psvar._store.dtypes import Array
 from psvar._worker.replica import Replica
 
@@ -49,6 +49,16 @@ def plan(context: Context, replicas: Iterable[Replica], mask: int) -> list[Chunk
     # Each worker starts elsewhere, so that they seldom meet at a lock.
     turn = len(chunks) * context.island.index(context.rank) // len(context.island)
     return chunks[turn:] + chunks[:turn]
+
+
+def take_lock(try_lock: Callable[[], bool], unlock: Callable[[], None]) -> Operation[None]:
+    def is_free() -> bool:
+        if is_mine := try_lock():
+            unlock()
+        return is_mine
+
+    while not (try_lock() or try_lock()):  # a small chunk is free again sooner than a wait begins
+        yield Block(is_free, in_memory=True)
 
 
 def _chunk(context: Context, segment: int, start: int, value: Array) -> Chunk:

@@ -1,7 +1,6 @@
 """A worker in stale or async mode: pushes go to the shards at once, and pulls read them."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -14,16 +13,6 @@ from psvar._store.dtypes import Array
 from psvar._worker import in_place
 from psvar._worker.replica import OPERANDS, Replica, Selection, select
 from psvar._worker.worker import BARRIER, NO_VARIABLES, Worker
-
-
-def _take(try_lock: Callable[[], bool], unlock: Callable[[], None]) -> Operation[None]:
-    def is_free() -> bool:
-        if is_mine := try_lock():
-            unlock()
-        return is_mine
-
-    while not try_lock():
-        yield Block(is_free, in_memory=True)
 
 
 class LooseWorker(Worker):
@@ -64,18 +53,20 @@ class LooseWorker(Worker):
 
     def sync(self, selection: Selection, weight: float, barrier: bool) -> Operation[None]:
         may_read = self._clocks.floor > self.clock - self._staleness
-        chunks = may_read and self.has_seen_change and not barrier and self._plan(selection.mask)
-        if not chunks:
+        is_routine = may_read and self.has_seen_change and not barrier
+        if not (is_routine and (chunks := self._plan(selection.mask))):
             yield from self._sync_in_stages(selection, barrier)
             return
         if self._pauses.current:
             yield from self.sit_out_pause()
         self._pushed |= selection.mask
+        # Any error from here on ends the job, so nothing needs undoing. The loop stands here
+        # because one more generator would add a tenth to the shortest syncs.
         self._is_half_way = True
         for value, pulled, shard, try_lock, unlock, apply, then_poll in chunks:
             kernels.write_change(pulled, value, pulled)
-            if not (try_lock() or try_lock() or try_lock()):
-                yield from _take(try_lock, unlock)
+            if not try_lock():
+                yield from in_place.take_lock(try_lock, unlock)
             yield None
             if apply:
                 apply()
@@ -90,7 +81,7 @@ class LooseWorker(Worker):
         self.bytes_pushed += selection.nbytes
         self.bytes_pulled += selection.nbytes
         if not (self._shards.is_idle() and self._rows.is_idle()):
-            yield from self._flush()  # a clock vouches for the pushes before it
+            yield Block(self._is_idle)  # a clock vouches for the pushes before it
         self._count_step()
         self._clocks.advance(self.clock)
         if self._pauses.current:

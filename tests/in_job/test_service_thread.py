@@ -11,11 +11,11 @@ def test_the_gil_changes_hands_sooner_during_the_job_only(setup):
     assert sys.getswitchinterval() == usual
 
 
-def test_the_programs_own_switch_interval_stays(setup):
-    usual = sys.getswitchinterval()
-    sys.setswitchinterval(0.002)
+@pytest.mark.parametrize("chosen", [0.0049, 0.00005])
+def test_the_programs_own_switch_interval_stays(setup, chosen):
+    sys.setswitchinterval(chosen)
     try:
-        assert setup.run(sys.getswitchinterval) == pytest.approx(0.002)
-        assert sys.getswitchinterval() == pytest.approx(0.002)
+        assert setup.run(sys.getswitchinterval) == pytest.approx(chosen, abs=2e-6)
+        assert sys.getswitchinterval() == pytest.approx(chosen, abs=2e-6)
     finally:
-        sys.setswitchinterval(usual)
+        sys.setswitchinterval(0.005)

@@ -111,8 +111,8 @@ def barrier_is_not_posted_on_the_board(patch):
     patch.setattr(Board, "park", lambda board, barriers: None)
 
 
-def own_share_is_not_handed_over(patch):
-    patch.setattr(Bank, "hand_over", lambda bank, start, stop: None)
+def own_share_is_not_written_back(patch):
+    patch.setattr(Bank, "write_back", lambda bank, start, stop: None)
 
 
 def member_goes_on_before_it_has_folded(patch):
@@ -228,7 +228,7 @@ BUGS = {
     row_window_is_ignored: "unanswered parcels",
     worker_reads_before_all_have_folded: "exactly the earlier pushes|no step explains",
     barrier_is_not_posted_on_the_board: "hangs in silence",
-    own_share_is_not_handed_over: "exactly the earlier pushes",
+    own_share_is_not_written_back: "exactly the earlier pushes",
     member_goes_on_before_it_has_folded: "exactly the earlier pushes|no step explains",
     push_ignores_pause: "while it was being saved|part of a push",
     save_overtakes_push: "part of a push",
@@ -240,7 +240,7 @@ _MODES = {
     barrier_overtakes_push: ("stale", "async"),
     barrier_overtakes_last_step: ("sync",),
     staleness_is_off_by_one: ("stale",),
-    own_share_is_not_handed_over: ("sync",),
+    own_share_is_not_written_back: ("sync",),
     member_goes_on_before_it_has_folded: ("sync",),
     sum_follows_order_of_arrival: ("sync",),
     server_answers_before_its_floor: ("sync",),

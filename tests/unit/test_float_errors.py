@@ -1,3 +1,5 @@
+import contextvars
+
 import numpy as np
 import pytest
 
@@ -5,15 +7,34 @@ import psvar
 from psvar._store import float_errors, kernels
 
 INF, NAN = np.inf, np.nan
+RATE = contextvars.ContextVar("rate", default=1.0)
 
 
-@pytest.mark.parametrize("version", ["1.26.4", np.__version__])
-def test_settings_hold_for_the_call_alone(version, monkeypatch):
-    monkeypatch.setattr(np, "__version__", version)
-    strictly, before = float_errors._with(invalid="raise"), np.geterr()
-    with pytest.raises(FloatingPointError):
-        strictly().run(strictly().run, np.subtract, np.array([INF]), INF)
+def rate_from_context(_updates):
+    return RATE.get()
+
+
+@pytest.mark.parametrize("as_in_numpy_1", [False, True])
+def test_settings_hold_until_they_are_restored(as_in_numpy_1, monkeypatch):
+    if as_in_numpy_1:
+        monkeypatch.setattr(float_errors, "len", lambda context: 0, raising=False)
+    before = np.geterr()
+    switch_on, restore = float_errors._switches(invalid="raise")
     assert np.geterr() == before
+    settings = switch_on()
+    with pytest.raises(FloatingPointError):
+        np.subtract(np.array([INF]), INF)
+    restore(settings)
+    assert np.geterr() == before
+
+
+def test_code_that_runs_inside_a_call_sees_the_callers_context():
+    with psvar.init():
+        W = psvar.shared(np.zeros(1), "W", optimizer=psvar.optim.SGD(rate_from_context))
+        token = RATE.set(0.5)
+        W.push(grad=-np.ones(1))
+        assert W.pull() == 0.5
+        RATE.reset(token)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64", "complex64"])
