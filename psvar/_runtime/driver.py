@@ -54,8 +54,7 @@ class Driver:
             settings = float_errors.ignore_all()
             try:
                 if service.wants_poll:
-                    service.note_poll()
-                    node.poll()
+                    service.stand_in()
                 if node.monitor.failure:
                     self._raise_failure()
                 while True:

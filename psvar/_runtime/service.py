@@ -27,6 +27,7 @@ class Service:
         self._node = node
         self._try_close = try_close
         self._stopping = False
+        self._has_skipped = False
         self._misses = 0  # wakes in a row that found a call under way
         self._thread: threading.Thread | None = None
         layout = node.context.layout
@@ -36,9 +37,14 @@ class Service:
             self._thread = threading.Thread(target=self._serve, name="psvar", daemon=True)
             self._thread.start()
 
-    def note_poll(self) -> None:
+    def stand_in(self) -> None:
+        """For a call that begins while `wants_poll` is set: does what the thread would."""
         is_shut_out = self._thread is None or self._misses >= _MOST_MISSES
         self.wants_poll = is_shut_out or self._is_awaited()
+        self._node.poll()
+        if self._has_skipped:
+            self._has_skipped = False
+            self._node.tick()
 
     def stop(self) -> None:
         self._stopping = True
@@ -67,9 +73,13 @@ class Service:
             gil.hand_over_as_usual()
 
     def _serve_between_calls(self) -> None:
-        node, heard_at = self._node, 0.0
+        node, heard_at, calls = self._node, 0.0, 0
         while not self._stopping:
-            if self.turn.acquire(blocking=self._misses >= _MOST_MISSES):
+            earlier_calls, calls = calls, node.monitor.calls.count
+            if calls > earlier_calls + 1 and not self._is_awaited():
+                # A worker that calls this often is only slowed by taking turns with it.
+                self._has_skipped, heard_at = True, 0.0
+            elif self.turn.acquire(blocking=self._misses >= _MOST_MISSES):
                 self._misses = 0
                 try:
                     if self._stopping:
