@@ -14,7 +14,7 @@ MLP_BYTES = 4 * sum((inputs + 1) * outputs for inputs, outputs in pairwise(MLP_L
 Kind = Literal[
     "speed", "delay", "link", "training cost", "training speed", "stragglers", "pull",
     "tenfold", "exact sums", "simulated messages", "simulated bytes",
-    "idle", "memory", "growth", "save", "load", "checkpoint memory", "overlap",
+    "idle", "memory", "flat memory", "save", "load", "checkpoint memory", "overlap", "tracing",
 ]  # fmt: skip
 # The kinds of one family read their figures from the same measurement.
 FAMILIES: dict[str, str] = {
@@ -41,7 +41,7 @@ class Layout:
 
     def __str__(self) -> str:
         if self.hosts == 1:
-            return f"{self.per_host} ranks"
+            return f"{self.per_host} rank" + "s" * (self.per_host > 1)
         return f"{self.hosts} hosts × {self.per_host}" + (f", {self.link}" if self.link else "")
 
 
@@ -62,10 +62,11 @@ class Case:
     simulated bytes: a host's are at most this many times the least for any all-reduce
     idle:   at most this share of a core, while waiting
     memory: at most this share of the allowance for a host
-    growth: at most this share of the growth that counts as flat
+    flat memory: at most this share of the growth that counts as flat
     save, load: at most this many times as slow as numpy's, with `fsync`
     checkpoint memory: at most this share of what a save and a load may add to a rank
     overlap: at least this share of the exchange is hidden behind compute that is as long
+    tracing: a step with the summary or the timeline is at most this many times as long as without
     """
 
     name: str
@@ -180,7 +181,7 @@ CASES = {
         Case("idle", "idle", PAIR, 1 * KiB, target=0.05),
         Case("memory", "memory", PAIR, 256 * MiB, target=1),
         Case("memory-hosts", "memory", CLUSTER, 128 * MiB, target=1),
-        Case("million", "growth", PAIR, 1 * KiB, target=1, rounds=1_000_000),
+        Case("million", "flat memory", PAIR, 1 * KiB, target=1, rounds=1_000_000),
         Case("save", "save", PAIR, 1024 * MiB, target=1.5),
         Case("save-table", "save", PAIR, 1024 * MiB, target=1.5, in_table=True),
         Case("load", "load", PAIR, 1024 * MiB, target=2),
@@ -198,5 +199,6 @@ CASES = {
         Case("overlap", "overlap", Layout(2, 1, "1gbit"), 16 * MiB, target=0.7),
         Case("overlap-async", "overlap", Layout(2, 1, "1gbit"), 16 * MiB, target=0.7, mode="async"),
         Case("overlap-crowded", "overlap", GIGABIT_CLUSTER, 16 * MiB, target=0.7),
+        Case("tracing", "tracing", Layout(1, 1), 1 * KiB, target=3, rounds=50_000),
     ]
 }

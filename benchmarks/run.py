@@ -33,9 +33,10 @@ Result = dict[str, Any]
 CASES: dict[str, Case] = {**cases.CASES, **TABLE_CASES}
 # By kind: on which side of its target a figure must lie, and how both are written.
 SHARE = "<=", "{:.1%}"  # For any kind that is not listed.
+TIME = "<=", "{:.2f}× time"
 TARGETS = {
     **dict.fromkeys(["speed", "row speed", "training speed"], (">=", "{:.2f}×")),
-    **dict.fromkeys(["delay", "row cost", "save", "load", "stragglers"], ("<=", "{:.2f}× time")),
+    **dict.fromkeys(["delay", "row cost", "save", "load", "stragglers", "tracing"], TIME),
     **dict.fromkeys(["tenfold", "simulated messages", "simulated bytes"], ("<=", "{:.2f}×")),
     **dict.fromkeys(["overlap", "link"], (">=", "{:.1%}")),
     "training cost": ("<=", "{:.3f}× time"),
