@@ -65,6 +65,8 @@ class Driver:
                         self._wait(block)
             except StopIteration as stop:
                 node.monitor.calls.count += 1
+                if node.has_exchange:
+                    service.wake()
                 result: Result = stop.value
                 return result
             except BaseException as error:
@@ -158,8 +160,9 @@ class Driver:
 
     def _linger(self) -> None:
         node, began = self._node, time.monotonic()
-        while (
-            node.transport.is_sending() and (waited := time.monotonic() - began) < _LINGER_SECONDS
-        ):
+        while node.transport.is_sending():
+            if (waited := time.monotonic() - began) >= _LINGER_SECONDS:
+                self._service.wake()
+                return
             if not node.poll():
                 pause(waited)

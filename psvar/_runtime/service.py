@@ -1,5 +1,6 @@
 """The thread that drives a worker's node between its calls."""
 
+import contextlib
 import threading
 import time
 import traceback
@@ -14,6 +15,8 @@ from psvar._runtime import exits, gil
 _SHORTEST_REST = 0.0002
 _SERVING_REST = 0.001
 _LONGEST_REST = 0.01
+# A worker that steps in sync mode answers in its waits, as soon as it holds anyone up.
+_STEPPING_REST = 0.05
 # Queueing for the turn would slow short calls. Only a long one is worth waiting out.
 _MOST_MISSES = 3
 
@@ -27,7 +30,10 @@ class Service:
         self._node = node
         self._try_close = try_close
         self._stopping = False
+        self._alarm = threading.Lock()  # released to end a rest, at less cost than an Event
+        self._alarm.acquire()
         self._has_skipped = False
+        self._heard_at = 0.0
         self._misses = 0  # wakes in a row that found a call under way
         self._thread: threading.Thread | None = None
         layout = node.context.layout
@@ -46,8 +52,14 @@ class Service:
             self._has_skipped = False
             self._node.tick()
 
+    def wake(self) -> None:
+        """For a call that leaves work behind."""
+        with contextlib.suppress(RuntimeError):  # it has been woken already
+            self._alarm.release()
+
     def stop(self) -> None:
         self._stopping = True
+        self.wake()
 
     def join(self) -> None:
         if self._thread:
@@ -73,36 +85,44 @@ class Service:
             gil.hand_over_as_usual()
 
     def _serve_between_calls(self) -> None:
-        node, heard_at, calls = self._node, 0.0, 0
+        node, calls, floor, was_woken = self._node, 0, self._node.clocks.floor, False
         while not self._stopping:
             earlier_calls, calls = calls, node.monitor.calls.count
-            if calls > earlier_calls + 1 and not self._is_awaited():
-                # A worker that calls this often is only slowed by taking turns with it.
-                self._has_skipped, heard_at = True, 0.0
-            elif self.turn.acquire(blocking=self._misses >= _MOST_MISSES):
-                self._misses = 0
-                try:
-                    if self._stopping:
-                        return
-                    while node.poll():
-                        heard_at = time.monotonic()
-                    node.tick()
-                    if node.meetings.finished and self._try_close():
-                        return
-                    if node.transport.is_sending() or node.server.backlog:
-                        heard_at = max(heard_at, time.monotonic() - 0.004)
-                finally:
-                    self.turn.release()
+            earlier_floor, floor = floor, node.clocks.floor
+            is_stepping = calls > earlier_calls and floor > earlier_floor
+            is_calling = is_stepping or calls > earlier_calls + 1
+            if is_calling and not was_woken and not self._is_awaited():
+                # Such a worker is only slowed by taking turns with this thread.
+                self._has_skipped = True
+                rest = _STEPPING_REST if is_stepping else _LONGEST_REST
             else:
-                self._misses += 1
+                self._take_turn()
+                rest = self._rest_seconds()
             self.wants_poll = True
-            self._rest(time.monotonic() - heard_at)
+            was_woken = self._alarm.acquire(timeout=rest)
 
-    def _rest(self, quiet_seconds: float) -> None:
+    def _take_turn(self) -> None:
+        if not self.turn.acquire(blocking=self._misses >= _MOST_MISSES):
+            self._misses += 1
+            return
+        node, self._misses = self._node, 0
+        try:
+            if self._stopping:
+                return
+            while node.poll():
+                self._heard_at = time.monotonic()
+            node.tick()
+            if node.meetings.finished and self._try_close():
+                self.stop()
+            elif node.transport.is_sending() or node.server.backlog:
+                self._heard_at = max(self._heard_at, time.monotonic() - 0.004)
+        finally:
+            self.turn.release()
+
+    def _rest_seconds(self) -> float:
         if is_awaited := self._is_awaited():
             gil.hand_over_soon()
         if self._node.has_exchange:  # the window of chunks keeps a link busy for longer than this
-            time.sleep(_SERVING_REST)
-        else:
-            longest = _SERVING_REST if is_awaited else _LONGEST_REST
-            time.sleep(min(max(quiet_seconds / 4, _SHORTEST_REST), longest))
+            return _SERVING_REST
+        longest = _SERVING_REST if is_awaited else _LONGEST_REST
+        return min(max((time.monotonic() - self._heard_at) / 4, _SHORTEST_REST), longest)

@@ -1,11 +1,14 @@
 import sys
+import threading
 import time
 
 import numpy as np
 import pytest
+from helpers import Signals, add, assert_all, counters
 from setups import TIME_LIMIT
 
 import psvar
+from psvar._runtime import service
 
 on_two_hosts = pytest.mark.only(mode="async", servers=None, path="two_hosts")
 
@@ -40,3 +43,44 @@ def test_a_coordinator_that_only_makes_calls_without_waits_still_answers(job):
         assert time.monotonic() < deadline
     if psvar.worker_id() != last:
         assert psvar.shared(np.zeros(1), "late", root=last) == 1
+
+
+class WatchedAlarm:
+    def __init__(self):
+        (thread,) = (each for each in threading.enumerate() if each.name == "psvar")
+        owner = thread._target.__self__
+        self.rest, self._alarm, self.release = 0, owner._alarm, owner._alarm.release
+        owner._alarm = self
+
+    def acquire(self, timeout):
+        self.rest = timeout
+        return self._alarm.acquire(timeout=timeout)
+
+
+@pytest.mark.only(mode="sync", servers=None, path="two_hosts")
+def test_an_overlapping_sync_and_the_jobs_end_wake_a_thread_that_rests_beside_steps(
+    setup, monkeypatch
+):
+    long_rest = 3 * TIME_LIMIT
+    monkeypatch.setattr(service, "_STEPPING_REST", long_rest)
+
+    def main():
+        variables, signals, alarm = counters(), Signals(), WatchedAlarm()
+        deadline = time.monotonic() + TIME_LIMIT
+        while not psvar.allreduce(alarm.rest == long_rest, "min"):
+            assert time.monotonic() < deadline
+            psvar.sync()
+        if psvar.worker_id() == 0:
+            add(variables, 1)
+            psvar.sync(wait=False)
+            for worker in range(1, setup.workers):
+                signals.wait(worker)
+        else:
+            psvar.sync()
+            assert_all(variables, 1)
+            signals.release(0)
+        psvar.barrier()
+
+    began = time.monotonic()
+    setup.run(main)
+    assert time.monotonic() - began < long_rest
