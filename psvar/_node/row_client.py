@@ -153,13 +153,13 @@ class RowClient:
         while direct:
             place, arrays, on_answer = direct[0]
             shard = table.shards[place]
-            if not shard.try_lock():
+            if not shard.lock.try_take():
                 direct.rotate(-1)
-                yield Block(table.shards[direct[0][0]].is_free)
+                yield Block(table.shards[direct[0][0]].lock.is_free)
                 continue
             yield None
             answer = self._server.act(context.rank, action, table, place, *arrays)
-            shard.unlock()
+            shard.lock.release()
             direct.popleft()
             if on_answer:
                 on_answer(answer)

@@ -59,14 +59,14 @@ class RowServer:
         assert self.place is not None
         table = self.tables[request.table]
         shard = table.shards[self.place]
-        if not shard.try_lock():
+        if not shard.lock.try_take():
             return False
         arrays = [np.frombuffer(buffers[0], np.uint64)] if buffers else []
         if len(buffers) > 1:
             dtype = table.dtype if request.action == SET else table.update.sum_dtype
             arrays.append(np.frombuffer(buffers[1], dtype).reshape(-1, table.width))
         answer = self.act(worker, request.action, table, self.place, *arrays)
-        shard.unlock()
+        shard.lock.release()
         context.send(worker, RowReply(), () if answer is None else [answer.reshape(-1)])
         return True
 

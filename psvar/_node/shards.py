@@ -64,13 +64,14 @@ class ShardServer:
 
     def _try_answer(self, worker: int, request: Request, buffers: Sequence[Buffer]) -> bool:
         context, (action, spans, _) = self._context, request
-        if not context.store.try_lock(spans):
+        lock = context.store.lock_for(spans)
+        if not lock.try_take():
             return False
         if action & (ADD | SET):
             sent = [*spans, *_compensated(context, action, spans)]
             _write(context, action, spans, context.as_values(sent, buffers))
         read = [part.copy() for part in context.store.values(spans)] if action & GET else []
-        context.store.unlock(spans)
+        lock.release()
         context.send(worker, Reply(), read)
         return True
 
@@ -132,9 +133,10 @@ class ShardClient:
         parcels.rotate(len(parcels) * context.island.index(context.rank) // len(context.island))
         while parcels:
             spans = parcels[0].spans
-            if not store.try_lock(spans):
+            lock = store.lock_for(spans)
+            if not lock.try_take():
                 parcels.rotate(-1)
-                yield Block(lambda: store.is_free(parcels[0].spans))
+                yield Block(store.lock_for(parcels[0].spans).is_free)
                 continue
             yield None
             if action & (ADD | SET):
@@ -142,7 +144,7 @@ class ShardClient:
                 yield None
             if action & GET:
                 self._keep(spans, store.values(spans))
-            store.unlock(spans)
+            lock.release()
             parcels.popleft()
             if parcels:
                 yield POLL

@@ -7,7 +7,7 @@ one span. A set of variables is a mask: an int with bit i set for the i-th one d
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from psvar._protocol.layout import Layout
@@ -92,6 +92,8 @@ class Segment:
     on_tree: bool
     capacity: int  # elements
     used: int = 0
+    # Where each stretch with a lock of its own begins: a chunk, or some small variables.
+    zones: list[int] = field(default_factory=lambda: [0])
 
 
 class Placed(NamedTuple):
@@ -183,7 +185,17 @@ class Directory:
             if first < end:
                 shards.append((owner, (segment, first, end)))
                 self.load[owner] += (end - first) * spec.itemsize
+                self._add_zones(spec, self.segments[segment].zones, first, end)
         return Placed(number, spec, span, tuple(shards))
+
+    def _add_zones(self, spec: Spec, zones: list[int], start: int, stop: int) -> None:
+        if self.is_large(spec):
+            zones += (first for first in self._chunk_starts(spec.itemsize, start, stop) if first)
+        elif (start - zones[-1]) * spec.itemsize >= self._sizes.small:
+            zones.append(start)
+
+    def _chunk_starts(self, itemsize: int, start: int, stop: int) -> range:
+        return range(start, stop, max(self._chunk // itemsize, 1))
 
     def _server_for_small(self) -> int:
         """Stays with one server for a while, so that neighbours travel together."""
@@ -246,9 +258,9 @@ class Directory:
         packed: dict[int, list[list[Span]]] = {}
         room: dict[int, int] = {}
         for owner, itemsize, (segment, start, stop) in self._runs(mask):
-            step = max(self._chunk // itemsize, 1)
-            for first in range(start, stop, step):
-                end = min(first + step, stop)
+            starts = self._chunk_starts(itemsize, start, stop)
+            for first in starts:
+                end = min(first + starts.step, stop)
                 nbytes = (end - first) * itemsize
                 if nbytes > room.get(owner, 0):
                     packed.setdefault(owner, []).append([])

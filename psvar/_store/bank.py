@@ -1,8 +1,9 @@
 """The arrays that one rank sees of each segment."""
 
 import bisect
-from collections.abc import Callable, Sequence
-from functools import partial
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from psvar._store import kernels
 from psvar._store.codecs import codec_for
 from psvar._store.dtypes import Array, DType, dtype_named, sum_dtype
 from psvar._store.feedback import Feedback
-from psvar._store.region import Allocator, Memory, private
+from psvar._store.region import Allocator, Lock, Memory, private
 from psvar._store.updates import Update, state_dtypes
 
 
@@ -58,6 +59,7 @@ class Bank:
         # Minus zero, unlike zero, changes no bit of any number that it is added to.
         self.nothing = -np.zeros((), self.sum_dtype)
         self.unstaged: dict[int, Array] = {}
+        self._zones = segment.zones
         self._rank = rank
         self._scratch = [np.empty(0, self.sum_dtype)] * 2
         self._starts = [0]
@@ -70,6 +72,11 @@ class Bank:
 
     def update_at(self, start: int) -> Update:
         return self._updates[bisect.bisect_right(self._starts, start) - 1]
+
+    def lock_keys(self, start: int, stop: int) -> list[int]:
+        """One for each zone that these elements lie in."""
+        first, end = bisect.bisect_right(self._zones, start), bisect.bisect_left(self._zones, stop)
+        return [self.offset + zone for zone in self._zones[first - 1 : end]]
 
     @property
     def shard_arrays(self) -> list[Array]:
@@ -159,6 +166,7 @@ class Store:
     def __init__(self, memory: Memory, stagers: Sequence[int], rank: int) -> None:
         self.banks: list[Bank] = []
         self.allocator = Allocator(memory)
+        self.lock_for = functools.lru_cache(maxsize=1024)(self._lock_for)
         self._memory = memory
         self._stagers = stagers
         self._rank = rank
@@ -170,34 +178,12 @@ class Store:
     def release(self) -> None:
         """Gives the memory back now, rather than when the garbage collector next runs."""
         self.banks.clear()
+        self.lock_for.cache_clear()
         self._memory.close()
 
     def values(self, spans: Sequence[Span]) -> list[Array]:
         return [self.banks[segment].values[start:stop] for segment, start, stop in spans]
 
-    def try_lock(self, spans: Sequence[Span]) -> bool:
-        """Locks all spans or none, so that nobody ever waits while holding a lock.
-
-        An element's lock is the byte at its index within its bank.
-        """
-        for held, (segment, start, stop) in enumerate(spans):
-            if not self._memory.try_lock(self.banks[segment].offset + start, stop - start):
-                self.unlock(spans[:held])
-                return False
-        return True
-
-    def unlock(self, spans: Sequence[Span]) -> None:
-        for segment, start, stop in spans:
-            self._memory.unlock(self.banks[segment].offset + start, stop - start)
-
-    def lock_of(self, span: Span) -> tuple[Callable[[], bool], Callable[[], None]]:
-        """`try_lock` and `unlock` for one span that is locked often."""
-        segment, start, stop = span
-        where = self.banks[segment].offset + start, stop - start
-        return partial(self._memory.try_lock, *where), partial(self._memory.unlock, *where)
-
-    def is_free(self, spans: Sequence[Span]) -> bool:
-        free = self.try_lock(spans)
-        if free:
-            self.unlock(spans)
-        return free
+    def _lock_for(self, spans: tuple[Span, ...]) -> Lock:
+        keys = (self.banks[segment].lock_keys(start, stop) for segment, start, stop in spans)
+        return self._memory.lock(itertools.chain.from_iterable(keys))

@@ -1,6 +1,6 @@
 """Arrays in an island's memory, and in a rank's own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -19,6 +19,21 @@ _ALIGNMENT = 64 << 10
 Layout = tuple[int, DType, int]
 
 
+class Lock:
+    """Never held across a wait, nor taken twice. As it stands it guards what no others reach."""
+
+    def try_take(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+    def is_free(self) -> bool:
+        if was_free := self.try_take():
+            self.release()
+        return was_free
+
+
 class Memory(Protocol):
     """An island's memory. Bytes start as zeros, and cost nothing until they are touched."""
 
@@ -27,9 +42,8 @@ class Memory(Protocol):
     def use_huge_pages(self, array: Array, start: int, stop: int) -> None:
         """A hint, before these bytes of a mapped array are first written."""
 
-    def try_lock(self, offset: int, nbytes: int) -> bool: ...
-
-    def unlock(self, offset: int, nbytes: int) -> None: ...
+    def lock(self, keys: Iterable[int]) -> Lock:
+        """It takes all of these keys or none. A region's keys count up from its offset."""
 
     def close(self) -> None: ...
 

@@ -70,9 +70,8 @@ class StoredTable:
             shaped = [
                 part.reshape(rows, n) for part, (n, _) in zip(flat, self.columns, strict=True)
             ]
-            self.shards[place] = FixedShard(
-                self, shaped, updates, place, allocator.memory, offset + order
-            )
+            lock = allocator.memory.lock([offset + order])
+            self.shards[place] = FixedShard(self, shaped, updates, place, allocator.memory, lock)
 
     def rows_at(self, place: int, slots: Array) -> Array:
         """The rows that a fixed table's shard holds in these slots: `servers_of` in reverse."""

@@ -9,7 +9,7 @@ import numpy as np
 from psvar._store import starting_rows
 from psvar._store.dtypes import Array
 from psvar._store.key_index import KeyIndex
-from psvar._store.region import Memory
+from psvar._store.region import Lock, Memory
 from psvar._store.row_kernels import row_blocks, slots_of
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ class Shard(abc.ABC):
     """Keys are distinct in every call."""
 
     def __init__(self, table: "StoredTable", arrays: Sequence[Array], updates: Array) -> None:
+        self.lock = Lock()
         self._table = table
         self._arrays = arrays
         self._values, *self._state = arrays
@@ -57,18 +58,6 @@ class Shard(abc.ABC):
         slots = self._slots(keys)
         for column, rows in columns.items():
             self._table.kernels.put_rows(self._arrays[column], slots, rows)
-
-    def try_lock(self) -> bool:
-        return True
-
-    def unlock(self) -> None:  # noqa: B027
-        pass
-
-    def is_free(self) -> bool:
-        free = self.try_lock()
-        if free:
-            self.unlock()
-        return free
 
     def read(self, keys: Array) -> Array:
         slots = self._slots(keys)
@@ -115,11 +104,11 @@ class FixedShard(Shard):
         updates: Array,
         place: int,
         memory: Memory,
-        lock: int,
+        lock: Lock,
     ) -> None:
         super().__init__(table, arrays, updates)
         self._memory = memory
-        self._lock = lock
+        self.lock = lock
         self._place = place
 
     @property
@@ -140,12 +129,6 @@ class FixedShard(Shard):
 
     def _keys(self, start: int, stop: int) -> Array:
         return self._table.rows_at(self._place, np.arange(start, stop, dtype=np.uint64))
-
-    def try_lock(self) -> bool:
-        return self._memory.try_lock(self._lock, 1)
-
-    def unlock(self) -> None:
-        self._memory.unlock(self._lock, 1)
 
     def fill(self) -> Iterator[None]:
         """Writes the starting values, pausing between blocks. Claims the state's memory too."""

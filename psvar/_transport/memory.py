@@ -1,20 +1,20 @@
 """An island's memory: a file that the ranks of a host share, or one rank's own."""
 
 import contextlib
-import errno
-import fcntl
 import mmap
 import os
 import secrets
 import weakref
+from collections.abc import Iterable
 
 import numpy as np
 
 from psvar._store.dtypes import Array
+from psvar._store.region import Lock
 from psvar._transport import huge_pages
+from psvar._transport.spin_locks import LOCK_BYTES, SpinLocks
 
 Address = tuple[int, int, str]  # process, file descriptor, the file's name
-_TRY = fcntl.LOCK_EX | fcntl.LOCK_NB
 
 
 class PrivateMemory:
@@ -26,11 +26,8 @@ class PrivateMemory:
     def use_huge_pages(self, array: Array, start: int, stop: int) -> None:
         pass  # numpy has asked for them
 
-    def try_lock(self, offset: int, nbytes: int) -> bool:
-        return True
-
-    def unlock(self, offset: int, nbytes: int) -> None:
-        pass
+    def lock(self, keys: Iterable[int]) -> Lock:
+        return Lock()
 
     def close(self) -> None:
         pass
@@ -39,17 +36,20 @@ class PrivateMemory:
 class SharedMemory:
     """A memfd. The size of /dev/shm does not limit it, and it ends with its last user."""
 
-    def __init__(self, descriptor: int, name: str) -> None:
-        self.close = weakref.finalize(self, os.close, descriptor)
-        self.close.atexit = False  # the job's own exit handler may still need it
+    def __init__(self, descriptor: int, name: str, is_new: bool) -> None:
+        """Raises OSError where a sandbox refuses one of the calls that are needed later."""
+        self._close_file = weakref.finalize(self, os.close, descriptor)
+        self._close_file.atexit = False  # the job's own exit handler may still need it
         self._descriptor = descriptor
         self.address: Address = (os.getpid(), descriptor, name)
+        self.map(0, 1)
+        self._locks: SpinLocks | None = SpinLocks(descriptor, is_new)
 
     @classmethod
     def create(cls) -> "SharedMemory | None":
         name = f"psvar-{secrets.token_hex(16)}"
         with contextlib.suppress(AttributeError, OSError):  # memfd is Linux's own
-            return cls(os.memfd_create(name), name)._if_usable()
+            return cls(os.memfd_create(name), name, is_new=True)
         return None
 
     @classmethod
@@ -59,17 +59,11 @@ class SharedMemory:
         with contextlib.suppress(OSError):
             # In another container the same path may lead to an unrelated file.
             if name in os.readlink(path):
-                return cls(os.open(path, os.O_RDWR), name)._if_usable()
+                return cls(os.open(path, os.O_RDWR), name, is_new=False)
         return None
 
-    def _if_usable(self) -> "SharedMemory":
-        """Raises OSError where a sandbox refuses one of the calls that are needed later."""
-        self.map(0, 1)
-        if self.try_lock(0, 1):
-            self.unlock(0, 1)
-        return self
-
     def map(self, offset: int, nbytes: int) -> Array:
+        offset += LOCK_BYTES
         # Unlike ftruncate, this never shrinks a file that another rank has grown further.
         os.posix_fallocate(self._descriptor, offset + nbytes - 1, 1)
         if nbytes >= huge_pages.HUGE_PAGE:
@@ -81,15 +75,10 @@ class SharedMemory:
     def use_huge_pages(self, array: Array, start: int, stop: int) -> None:
         huge_pages.collapse(array, start, stop)
 
-    def try_lock(self, offset: int, nbytes: int) -> bool:
-        """The kernel frees the lock if its holder dies. It keeps out other processes only."""
-        try:
-            fcntl.lockf(self._descriptor, _TRY, nbytes, offset)
-        except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EAGAIN):
-                raise
-            return False
-        return True
+    def lock(self, keys: Iterable[int]) -> Lock:
+        assert self._locks, "the memory is closed"
+        return self._locks.lock(keys)
 
-    def unlock(self, offset: int, nbytes: int) -> None:
-        fcntl.lockf(self._descriptor, fcntl.LOCK_UN, nbytes, offset)
+    def close(self) -> None:
+        self._locks = None  # any mapping keeps the whole file
+        self._close_file()

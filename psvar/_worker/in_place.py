@@ -10,17 +10,18 @@ from typing import NamedTuple
 
 from psvar._node.context import Block, Context, Operation
 from psvar._store.dtypes import Array
+from psvar._store.region import Lock
 from psvar._worker.replica import Replica
 
 _CHUNKS_BETWEEN_POLLS = 8
+_TRIES_BEFORE_WAIT = 8
 
 
 class Chunk(NamedTuple):
     value: Array
     pulled: Array
     shard: Array
-    try_lock: Callable[[], bool]
-    unlock: Callable[[], None]
+    lock: Lock
     apply: Callable[[], None] | None  # adds `pulled` to the shard, where that is no plain sum
     then_poll: bool = False
 
@@ -51,19 +52,15 @@ def plan(context: Context, replicas: Iterable[Replica], mask: int) -> list[Chunk
     return chunks[turn:] + chunks[:turn]
 
 
-def take_lock(try_lock: Callable[[], bool], unlock: Callable[[], None]) -> Operation[None]:
-    def is_free() -> bool:
-        if is_mine := try_lock():
-            unlock()
-        return is_mine
-
-    while not (try_lock() or try_lock()):  # a small chunk is free again sooner than a wait begins
-        yield Block(is_free, in_memory=True)
+def take(lock: Lock) -> Operation[None]:
+    # A small chunk is free again sooner than a wait begins.
+    while not any(lock.try_take() for _ in range(_TRIES_BEFORE_WAIT)):
+        yield Block(lock.is_free, in_memory=True)
 
 
 def _chunk(context: Context, segment: int, start: int, value: Array) -> Chunk:
     bank, stop, workers = context.store.banks[segment], start + len(value), context.layout.workers
     pulled = bank.pulled[start:stop]
     apply = functools.partial(bank.apply, start, stop, pulled, len(workers))
-    locking = context.store.lock_of((segment, start, stop))
-    return Chunk(value, pulled, bank.values[start:stop], *locking, None if bank.adds else apply)
+    lock = context.store.lock_for(((segment, start, stop),))
+    return Chunk(value, pulled, bank.values[start:stop], lock, None if bank.adds else apply)

@@ -63,17 +63,17 @@ class LooseWorker(Worker):
         # Any error from here on ends the job, so nothing needs undoing. The loop stands here
         # because one more generator would add a tenth to the shortest syncs.
         self._is_half_way = True
-        for value, pulled, shard, try_lock, unlock, apply, then_poll in chunks:
+        for value, pulled, shard, lock, apply, then_poll in chunks:
             kernels.write_change(pulled, value, pulled)
-            if not try_lock():
-                yield from in_place.take_lock(try_lock, unlock)
+            if not lock.try_take():
+                yield from in_place.take(lock)
             yield None
             if apply:
                 apply()
                 pulled[...] = shard
             else:
                 shard[...] = np.add(shard, pulled, pulled)
-            unlock()
+            lock.release()
             value[...] = pulled
             if then_poll:
                 yield POLL

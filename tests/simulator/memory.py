@@ -1,18 +1,36 @@
-"""An island's memory, with range locks that keep out the island's other ranks."""
+"""An island's memory, and its locks."""
 
 import numpy as np
+
+from psvar._store.region import Lock
 
 
 class Island:
     def __init__(self):
         self.regions = {}  # by offset
-        self.locks = set()  # (rank, first byte, end)
+        self.locks = set()  # (rank, key)
         self.recent_locks = set()  # all that were held at some time during the current event
 
-    def was_locked(self, rank, offset):
-        return any(
-            holder == rank and start <= offset < stop for holder, start, stop in self.recent_locks
-        )
+    def was_locked(self, rank, key):
+        return (rank, key) in self.recent_locks
+
+
+class SimulatedLock(Lock):
+    def __init__(self, island, rank, keys):
+        self._island = island
+        self.keys = frozenset(keys)
+        self._held = {(rank, key) for key in self.keys}
+
+    def try_take(self):
+        if any(key in self.keys for _, key in self._island.locks):
+            return False
+        self._island.locks |= self._held
+        self._island.recent_locks |= self._held
+        return True
+
+    def release(self):
+        for each in self._held:
+            self._island.locks.remove(each)
 
 
 class SimulatedMemory:
@@ -29,17 +47,8 @@ class SimulatedMemory:
     def use_huge_pages(self, array, start, stop):
         pass
 
-    def try_lock(self, offset, nbytes):
-        island, end = self._island, offset + nbytes
-        for holder, start, stop in island.locks:
-            if holder != self._rank and start < end and offset < stop:
-                return False
-        island.locks.add((self._rank, offset, end))
-        island.recent_locks.add((self._rank, offset, end))
-        return True
-
-    def unlock(self, offset, nbytes):
-        self._island.locks.remove((self._rank, offset, offset + nbytes))
+    def lock(self, keys):
+        return SimulatedLock(self._island, self._rank, keys)
 
     def close(self):
         self._island.regions.clear()

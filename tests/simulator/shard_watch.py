@@ -16,7 +16,7 @@ class VariableWatch:
     def __init__(self, ledger, bank, first, start, stop):
         """`first` is the index in the variable of the shard's first element."""
         self._ledger, self._first = ledger, first
-        self._lock = bank.offset + start
+        self._bank, self._start = bank, start
         self._values = bank.values[start:stop]
         self._state = [array[start:stop] for array in bank._state]
         self._seen = bytes(self._values.nbytes)
@@ -28,10 +28,14 @@ class VariableWatch:
         changes, self._seen = _changes(olds, self._values.tolist(), self._first), now
         if self._ledger.check_write(begun, changes):
             for index, _, _ in changes:
-                if not island.was_locked(rank, self._lock + index - self._first):
+                if not island.was_locked(rank, self._key_of(index)):
                     name = self._ledger.name
                     raise Violation(f"rank {rank} wrote {name}[{index}] without its lock")
         return True
+
+    def _key_of(self, index):
+        element = self._start + index - self._first
+        return self._bank.offset + max(zone for zone in self._bank._zones if zone <= element)
 
     def levels(self):
         return self._ledger._levels(self._first, self._values.tolist())
@@ -54,6 +58,7 @@ class TableWatch:
         blank = self._start if table.is_open else [0] * table.width
         self._rows = dict.fromkeys(self._own_rows, blank)
         self._seen = b""
+        (self._key,) = [None] if table.is_open else self._shard.lock.keys
 
     def check(self, begun, rank, island):
         if (now := self._shard._values.tobytes()) == self._seen:
@@ -65,7 +70,7 @@ class TableWatch:
             if old == new or (new == self._start and not any(old)):
                 continue
             needs_lock = ledger.check_write(begun, _changes(old, new)) and not self._table.is_open
-            if needs_lock and not island.was_locked(rank, self._shard._lock):
+            if needs_lock and not island.was_locked(rank, self._key):
                 raise Violation(f"rank {rank} wrote {ledger.name} without its lock")
         return True
 

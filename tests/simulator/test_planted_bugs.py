@@ -19,6 +19,7 @@ from psvar._protocol.gather import Gather
 from psvar._protocol.messages import Ready, Standing
 from psvar._protocol.steps import Round
 from psvar._store.bank import Bank, Store
+from psvar._store.region import Lock
 from psvar._store.table_shards import FixedShard
 from psvar._worker.board import Board
 from psvar._worker.loose_worker import LooseWorker
@@ -84,8 +85,7 @@ def request_is_applied_twice(patch):
 
 
 def shard_is_written_without_lock(patch):
-    patch.setattr(Store, "try_lock", lambda store, spans: True)
-    patch.setattr(Store, "unlock", lambda store, spans: None)
+    patch.setattr(Store, "_lock_for", lambda store, spans: Lock())
 
 
 def buffer_is_reused_during_send(patch):
@@ -194,8 +194,11 @@ def table_is_used_before_it_is_filled(patch):
 
 
 def rows_are_written_without_lock(patch):
-    patch.setattr(FixedShard, "try_lock", lambda shard: True)
-    patch.setattr(FixedShard, "unlock", lambda shard: None)
+    def init(shipped, shard, *args):
+        shipped(shard, *args)
+        shard.lock.try_take, shard.lock.release = Lock().try_take, Lock().release
+
+    wrap(patch, FixedShard, "__init__", init)
 
 
 def row_window_is_ignored(patch):

@@ -88,7 +88,7 @@ class World:
                 neighbour = self.ranks[number]
                 if neighbour.node.server.backlog and held_before - island.locks:
                     neighbour.should_retry = True
-        if rank.can_poll and any(holder == rank.number for holder, _, _ in island.locks):
+        if rank.can_poll and any(holder == rank.number for holder, _ in island.locks):
             raise Violation(f"rank {rank.number} waits or polls while it holds a lock")
         self.oracle.check_shards(rank.node, island)
         return outcome is not False

@@ -1,0 +1,58 @@
+"""Locks in shared memory, which cost no system call and keep the GIL.
+
+They are only ever tried, so nobody spins. A holder that dies keeps its locks, but its death ends
+the job anyway.
+"""
+
+import ctypes
+import functools
+import mmap
+from collections.abc import Iterable
+from typing import Any
+
+from psvar._store.region import Lock
+
+LOCK_BYTES = 64 << 10
+_CELL_BYTES = 64  # a cache line
+_CELLS = 1021  # a prime, as many keys differ by a power of two
+_PROCESS_SHARED = 1
+
+
+@functools.cache
+def _libc() -> Any:
+    return ctypes.PyDLL(None)
+
+
+class _SpinLock(Lock):
+    def __init__(self, cells: list[object]) -> None:
+        self._cells = cells
+        self._is_taken = _libc().pthread_spin_trylock  # takes it, if it was not
+        self._unlock = _libc().pthread_spin_unlock
+
+    def try_take(self) -> bool:
+        for cell in self._cells:
+            if self._is_taken(cell):
+                for own in self._cells[: self._cells.index(cell)]:
+                    self._unlock(own)
+                return False
+        return True
+
+    def release(self) -> None:
+        for cell in self._cells:
+            self._unlock(cell)
+
+
+class SpinLocks:
+    """Lies in the first LOCK_BYTES of a file. Keys that share a cell merely wait for each other."""
+
+    def __init__(self, descriptor: int, is_new: bool) -> None:
+        self._bytes = (ctypes.c_char * LOCK_BYTES).from_buffer(mmap.mmap(descriptor, LOCK_BYTES))
+        for number in range(_CELLS) if is_new else ():
+            if error := _libc().pthread_spin_init(self._cell(number), _PROCESS_SHARED):
+                raise OSError(error, "no lock for several processes")
+
+    def lock(self, keys: Iterable[int]) -> Lock:
+        return _SpinLock([self._cell(number) for number in sorted({key % _CELLS for key in keys})])
+
+    def _cell(self, number: int) -> object:
+        return ctypes.byref(self._bytes, number * _CELL_BYTES)
