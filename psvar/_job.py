@@ -254,18 +254,20 @@ class Job:
 
     def _start_sync(self, member: Member, selection: Selection, weight: float) -> PendingSync:
         handle = PendingSync(self)
+        member.run(member.worker.start_sync(selection, weight))
+        self._merge_in_next_call(selection, handle)
+        return handle
 
+    def _merge_in_next_call(self, selection: Selection, handle: PendingSync) -> None:
         def merge(member: Member) -> None:
-            self._caller.pending = merge  # until the hooks agree
+            self._merge_in_next_call(selection, handle)  # until the hooks agree
             self._declared.before_push(selection)
             self._caller.pending = None
             member.run(member.worker.finish_sync(selection))
             self._declared.after_pull(selection)
             handle._is_merged = True
 
-        member.run(member.worker.start_sync(selection, weight))
         self._caller.pending = merge
-        return handle
 
     def _merge(self) -> None:
         with self._caller:

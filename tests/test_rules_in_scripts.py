@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from launching import mpiexec, run, run_job, write_script
 
 
@@ -76,3 +77,29 @@ def test_a_rule_that_raises_ends_the_job_with_the_cause(tmp_path):
     assert outcome.status != 0
     assert "in the rule" in outcome.stderr
     assert not outcome.survivors
+
+
+@pytest.mark.parametrize("kind", ["ValueError", "psvar.UsageError", "psvar.Error"])
+def test_a_job_cannot_go_on_after_it_has_caught_a_rules_error(tmp_path, kind):
+    source = f"""
+        import numpy as np, psvar
+
+        errors = [{kind}("in the rule")]
+
+        class BrokenOnce(psvar.optim.Optimizer):
+            def update(self, value, grad, state, count, lr):
+                if errors:
+                    raise errors.pop()
+
+        psvar.init("async")
+        W = psvar.shared(np.zeros(8), "W", optimizer=BrokenOnce())
+        for _ in range(2):
+            try:
+                W += 1
+                psvar.sync()
+            except Exception as error:
+                print(error)
+        """
+    first, second = run([sys.executable, write_script(tmp_path, source)]).stdout.splitlines()
+    assert first == "in the rule"
+    assert "cannot go on" in second

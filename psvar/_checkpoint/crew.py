@@ -51,6 +51,7 @@ class Crew:
         return has_moved
 
     def dismiss(self) -> None:
+        self.serve = lambda *_: None  # the last one holds the job's arrays
         self._inbox.put((self.rank, Note("dismissed", None), ()))
 
     def stage(

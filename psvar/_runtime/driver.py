@@ -5,7 +5,7 @@ import os
 import threading
 import time
 
-from psvar._errors import Error, Preempted, StallError
+from psvar._errors import Error, MismatchError, Preempted, StallError
 from psvar._node.context import POLL, Block, Operation, Result
 from psvar._node.node import Node
 from psvar._protocol.messages import Failure
@@ -70,7 +70,7 @@ class Driver:
                 result: Result = stop.value
                 return result
             except BaseException as error:
-                if isinstance(error, StallError) or not isinstance(error, Error | Preempted):
+                if not self._is_orderly(error):
                     self.give_up()
                     with contextlib.suppress(Exception):
                         self.blame(error)
@@ -116,6 +116,12 @@ class Driver:
     def _try_close(self) -> bool:
         self._closed = self._closed or self._node.transport.try_close()
         return self._closed
+
+    def _is_orderly(self, error: BaseException) -> bool:
+        """Any other error may have come from a rule or a signal handler, half way through work."""
+        if self._node.monitor.failure is None:
+            return isinstance(error, MismatchError)  # of a declaration
+        return isinstance(error, Error | Preempted) and not isinstance(error, StallError)
 
     def _raise_failure(self) -> None:
         if self._node.monitor.failure and (error := self._node.monitor.error(self.leaving)):

@@ -47,7 +47,10 @@ class Service:
         """For a call that begins while `wants_poll` is set: does what the thread would."""
         is_shut_out = self._thread is None or self._misses >= _MOST_MISSES
         self.wants_poll = is_shut_out or self._is_awaited()
-        self._node.poll()
+        if self._node.poll():
+            self._heard_at = time.monotonic()
+        if self._node.context.options.mode != "sync":  # whose steps would keep it set
+            self.wants_poll |= time.monotonic() < self._heard_at + _LONGEST_REST
         if self._has_skipped:
             self._has_skipped = False
             self._node.tick()

@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+import threading
 from types import FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -32,6 +33,8 @@ def describe(frame: FrameType | None) -> str:
 
 
 def of_thread(thread: int) -> str | None:
+    if thread == threading.get_ident():  # or this frame would hold itself, and its callers' arrays
+        return caller()
     frame = sys._current_frames().get(thread)
     return describe(frame) if frame else None
 

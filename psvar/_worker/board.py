@@ -28,6 +28,15 @@ def is_possible(context: Context) -> bool:
     return len(context.island) == layout.size and not layout.dedicated and _KEEPS_ORDER
 
 
+def _spans_to_fold(context: Context, mask: int) -> list[Span]:
+    """The same as in a step by messages, as each span has its own count of updates."""
+    directory = context.directory
+    parcels = directory.parcels(mask & ~directory.tree_mask).get(context.rank, ())
+    leads = context.rank == context.layout.coordinator
+    on_tree = directory.spans(mask & directory.tree_mask) if leads else []
+    return [*on_tree, *(span for parcel in parcels for span in parcel.spans)]
+
+
 class Board:
     def __init__(self, context: Context) -> None:
         size = context.layout.size
@@ -38,7 +47,7 @@ class Board:
         self._own = context.rank * _CELLS
         self._others = [rank * _CELLS for rank in range(size) if rank != context.rank]
         self._step = self._code = self._barriers = 0
-        self._share = functools.lru_cache(maxsize=64)(self._spans_to_fold)
+        self._share = functools.lru_cache(maxsize=64)(functools.partial(_spans_to_fold, context))
 
     def stand_aside(self, step: int) -> None:
         self._cells[self._own + _CODE] = _BY_MESSAGES
@@ -97,14 +106,6 @@ class Board:
             if self._cells[other + _FOLDED] < self._step:
                 return False
         return True
-
-    def _spans_to_fold(self, mask: int) -> list[Span]:
-        """The same as in a step by messages, as each span has its own count of updates."""
-        context, directory = self._context, self._context.directory
-        parcels = directory.parcels(mask & ~directory.tree_mask).get(context.rank, ())
-        leads = context.rank == context.layout.coordinator
-        on_tree = directory.spans(mask & directory.tree_mask) if leads else []
-        return [*on_tree, *(span for parcel in parcels for span in parcel.spans)]
 
     def _fold(self, spans: list[Span]) -> None:
         banks, weights = self._context.store.banks, self._weights[_WEIGHT::_CELLS].tolist()

@@ -1,6 +1,9 @@
 """Joining and leaving a job, and who is who in it."""
 
+import gc
 import logging
+import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -236,3 +239,31 @@ def test_one_warning_if_the_first_syncs_find_nothing_changed(job, caplog, in_pla
             W = W - 1
         psvar.sync()
     assert len(warnings_of(caplog)) == (psvar.worker_id() == 0 and not in_place)
+
+
+@pytest.mark.every_setup
+@pytest.mark.only(servers=None, path="shared_memory")
+def test_shutdown_gives_the_shared_memory_back_without_the_garbage_collector(setup, tmp_path):
+    def mappings():
+        lines = Path("/proc/self/maps").read_text().splitlines()
+        return {line for line in lines if "memfd:psvar" in line}
+
+    def main():
+        variables, table = counters(), psvar.table("T", (100, 2))
+        for wait in (True, True, False):
+            add(variables, 1)
+            table.push([1], np.ones((1, 2)))
+            if psvar.worker_id() == 1:
+                time.sleep(0.05)  # a long wait notes where it stands
+            handle = psvar.sync(wait=wait)
+        psvar.save(psvar.broadcast(str(tmp_path / "saved")))
+        assert mappings() - before
+        return variables, table, handle
+
+    gc.disable()
+    try:
+        before = mappings()
+        _still_in_use = setup.run(main)
+        assert not mappings() - before
+    finally:
+        gc.enable()

@@ -84,3 +84,17 @@ def test_an_overlapping_sync_and_the_jobs_end_wake_a_thread_that_rests_beside_st
     began = time.monotonic()
     setup.run(main)
     assert time.monotonic() - began < long_rest
+
+
+@pytest.mark.only(mode="async", servers=None, path="shared_memory")
+def test_a_coordinator_that_only_makes_calls_without_waits_still_finds_a_deadlock(setup):
+    def main():
+        me, deadline = psvar.worker_id(), time.monotonic() + TIME_LIMIT
+        with pytest.raises(psvar.DeadlockError):
+            flag = psvar.shared(np.zeros(1), "flag")
+            if me in (1, 2):
+                psvar.shared(np.zeros(1), f"of {3 - me}", root=3 - me)
+            while time.monotonic() < deadline:
+                flag.pull()
+
+    setup.run(main)
