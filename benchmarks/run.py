@@ -49,6 +49,7 @@ HERE = Path(__file__).resolve().parent
 TESTCLUSTER = HERE.parent / "tests" / "testcluster"
 CORES = len(os.sched_getaffinity(0))
 LIMIT_SECONDS = 600
+NOISY_SHARE = 0.02
 ROW = "{:<25} {:<19} {:<13} {:<66} {:>11} {:>14}  {}"
 
 
@@ -65,6 +66,12 @@ def command(case: Case, script: list[str]) -> list[str]:
     return [*cluster, "--", "sh", "-c", f"{line} {shlex.join(script)}"]
 
 
+def core_ticks() -> tuple[int, int]:
+    """Those that a virtual machine's host has given to others, and all."""
+    ticks = [int(field) for field in Path("/proc/stat").read_text().split()[1:9]]
+    return ticks[-1], sum(ticks)
+
+
 def measure(group: list[Case], turns: int, quick: bool) -> list[Result]:
     """Runs the one job of these cases."""
     # Open MPI's own waits are many times quicker on a crowded host if they yield.
@@ -75,13 +82,16 @@ def measure(group: list[Case], turns: int, quick: bool) -> list[Result]:
         order.write_bytes(pickle.dumps((group, turns)))
         script = [str(HERE / "measure.py"), str(order), str(path)]
         limited = ["timeout", "--kill-after=10", str(LIMIT_SECONDS), *command(group[0], script)]
+        before = core_ticks()
         job = subprocess.run(limited, env=env, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+        stolen, total = (now - then for now, then in zip(core_ticks(), before, strict=True))
         if job.returncode:
             summary = f"the job ended with status {job.returncode}"
             return [{"verdict": "FAILED", "summary": summary} for _ in group]
         results = json.loads(path.read_text())
+    noise = {"stolen_share": stolen / max(total, 1)}
     return [
-        {"verdict": verdict(case, result["figure"], quick), **result}
+        {"verdict": verdict(case, result["figure"], quick), **noise, **result}
         for case, result in zip(group, results, strict=True)
     ]
 
@@ -113,7 +123,9 @@ def row(case: Case, result: Result) -> str:
     figure = number.format(result["figure"]) if "figure" in result else ""
     target = f"{sign} {number.format(case.target)}"
     cells = case.name, str(case.layout), case.model, result["summary"], figure, target
-    return ROW.format(*cells, result["verdict"])
+    stolen = result.get("stolen_share", 0)
+    remark = f" (noisy: the host took {stolen:.0%} of the cores)" * (stolen > NOISY_SHARE)
+    return ROW.format(*cells, result["verdict"] + remark)
 
 
 def machine() -> dict[str, Any]:

@@ -19,6 +19,7 @@ def test_one_command_writes_a_table_json_and_plots_and_skips_what_lacks_a_packag
     skipped, case = json.loads((out / "results.json").read_text())["cases"]
     assert (outcome.status, skipped["verdict"], case["verdict"]) == (1, "SKIPPED", "ran")
     assert "pip install torch" in outcome.stdout
+    assert 0 <= case["stolen_share"] < 1
     assert set(case["seconds_by_turn"]) == {"psvar", "by hand", "copy"}
     assert f"{case['figure']:.2f}×" in outcome.stdout
     assert "2 ranks, 1 KiB" in (out / "speed.svg").read_text()

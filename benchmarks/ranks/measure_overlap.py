@@ -3,6 +3,7 @@
 import os
 import statistics
 import time
+import timeit
 from collections.abc import Callable
 
 import numpy as np
@@ -18,10 +19,9 @@ def compute_for(seconds: float) -> Callable[[], None]:
     """A fixed number of matrix products; or a sleep, where the ranks outnumber the cores."""
     if WORLD.size > len(os.sched_getaffinity(0)):
         return lambda: time.sleep(seconds)
-    matrix, products, start = np.ones((400, 400), np.float32), 0, time.perf_counter()
-    while time.perf_counter() - start < seconds:
-        np.dot(matrix, matrix)
-        products += 1
+    matrix = np.ones((400, 400), np.float32)
+    each = statistics.median(timeit.repeat(lambda: np.dot(matrix, matrix), number=1, repeat=51))
+    products = round(seconds / each)
 
     def compute() -> None:
         for _ in range(products):
