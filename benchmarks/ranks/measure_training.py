@@ -28,6 +28,7 @@ from ranks.timing import (
 WORKERS = {"no psvar": 1, "1 worker": 1, "2 workers": 2, "2 in step": 2}
 # The speed of a core drifts by more than the targets allow, so turns are short and many.
 TURNS_IN_ONE = 8
+STEP_SECONDS = 0.02
 TOLERANCE = 2e-3  # Of the distance that training moves the weights. It is for rounding.
 
 
@@ -36,6 +37,18 @@ class Training:
         self._steps = steps
         self._digits = Digits()
         self._expected = functools.cache(self._train_on_joint_batches)
+        self._fit_batch_to_machine()
+
+    def _fit_batch_to_machine(self) -> None:
+        """What a sync adds is fixed, so the figures depend on how long a step computes."""
+        digits, seconds = self._digits, 0.0
+        if WORLD.rank == 0:
+            turns = [
+                self._time_steps(starting_weights(), lambda: None) for _ in range(TURNS_IN_ONE)
+            ]
+            seconds = float(np.median(turns))
+        barrier_asleep()
+        digits.batch_size = round(digits.batch_size * STEP_SECONDS / slowest(seconds))
 
     def time_one_turn(self, contender: str) -> float:
         """The mean seconds of a step."""
