@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 from psvar._protocol.layout import Layout
 
 PAGE = 4096
+# Shards and chunks begin at a cache line, as numpy is a quarter slower at writing across them.
+_LINE = 64
 # How many chunks a rank may have sent to one server without an answer.
 WINDOW = 4
 _BYTES_IN_FLIGHT = 24 << 20
@@ -136,7 +138,9 @@ class Directory:
         self._has_network = len(layout.hosts) > 1
         self._sizes = sizes
         self._tree_room = sizes.tree if use_tree else 0
-        self._chunk = min(sizes.chunk, max(_BYTES_IN_FLIGHT // (WINDOW * layout.size), 16 << 10))
+        self._least_shard = sizes.small // 4
+        affordable = _BYTES_IN_FLIGHT // (WINDOW * layout.size) // _LINE * _LINE
+        self._chunk = min(sizes.chunk, max(affordable, 16 << 10))
         self._open: dict[tuple[object, ...], Segment] = {}
         self._filling = layout.coordinator
         # A training loop names the same few sets in every step.
@@ -179,9 +183,10 @@ class Directory:
             owners = [self._server_for_small()] if small else self._servers_for_large(spec.nbytes)
 
         segment, start, stop = span = self._reserve(spec, compress, on_tree, aligned=not small)
-        cuts = [start + (stop - start) * part // len(owners) for part in range(len(owners) + 1)]
+        line, parts = max(min(_LINE, self._least_shard) // spec.itemsize, 1), len(owners)
+        cuts = [start + (stop - start) * part // parts // line * line for part in range(parts)]
         shards = []
-        for owner, first, end in zip(owners, cuts, cuts[1:], strict=False):
+        for owner, first, end in zip(owners, cuts, [*cuts[1:], stop], strict=True):
             if first < end:
                 shards.append((owner, (segment, first, end)))
                 self.load[owner] += (end - first) * spec.itemsize
@@ -205,7 +210,7 @@ class Directory:
         return self._filling
 
     def _servers_for_large(self, nbytes: int) -> list[int]:
-        count = 4 * nbytes // self._sizes.small
+        count = nbytes // self._least_shard
         return sorted(sorted(self.load, key=self.load.__getitem__)[:count])
 
     def _reserve(

@@ -5,6 +5,7 @@ user's array when their turn comes, and writes their result back while it is in 
 slow link, that work then hides behind the other chunks' transfer.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 
 from psvar._node.context import Context
@@ -55,14 +56,17 @@ class OwnShare:
             yield replica.outgoing, replica.value, replica.shared
             return
         value, parcels = replica.value.reshape(-1), directory.parcels(1 << replica.number)
-        for owner, (_, first, end) in placed.shards:
-            if not self._sums_for(owner):
-                part = slice(first, end)
+        # Neighbours are staged as one, since a long copy bypasses the cache and is faster for it.
+        for is_own, group in itertools.groupby(placed.shards, lambda s: self._sums_for(s[0])):
+            owners, spans = zip(*group, strict=True)
+            if not is_own:
+                part = slice(first := spans[0][1], end := spans[-1][2])
                 yield bank.outgoing[part], value[first - origin : end - origin], bank.values[part]
                 continue
             chunks = self._unstaged.setdefault(bank, {})
-            for _, start, stop in (span for parcel in parcels[owner] for span in parcel.spans):
-                chunks[start] = value[start - origin : stop - origin]
+            for parcel in (parcel for owner in owners for parcel in parcels[owner]):
+                for _, start, stop in parcel.spans:
+                    chunks[start] = value[start - origin : stop - origin]
 
     def _sums_for(self, owner: int) -> bool:
         island, layout = self._context.island, self._context.layout
