@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 
-from psvar._errors import UsageError
+from psvar._errors import Error, UsageError
 from psvar._runtime.member import Member
 
 
@@ -14,8 +14,9 @@ class OneCaller:
 
     def __init__(self, member: Member) -> None:
         self.member: Member | None = member
-        self.pending: Callable[[Member], None] | None = None  # what the next call must do first
+        self.pending: Callable[[Member], None] | None = None  # the next call does it first
         self._lock = threading.Lock()
+        self._runs_before = 0  # the call under way
         self.is_inherited = False  # whether this process is a fork of the worker
         _doors.add(self)
 
@@ -41,22 +42,36 @@ class OneCaller:
         if not self._lock.acquire(False):
             raise UsageError(
                 "another thread of this worker is in a psvar call. A worker has one clock: call "
-                "psvar from one thread, or take turns with a lock."
+                "psvar from one thread, or take turns with a lock. If you have no such thread, a "
+                "signal handler or a rule has interrupted a call."
             )
         if self.member is None:  # another thread has just shut it down
             self._lock.release()
             self.live_member()
+        self._runs_before = member.runs.count
         if self.pending:
-            pending, self.pending = self.pending, None
             try:
-                pending(member)
-            except BaseException:
-                self._lock.release()
+                self.pending(member)
+            except BaseException as error:
+                if not member.is_healthy:
+                    self.pending = None
+                self.__exit__(None, error, None)
                 raise
+            self._runs_before = member.runs.count
         return member
 
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        try:
+            if error is not None and not isinstance(error, Error):
+                self._end_job_if_half_way(error)
+        finally:
+            self._lock.release()
+
+    def _end_job_if_half_way(self, error: BaseException) -> None:
+        """The call has acted, but may not have handed over its result or noted what is due."""
+        member = self.member
+        if member and member.is_healthy and member.runs.count != self._runs_before:
+            member.interrupt(error)
 
 
 _doors: weakref.WeakSet[OneCaller] = weakref.WeakSet()

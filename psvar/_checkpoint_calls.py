@@ -54,10 +54,15 @@ def _take_part(member: Member, declared: Declared, kind: str, request: Request) 
         member.run(worker.refetch(call))
         declared.after_pull(everything)
     if outcome.error:
-        error = CheckpointError(outcome.error)
-        error._echo = worker.id != 0
-        raise error
+        raise _failure(outcome.error, is_echo=worker.id != 0)
     return outcome
+
+
+def _failure(text: str, is_echo: bool) -> CheckpointError:
+    """Held by the frame that raises it, it would form a cycle that keeps the job's memory."""
+    error = CheckpointError(text)
+    error._echo = is_echo
+    return error
 
 
 def _as_json(extra: Any) -> Any:

@@ -22,6 +22,7 @@ class MismatchError(Error):
     """Workers disagree: on a variable, on the options of `init`, or on a collective call."""
 
     __module__ = "psvar"
+    _is_of_declaration = False  # then the job goes on
 
 
 class DeadlockError(Error):

@@ -69,10 +69,15 @@ class Job:
         # In a `finally`, waiting for the others would hide the exception until they finish.
         error = sys.exc_info()[1]
         in_haste = exits.is_failing(error)
-        if in_haste or not self._caller.live_member().is_healthy:
+        member = self._caller.live_member()
+        if in_haste or not member.is_healthy:
             self._caller.pending = None
-        with contextlib.suppress(Preempted, UsageError):
-            self._merge()
+        try:
+            with contextlib.suppress(Preempted):
+                self._merge()
+        except UsageError:  # a model may have been converted since
+            if not member.is_healthy:
+                raise
         self._caller.pending = None
         with self._caller as member:
             if error and in_haste and member.is_healthy and member.keeper.keeps_series:
@@ -80,7 +85,7 @@ class Job:
                 self._forget().abandon(error, is_in_call=False)
                 return
             if member.is_healthy and not in_haste:
-                with contextlib.suppress(UsageError):  # a model may have been converted since
+                with contextlib.suppress(UsageError):
                     self._declared.before_push(self._declared.select())
                 _guards.warn_of_unsynced_changes(
                     member, _guards.with_local_changes(member), "leaves"
@@ -190,7 +195,7 @@ class Job:
         with self._caller as member:
             call, payload = payloads.pack_allreduce(x, op, self._call_name(name))
             result = member.run(member.worker.meet(call, payload))
-            return payloads.unpack_allreduce(call, result, len(member.layout.workers))
+        return payloads.unpack_allreduce(call, result, len(member.layout.workers))
 
     def broadcast(self, x: Any, root: int = 0, *, name: str | None = None) -> Any:
         with self._caller as member:
@@ -260,10 +265,9 @@ class Job:
 
     def _merge_in_next_call(self, selection: Selection, handle: PendingSync) -> None:
         def merge(member: Member) -> None:
-            self._merge_in_next_call(selection, handle)  # until the hooks agree
-            self._declared.before_push(selection)
-            self._caller.pending = None
+            self._declared.before_push(selection)  # if a hook refuses, the merge stays due
             member.run(member.worker.finish_sync(selection))
+            self._caller.pending = None
             self._declared.after_pull(selection)
             handle._is_merged = True
 

@@ -79,7 +79,9 @@ def test_a_rule_that_raises_ends_the_job_with_the_cause(tmp_path):
     assert not outcome.survivors
 
 
-@pytest.mark.parametrize("kind", ["ValueError", "psvar.UsageError", "psvar.Error"])
+@pytest.mark.parametrize(
+    "kind", ["ValueError", "psvar.UsageError", "psvar.MismatchError", "psvar.Error"]
+)
 def test_a_job_cannot_go_on_after_it_has_caught_a_rules_error(tmp_path, kind):
     source = f"""
         import numpy as np, psvar
@@ -103,3 +105,42 @@ def test_a_job_cannot_go_on_after_it_has_caught_a_rules_error(tmp_path, kind):
     first, second = run([sys.executable, write_script(tmp_path, source)]).stdout.splitlines()
     assert first == "in the rule"
     assert "cannot go on" in second
+
+
+def test_a_schedule_that_runs_out_is_not_taken_for_the_end_of_the_call(tmp_path):
+    source = """
+        import numpy as np, psvar
+
+        rates = iter([0.1] * 3)
+
+        def schedule(step):
+            return next(rates)
+
+        psvar.init()
+        W = psvar.shared(np.zeros(4), "W", optimizer=psvar.optim.SGD(schedule))
+        for _ in range(6):
+            W -= 1
+            psvar.sync(barrier=True)
+        """
+    outcome = run_job(2, write_script(tmp_path, source), env={"PSVAR_PRETEND_HOSTS": 2})
+    assert outcome.status != 0
+    assert "StopIteration" in outcome.stderr
+
+
+def test_shutdown_shows_the_error_of_a_rule_that_its_last_merge_runs(tmp_path):
+    source = """
+        import numpy as np, psvar
+        from psvar._worker.sync_worker import SyncWorker
+
+        def finish_exchange(*_):
+            raise psvar.UsageError("in the rule")
+
+        SyncWorker._finish_exchange = finish_exchange  # a lone worker's rule would run sooner
+        psvar.init()
+        psvar.shared(np.zeros(4), "W")
+        psvar.sync(wait=False)
+        psvar.shutdown()
+        """
+    outcome = run([sys.executable, write_script(tmp_path, source)])
+    assert outcome.status != 0
+    assert "in the rule" in outcome.stderr

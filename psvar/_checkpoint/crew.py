@@ -51,7 +51,7 @@ class Crew:
         return has_moved
 
     def dismiss(self) -> None:
-        self.serve = lambda *_: None  # the last one holds the job's arrays
+        self.serve = _refuse  # the last one holds the job's arrays
         self._inbox.put((self.rank, Note("dismissed", None), ()))
 
     def stage(
@@ -122,6 +122,10 @@ class Crew:
             who = self._context.layout.describe(self.rank)
             where = f" ({error.filename})" if error.filename else ""
             return _Failed(False, f"{who} cannot {self.task}: {error.strerror or error}{where}.")
+
+
+def _refuse(*_: object) -> None:
+    raise Dismissed
 
 
 class _Failed(NamedTuple):

@@ -138,7 +138,7 @@ class Directory:
         self._has_network = len(layout.hosts) > 1
         self._sizes = sizes
         self._tree_room = sizes.tree if use_tree else 0
-        self._least_shard = sizes.small // 4
+        self._least_shard = max(sizes.small // 4, 1)
         affordable = _BYTES_IN_FLIGHT // (WINDOW * layout.size) // _LINE * _LINE
         self._chunk = min(sizes.chunk, max(affordable, 16 << 10))
         self._open: dict[tuple[object, ...], Segment] = {}

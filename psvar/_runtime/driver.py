@@ -58,26 +58,31 @@ class Driver:
                 if node.monitor.failure:
                     self._raise_failure()
                 while True:
-                    block = next(operation)
+                    try:  # around this alone: a poll runs the user's rules, which may raise it too
+                        block = next(operation)
+                    except StopIteration as stop:
+                        result: Result = stop.value
+                        break
                     if block is POLL:
                         node.poll()
                     elif block is not None:
                         self._wait(block)
-            except StopIteration as stop:
                 node.monitor.calls.count += 1
                 if node.has_exchange:
                     service.wake()
-                result: Result = stop.value
                 return result
             except BaseException as error:
                 if not self._is_orderly(error):
-                    self.give_up()
-                    with contextlib.suppress(Exception):
-                        self.blame(error)
+                    self._break_off(error)
                 operation.close()  # it lets go of the user's arrays, before the service thread runs
                 raise
             finally:
                 float_errors.restore(settings)
+
+    def interrupt(self, error: BaseException) -> None:
+        """For an exception between the operations of one call, or after its last."""
+        with self._service.turn:
+            self._break_off(error)
 
     def give_up(self) -> None:
         self.broken = True
@@ -117,10 +122,15 @@ class Driver:
         self._closed = self._closed or self._node.transport.try_close()
         return self._closed
 
+    def _break_off(self, error: BaseException) -> None:
+        self.give_up()
+        with contextlib.suppress(Exception):
+            self.blame(error)
+
     def _is_orderly(self, error: BaseException) -> bool:
         """Any other error may have come from a rule or a signal handler, half way through work."""
         if self._node.monitor.failure is None:
-            return isinstance(error, MismatchError)  # of a declaration
+            return isinstance(error, MismatchError) and error._is_of_declaration
         return isinstance(error, Error | Preempted) and not isinstance(error, StallError)
 
     def _raise_failure(self) -> None:

@@ -54,6 +54,8 @@ class Member:
             self.tables = TableWorker(self._node, self.worker)
         self._driver = Driver(self._node, process)
         self.run = self._driver.run
+        self.interrupt = self._driver.interrupt
+        self.runs = self._node.monitor.calls  # counts those that have returned
         self._tracer = Tracer(self, connection.gathering) if connection.gathering else None
         if self._tracer:
             self.run = self._tracer.run

@@ -277,8 +277,10 @@ class Worker(abc.ABC):
 
     def _mismatch(self, ours: Spec, theirs: Spec) -> MismatchError:
         layout = self._node.context.layout
-        return MismatchError(
+        error = MismatchError(
             f"{layout.describe(layout.workers[self.id])} declared {ours.name!r} with {ours}, but "
             f"{layout.describe(layout.workers[theirs.root])} declared it with {theirs}. Declare "
             "it alike on every worker, or give different variables different names."
         )
+        error._is_of_declaration = True
+        return error

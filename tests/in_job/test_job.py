@@ -1,5 +1,6 @@
 """Joining and leaving a job, and who is who in it."""
 
+import contextlib
 import gc
 import logging
 import time
@@ -257,6 +258,8 @@ def test_shutdown_gives_the_shared_memory_back_without_the_garbage_collector(set
                 time.sleep(0.05)  # a long wait notes where it stands
             handle = psvar.sync(wait=wait)
         psvar.save(psvar.broadcast(str(tmp_path / "saved")))
+        with contextlib.suppress(psvar.CheckpointError):
+            psvar.load("missing")
         assert mappings() - before
         return variables, table, handle
 
