@@ -12,14 +12,15 @@ import argparse
 import gzip
 import re
 import shlex
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
+from limited import run_limited
 
 ROOT = Path(__file__).resolve().parent.parent
 GCIDE = Path("/usr/share/dictd/gcide.dict.dz")
@@ -104,8 +105,7 @@ def train(mode: str | None, script: str, *arguments: object) -> float:
         launch += ["--staleness", str(STALENESS)] if mode == "stale" else []
         line = f'{shlex.join(launch)} --hostfile "$HOSTFILE" {shlex.join(words)}'
         command = [str(ROOT / "tests" / "testcluster"), "-n", "3", "--", "sh", "-c", line]
-    limited = ["timeout", "--kill-after=10", str(LIMIT_SECONDS), *command]
-    job = subprocess.run(limited, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    job = run_limited(command, LIMIT_SECONDS, stdout=PIPE, stderr=PIPE, text=True)
     score = re.search(rf"held-out \w+ ([\d.]+) with {6 if mode else 1} workers", job.stdout)
     if job.returncode or not score:
         sys.exit(f"{script} failed with status {job.returncode}:\n{job.stdout}{job.stderr}")

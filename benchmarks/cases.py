@@ -126,6 +126,7 @@ CLUSTER = Layout(hosts=3, per_host=2)
 GIGABIT_CLUSTER = Layout(hosts=3, per_host=2, link="1gbit")
 # MPICH spins in a blocking call however crowded the host, so there the second may win.
 CROWDED_PEERS = ("by hand", "by hand, yielding")
+FUSED_PEERS = ("by hand, fused",)
 # TensorPipe's transports. Which is faster depends on the number of cores.
 RPC_PEERS = {"torch rpc, tcp": ["uv"], "torch rpc, shm": ["shm", "uv"]}
 TENFOLD = 12  # A cost in proportion gives 10, so noise alone would miss that every other time.
@@ -156,6 +157,7 @@ CASES = {
         *_against_hand_and_gloo("medium", "speed", 1 * MiB, target=1, rounds=100),
         *_against_hand_and_gloo("large", "speed", 64 * MiB, target=1.8, rounds=4),
         *_against_hand_and_gloo("many-small", "speed", 4 * KiB, 2, rounds=100, variables=200),
+        Case("many-small-fused", "speed", PAIR, 4 * KiB, 1, 200, rounds=100, peers=FUSED_PEERS),
         _against_rpc("tiny-async", 1 * KiB, target=50, rounds=300),
         _against_rpc("medium-async", 1 * MiB, target=10, rounds=100),
         _against_rpc("large-async", 64 * MiB, target=8, rounds=3),

@@ -60,7 +60,8 @@ def draw_speed(report: dict[str, Any]) -> Figure:
     cases = [case for group in groups.values() for case in group]
     ratios = [case["speed_up"] for case in cases]
     title = "How many times as fast one psvar.sync() is"
-    figure, axes = _chart(report, title, [case["label"] for case in cases], ratios, "is slower")
+    labels = [case["label"] + ", peer fused" * case["peer"].endswith("fused") for case in cases]
+    figure, axes = _chart(report, title, labels, ratios, "is slower")
     for peer, group in groups.items():
         if group:
             legend, colour = PEERS[peer]

@@ -2,10 +2,10 @@
 
     python benchmarks/run.py                    every case
     python benchmarks/run.py large 'memory*'    some, by name
-    python benchmarks/run.py --quick            tiny sizes: only shows that the cases run
+    python benchmarks/run.py --quick            small sizes: only shows that the cases run
 
-It prints a table, and writes results.json and two plots to benchmark-results/. The status is 0 if
-all targets are met. Use an idle machine; only ratios from one run count.
+It prints a table, and writes results.json and plots to benchmark-results/. The status is 0 if all
+cases have run and met their targets. Use an idle machine; only ratios from one run count.
 """
 
 import argparse
@@ -17,7 +17,6 @@ import os
 import pickle
 import platform
 import shlex
-import subprocess
 import sys
 import tempfile
 from collections.abc import Hashable, Iterable, Iterator
@@ -26,6 +25,7 @@ from pathlib import Path
 from typing import Any
 
 import cases
+from limited import run_limited
 from table_cases import TABLE_CASES, TableCase
 
 Case = cases.Case | TableCase
@@ -81,9 +81,8 @@ def measure(group: list[Case], turns: int, quick: bool) -> list[Result]:
         order, path = Path(folder, "order.pickle"), Path(folder, "results.json")
         order.write_bytes(pickle.dumps((group, turns)))
         script = [str(HERE / "measure.py"), str(order), str(path)]
-        limited = ["timeout", "--kill-after=10", str(LIMIT_SECONDS), *command(group[0], script)]
         before = core_ticks()
-        job = subprocess.run(limited, env=env, stdin=subprocess.DEVNULL, stdout=sys.stderr)
+        job = run_limited(command(group[0], script), LIMIT_SECONDS, env=env, stdout=sys.stderr)
         stolen, total = (now - then for now, then in zip(core_ticks(), before, strict=True))
         if job.returncode:
             summary = f"the job ended with status {job.returncode}"
@@ -147,8 +146,8 @@ def main() -> int:
     parser.add_argument("--turns", type=int, default=5, help="turns of each contender (5)")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
     parser.add_argument("--out", type=Path, default=OUT, metavar="FOLDER", help=f"default {OUT}")
-    parser.add_argument("--quick", action="store_true", help="one tiny turn, with no verdict")
-    args = parser.parse_args()
+    parser.add_argument("--quick", action="store_true", help="one small turn, with no verdict")
+    args = parser.parse_intermixed_args()
     if args.turns < 1:
         parser.error("--turns must be at least 1")
     chosen: dict[str, Case] = {}
@@ -183,4 +182,7 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)

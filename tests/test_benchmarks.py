@@ -47,6 +47,25 @@ def test_a_contender_that_exchanges_nothing_fails(tmp_path):
     assert "lazy: 256 wrong sums" in outcome.stderr
 
 
+def test_ctrl_c_ends_the_job_of_a_case(tmp_path):
+    rank = """
+        import os, signal, sys, time, psvar
+
+        psvar.init()
+        if psvar.worker_id() == 0:
+            os.kill(int(sys.argv[1]), signal.SIGINT)
+        time.sleep(600)
+    """
+    job = [sys.executable, "-m", "psvar", "run", "-n", "2", str(write_script(tmp_path, rank))]
+    suite = (
+        "import limited, os, signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        f"limited.run_limited([*{job}, str(os.getpid())], 600)"
+    )
+    outcome = run([sys.executable, "-c", suite], cwd=ROOT / "benchmarks")
+    assert "KeyboardInterrupt" in outcome.stderr
+    assert not outcome.survivors
+
+
 @pytest.mark.thorough
 def test_every_case_runs(tmp_path):
     pytest.importorskip("torch")

@@ -49,6 +49,29 @@ def by_hand(case: Case, arrays: list[Array], yielding: bool = False) -> Iterator
     yield exchange
 
 
+def fused(arrays: list[Array], change: Array, all_reduce: Callable[[], object]) -> Exchange:
+    """By hand, with one call for all arrays. `all_reduce` sums `change` in place."""
+    agreed = np.concatenate(arrays)
+    cuts = np.cumsum([len(array) for array in arrays[:-1]], dtype=int)
+    parts = list(zip(arrays, np.split(agreed, cuts), np.split(change, cuts), strict=True))
+
+    def exchange() -> None:
+        for array, its_agreed, its_change in parts:
+            np.subtract(array, its_agreed, out=its_change)
+        all_reduce()
+        np.add(agreed, change, out=agreed)
+        for array, its_agreed, _ in parts:
+            array[...] = its_agreed
+
+    return exchange
+
+
+@contextlib.contextmanager
+def by_hand_fused(case: Case, arrays: list[Array]) -> Iterator[Exchange]:
+    change = np.concatenate(arrays)
+    yield fused(arrays, change, lambda: WORLD.Allreduce(MPI.IN_PLACE, change))
+
+
 def with_gloo(case: Case, arrays: list[Array]) -> contextlib.AbstractContextManager[Exchange]:
     from ranks.torch_contenders import gloo_fused  # Only these peers need torch.
 
@@ -67,6 +90,7 @@ CONTENDERS: dict[str, Contender] = {
     "psvar": with_psvar,
     "by hand": by_hand,
     "by hand, yielding": functools.partial(by_hand, yielding=True),
+    "by hand, fused": by_hand_fused,
     "gloo": with_gloo,
     **{setting: functools.partial(with_rpc, setting=setting) for setting in RPC_PEERS},
 }

@@ -10,7 +10,7 @@ from cases import KiB
 from torch import distributed
 from torch.distributed import rpc
 
-from ranks.contenders import Array, Exchange
+from ranks.contenders import Array, Exchange, fused
 from ranks.timing import WORLD
 from ranks.torch_groups import gloo_group, rpc_barrier, rpc_group
 
@@ -22,23 +22,9 @@ _adding = threading.Lock()
 
 @contextlib.contextmanager
 def gloo_fused(arrays: list[Array]) -> Iterator[Exchange]:
-    """Subtract, all_reduce, add: with one call and one buffer for all arrays."""
-    agreed = np.concatenate(arrays)
-    change = np.empty_like(agreed)
-    cuts = np.cumsum([len(array) for array in arrays[:-1]], dtype=int)
-    parts = list(zip(arrays, np.split(agreed, cuts), np.split(change, cuts), strict=True))
-    tensor = torch.from_numpy(change)
-
-    def exchange() -> None:
-        for array, its_agreed, its_change in parts:
-            np.subtract(array, its_agreed, out=its_change)
-        distributed.all_reduce(tensor)
-        np.add(agreed, change, out=agreed)
-        for array, its_agreed, _ in parts:
-            array[...] = its_agreed
-
+    tensor = torch.from_numpy(change := np.concatenate(arrays))
     with gloo_group():
-        yield exchange
+        yield fused(arrays, change, lambda: distributed.all_reduce(tensor))
 
 
 def _add_and_read(change: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -11,6 +12,8 @@ from torch import distributed
 from torch.distributed import rpc
 
 from ranks.timing import WORLD
+
+warnings.filterwarnings("ignore", "You are using a Backend")  # torch's RPC does, in each group
 
 
 @contextlib.contextmanager
