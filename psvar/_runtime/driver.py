@@ -135,7 +135,10 @@ class Driver:
 
     def _raise_failure(self) -> None:
         if self._node.monitor.failure and (error := self._node.monitor.error(self.leaving)):
-            raise error
+            try:
+                raise error
+            finally:
+                del error  # or its traceback forms a cycle that keeps the job's memory
 
     def _wait(self, block: Block) -> None:
         began = time.monotonic()

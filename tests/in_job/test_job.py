@@ -244,7 +244,10 @@ def test_one_warning_if_the_first_syncs_find_nothing_changed(job, caplog, in_pla
 
 @pytest.mark.every_setup
 @pytest.mark.only(servers=None, path="shared_memory")
-def test_shutdown_gives_the_shared_memory_back_without_the_garbage_collector(setup, tmp_path):
+@pytest.mark.parametrize("fails", [False, True])
+def test_shutdown_gives_the_shared_memory_back_without_the_garbage_collector(
+    setup, tmp_path, fails
+):
     def mappings():
         lines = Path("/proc/self/maps").read_text().splitlines()
         return {line for line in lines if "memfd:psvar" in line}
@@ -260,6 +263,12 @@ def test_shutdown_gives_the_shared_memory_back_without_the_garbage_collector(set
         psvar.save(psvar.broadcast(str(tmp_path / "saved")))
         with contextlib.suppress(psvar.CheckpointError):
             psvar.load("missing")
+        if fails:
+            following = (psvar.worker_id() + 1) % psvar.num_workers()
+            with pytest.raises(psvar.DeadlockError):
+                psvar.shared(np.zeros(1), f"of {following}", root=following)
+            with pytest.raises(psvar.DeadlockError):
+                psvar.sync()
         assert mappings() - before
         return variables, table, handle
 
