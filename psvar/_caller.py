@@ -16,7 +16,7 @@ class OneCaller:
         self.member: Member | None = member
         self.pending: Callable[[Member], None] | None = None  # the next call does it first
         self._lock = threading.Lock()
-        self._runs_before = 0  # the call under way
+        self._runs_before = 0  # `member.runs.count` when the call under way began
         self.is_inherited = False  # whether this process is a fork of the worker
         _doors.add(self)
 

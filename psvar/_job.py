@@ -75,8 +75,8 @@ class Job:
         try:
             with contextlib.suppress(Preempted):
                 self._merge()
-        except UsageError:  # a model may have been converted since
-            if not member.is_healthy:
+        except UsageError:
+            if not member.is_healthy:  # from a rule, and not from an adapter's hook
                 raise
         self._caller.pending = None
         with self._caller as member:
@@ -85,7 +85,7 @@ class Job:
                 self._forget().abandon(error, is_in_call=False)
                 return
             if member.is_healthy and not in_haste:
-                with contextlib.suppress(UsageError):
+                with contextlib.suppress(UsageError):  # a model may have been converted since
                     self._declared.before_push(self._declared.select())
                 _guards.warn_of_unsynced_changes(
                     member, _guards.with_local_changes(member), "leaves"
@@ -195,6 +195,7 @@ class Job:
         with self._caller as member:
             call, payload = payloads.pack_allreduce(x, op, self._call_name(name))
             result = member.run(member.worker.meet(call, payload))
+        # Out here, an overflow that the user has numpy raise does not end the job.
         return payloads.unpack_allreduce(call, result, len(member.layout.workers))
 
     def broadcast(self, x: Any, root: int = 0, *, name: str | None = None) -> Any:

@@ -5,6 +5,7 @@ one span. A set of variables is a mask: an int with bit i set for the i-th one d
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from psvar._protocol.layout import Layout
 
 PAGE = 4096
 # Shards and chunks begin at a cache line, as numpy is a quarter slower at writing across them.
-_LINE = 64
+CACHE_LINE = 64
 # How many chunks a rank may have sent to one server without an answer.
 WINDOW = 4
 _BYTES_IN_FLIGHT = 24 << 20
@@ -139,7 +140,7 @@ class Directory:
         self._sizes = sizes
         self._tree_room = sizes.tree if use_tree else 0
         self._least_shard = max(sizes.small // 4, 1)
-        affordable = _BYTES_IN_FLIGHT // (WINDOW * layout.size) // _LINE * _LINE
+        affordable = _BYTES_IN_FLIGHT // (WINDOW * layout.size) // CACHE_LINE * CACHE_LINE
         self._chunk = min(sizes.chunk, max(affordable, 16 << 10))
         self._open: dict[tuple[object, ...], Segment] = {}
         self._filling = layout.coordinator
@@ -183,15 +184,19 @@ class Directory:
             owners = [self._server_for_small()] if small else self._servers_for_large(spec.nbytes)
 
         segment, start, stop = span = self._reserve(spec, compress, on_tree, aligned=not small)
-        line, parts = max(min(_LINE, self._least_shard) // spec.itemsize, 1), len(owners)
-        cuts = [start + (stop - start) * part // parts // line * line for part in range(parts)]
+        cuts = self._cuts(spec.itemsize, start, stop, len(owners))
         shards = []
-        for owner, first, end in zip(owners, cuts, [*cuts[1:], stop], strict=True):
+        for owner, (first, end) in zip(owners, itertools.pairwise(cuts), strict=True):
             if first < end:
                 shards.append((owner, (segment, first, end)))
                 self.load[owner] += (end - first) * spec.itemsize
                 self._add_zones(spec, self.segments[segment].zones, first, end)
         return Placed(number, spec, span, tuple(shards))
+
+    def _cuts(self, itemsize: int, start: int, stop: int, parts: int) -> list[int]:
+        line = max(min(CACHE_LINE, self._least_shard) // itemsize, 1)
+        even = ((stop - start) * part // parts for part in range(parts))
+        return [*(start + offset - offset % line for offset in even), stop]
 
     def _add_zones(self, spec: Spec, zones: list[int], start: int, stop: int) -> None:
         if self.is_large(spec):

@@ -55,7 +55,7 @@ class Member:
         self._driver = Driver(self._node, process)
         self.run = self._driver.run
         self.interrupt = self._driver.interrupt
-        self.runs = self._node.monitor.calls  # counts those that have returned
+        self.runs = self._node.monitor.calls  # counts the calls of `run` that have returned
         self._tracer = Tracer(self, connection.gathering) if connection.gathering else None
         if self._tracer:
             self.run = self._tracer.run

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from psvar._protocol.placement import CACHE_LINE
 from psvar._store.dtypes import Array
 from psvar._store.row_kernels import EMPTY, mix, servers_of
 
@@ -17,7 +18,6 @@ for _shared in (mix, servers_of):  # they work on one key as on an array
 
 # Scattered rows come from main memory. Asking for them this many rows early hides the delay.
 _AHEAD = 16
-_CACHE_LINE = 64
 _MOST_PREFETCHED_BYTES = 512  # of a row; the processor foresees the rest
 
 
@@ -46,7 +46,7 @@ _prefetch = _extending.intrinsic(_prefetch_instruction)
 def _look_ahead(rows: Array, indices: Array, done: int) -> None:
     if done + _AHEAD < len(indices):
         start = np.intp(rows.ctypes.data) + indices[done + _AHEAD] * rows.strides[0]
-        for offset in range(0, min(rows.strides[0], _MOST_PREFETCHED_BYTES), _CACHE_LINE):
+        for offset in range(0, min(rows.strides[0], _MOST_PREFETCHED_BYTES), CACHE_LINE):
             _prefetch(start + offset)
 
 

@@ -56,17 +56,17 @@ class OwnShare:
             yield replica.outgoing, replica.value, replica.shared
             return
         value, parcels = replica.value.reshape(-1), directory.parcels(1 << replica.number)
-        # Neighbours are staged as one, since a long copy bypasses the cache and is faster for it.
-        for is_own, group in itertools.groupby(placed.shards, lambda s: self._sums_for(s[0])):
-            owners, spans = zip(*group, strict=True)
-            if not is_own:
-                part = slice(first := spans[0][1], end := spans[-1][2])
-                yield bank.outgoing[part], value[first - origin : end - origin], bank.values[part]
-                continue
+        for owner in filter(self._sums_for, parcels):
             chunks = self._unstaged.setdefault(bank, {})
-            for parcel in (parcel for owner in owners for parcel in parcels[owner]):
-                for _, start, stop in parcel.spans:
-                    chunks[start] = value[start - origin : stop - origin]
+            for _, start, stop in (span for parcel in parcels[owner] for span in parcel.spans):
+                chunks[start] = value[start - origin : stop - origin]
+        # Neighbours are staged as one, since a long copy bypasses the cache and is faster for it.
+        for is_own, shards in itertools.groupby(placed.shards, lambda s: self._sums_for(s[0])):
+            if not is_own:
+                _, starts, stops = zip(*(span for _, span in shards), strict=True)
+                first, end = starts[0], stops[-1]
+                part = slice(first, end)
+                yield bank.outgoing[part], value[first - origin : end - origin], bank.values[part]
 
     def _sums_for(self, owner: int) -> bool:
         island, layout = self._context.island, self._context.layout
