@@ -1,0 +1,137 @@
+"""`batches`: the same batches of samples on any number of workers."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from psvar._data.dtypes import Array
+from psvar._errors import UsageError
+from psvar._runtime.options import is_integer
+
+_SHUFFLE_ROUNDS = 8
+_recordings: list[list[dict[str, Any]]] = []
+
+
+class Workers(Protocol):
+    def worker_id(self) -> int: ...
+    def num_workers(self) -> int: ...
+    def live_workers(self) -> list[int]: ...
+    def is_observer(self) -> bool: ...
+
+
+class Batches:
+    """This worker's part of each batch, as int64 indices. Made by `psvar.batches`."""
+
+    def __init__(
+        self, job: Workers, size: int, batch_size: int, epochs: int, shuffle: bool, seed: int
+    ) -> None:
+        given = {"size": size, "batch_size": batch_size, "epochs": epochs, "seed": seed}
+        for (name, value), least in zip(given.items(), (1, 1, 0, 0), strict=True):
+            if not (is_integer(value) and least <= value < 2**62):
+                raise UsageError(
+                    f"{name}={value!r:.40} is not valid. Pass an integer from {least} to 2**62 - 1."
+                )
+        if job.is_observer():
+            raise UsageError("an observer gets no part of a batch. Leave batches to the workers.")
+        self._job = job
+        self._size, self._epochs, self._seed = int(size), int(epochs), int(seed)
+        self._shuffles = bool(shuffle)
+        self._in_epoch = -(-self._size // int(batch_size))
+        self._start = 0
+        # What decides the samples of batch k. Neither the epochs nor the workers do.
+        self.settings = {
+            "size": self._size,
+            "batch_size": int(batch_size),
+            "shuffle": self._shuffles,
+            "seed": self._seed * self._shuffles,
+        }
+        self.most_workers = self._size // self._in_epoch
+        if job.num_workers() > self.most_workers:
+            raise UsageError(
+                f"with size={size} and batch_size={batch_size} a batch has as few as "
+                f"{self.most_workers} sample(s), for {job.num_workers()} workers. batch_size "
+                "counts all workers together: raise it, or use fewer workers."
+            )
+
+    def __len__(self) -> int:
+        return self._epochs * self._in_epoch
+
+    def __iter__(self) -> Iterator[Array]:
+        # This runs at the first `next`, so an iterator that a DataLoader throws away takes nothing.
+        start, self._start = self._start, 0
+        for epoch in range(start // self._in_epoch, self._epochs):
+            shuffle = _Shuffle(self._size, self._seed, epoch) if self._shuffles else None
+            for number in range(max(start - epoch * self._in_epoch, 0), self._in_epoch):
+                for settings in _recordings:
+                    settings += [self.settings] * (self.settings not in settings)
+                first, end = (n * self._size // self._in_epoch for n in (number, number + 1))
+                places = first + self._own_part(end - first)
+                yield shuffle.apply(places) if shuffle else places
+
+    def start_at(self, number: int) -> None:
+        """The next iteration, and only that, leaves out so many batches."""
+        self._start = number
+
+    def _own_part(self, samples: int) -> Array:
+        """Survivors keep their parts and divide those of the lost, so that no sample comes twice
+        while one of them has yet to hear of a loss."""
+        me, workers, live = self._job.worker_id(), self._job.num_workers(), self._job.live_workers()
+        own = _part(samples, workers, me)
+        if len(live) == workers:
+            return own
+        lost = [_part(samples, workers, each) for each in range(workers) if each not in live]
+        room = [
+            len(_part(samples, len(live), place)) - len(_part(samples, workers, each))
+            for place, each in enumerate(live)
+        ]
+        taken = np.split(np.concatenate(lost), np.cumsum(room))[live.index(me)]
+        return np.concatenate([own, taken])
+
+
+def _part(samples: int, parts: int, number: int) -> Array:
+    least, longer = divmod(samples, parts)
+    first = number * least + min(number, longer)
+    return np.arange(first, first + least + (number < longer), dtype=np.int64)
+
+
+class _Shuffle:
+    """A permutation of `range(size)` that no worker has to hold: a Feistel network.
+
+    The numbers lie in a square, whose rows and columns are in turn rotated by random amounts.
+    """
+
+    def __init__(self, size: int, seed: int, epoch: int) -> None:
+        self._size, self._side = size, math.isqrt(size - 1) + 1
+        # numpy keeps the stream of a bit generator between releases, but not a Generator's.
+        stream = np.random.PCG64(np.random.SeedSequence(seed, spawn_key=[epoch]))
+        bits = stream.random_raw((_SHUFFLE_ROUNDS, self._side))
+        self._turns = (bits % np.uint64(self._side)).view(np.int64)
+
+    def apply(self, places: Array) -> Array:
+        rows, columns = np.divmod(places, self._side)
+        for turns in self._turns:
+            rows, columns = (columns + turns.take(rows)) % self._side, rows
+        moved: Array = rows * self._side + columns
+        if (is_outside := moved >= self._size).any():  # the square is a little too large
+            moved[is_outside] = self.apply(moved[is_outside])
+        return moved
+
+
+def batches_of(iterable: Any) -> Batches | None:
+    """Those of which `iterable` gives one item each: it is them, or a DataLoader over them."""
+    inner = getattr(iterable, "batch_sampler", iterable)
+    inner = getattr(iterable, "sampler", None) if inner is None else inner
+    return inner if isinstance(inner, Batches) else None
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[dict[str, Any]]]:
+    """Gives the settings of all batches that are drawn from meanwhile, through any wrapper."""
+    _recordings.append(settings := [])
+    try:
+        yield settings
+    finally:
+        _recordings.pop()
