@@ -1,19 +1,48 @@
 import importlib
 import os
+from pathlib import Path
 
 import pytest
+from packages import HEAVY
 
 pytest.register_assert_rewrite("launching")
 
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the costly variants")
+    parser.addoption("--list-skipped", metavar="FILE", help="write there the ids of skipped tests")
+    parser.addoption("--need-torch", action="store_true", help="fail where a package is missing")
+
+
+class SkippedTests:
+    """Lists them for `pytest @FILE`, by which CI runs them again with more packages."""
+
+    def __init__(self, path):
+        self._path, self._ids = Path(path), {}
+
+    def pytest_runtest_logreport(self, report):
+        if report.skipped:
+            self._ids[report.nodeid] = None
+
+    pytest_collectreport = pytest_runtest_logreport
+
+    def pytest_sessionfinish(self):
+        self._path.write_text("".join(f"{each}\n" for each in self._ids))
 
 
 def pytest_configure(config):
-    if os.environ.get("CI"):  # There a missing package is a failure, not a reason to skip.
+    if (path := config.getoption("--list-skipped")) and not hasattr(config, "workerinput"):
+        config.pluginmanager.register(SkippedTests(path))
+    needs_all, may_skip = config.getoption("--need-torch"), pytest.importorskip
+
+    def must_import(name, *arguments, **options):
+        if HEAVY.intersection(name.split(".")) and not needs_all:
+            return may_skip(name, *arguments, **options)
+        return importlib.import_module(name)
+
+    if needs_all or os.environ.get("CI"):  # There a missing package is a failure.
         patch = pytest.MonkeyPatch()
-        patch.setattr(pytest, "importorskip", lambda name, *_, **__: importlib.import_module(name))
+        patch.setattr(pytest, "importorskip", must_import)
         config.add_cleanup(patch.undo)
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 from launching import ROOT, run_job
+from packages import need
 
 SUITE = ROOT / "tests" / "in_job"
 RANKS = 4
@@ -18,16 +19,28 @@ def run_suite(folder, *options, **launch):
     return run_job(RANKS, *pytest_command, plain, *options, folder, **launch)
 
 
+def check_suite(config, selection, fast=1):
+    options = ["--maxfail=5", "-k", selection, *["--thorough"] * config.getoption("--thorough")]
+    outcome = run_suite(SUITE, *options, env={"PSVAR_FAST": fast}, limit=3600).check()
+    summary = outcome.stdout.splitlines()[-1]
+    assert re.match(r"\d+ passed(, \d+ deselected)? in ", summary), (
+        f"none may be skipped, and one that needs torch has that word in its id\n{outcome.stdout}"
+    )
+
+
 @pytest.mark.parametrize(
     "fast", [pytest.param(1, id="compiled"), pytest.param(0, id="numpy", marks=pytest.mark.one_mpi)]
 )
 def test_the_behaviour_suite_passes_on_every_rank(fast, pytestconfig):
-    options = ["--maxfail=5", *["--thorough"] * pytestconfig.getoption("--thorough")]
-    if "not one_mpi" in pytestconfig.option.markexpr:  # only where data goes through the library
-        options += ["-k", "(messages or two_hosts) and not torch"]
-    outcome = run_suite(SUITE, *options, env={"PSVAR_FAST": fast}, limit=3600)
-    summary = outcome.check().stdout.splitlines()[-1]
-    assert re.match(r"\d+ passed(, \d+ deselected)? in ", summary), "none may be skipped"
+    is_repeat = "not one_mpi" in pytestconfig.option.markexpr
+    through_the_library = "(messages or two_hosts) and not torch"
+    check_suite(pytestconfig, through_the_library if is_repeat else "not torch", fast)
+
+
+@pytest.mark.one_mpi
+def test_its_part_that_needs_torch_passes(pytestconfig):
+    need("torch")
+    check_suite(pytestconfig, "torch")
 
 
 ONE_RANK_FAILS = """
