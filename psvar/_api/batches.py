@@ -130,7 +130,8 @@ def batches_of(iterable: Any) -> Batches | None:
 @contextlib.contextmanager
 def recording() -> Iterator[list[dict[str, Any]]]:
     """Gives the settings of all batches that are drawn from meanwhile, through any wrapper."""
-    _recordings.append(settings := [])
+    settings: list[dict[str, Any]] = []
+    _recordings.append(settings)
     try:
         yield settings
     finally:
