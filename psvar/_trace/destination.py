@@ -1,8 +1,6 @@
 """The files that a trace, and the summary of a job that has not ended well, are written to."""
 
-import contextlib
 import os
-from collections.abc import Iterable
 
 # Set by `psvar run`, so that the file appears on the machine where the user asked for it.
 HOST_VARIABLE = "_PSVAR_TRACE_HOST"
@@ -34,15 +32,3 @@ def leave_for_command(text: str) -> bool:
     except OSError:
         return False
     return True
-
-
-def write_whole(path: str, parts: Iterable[bytes]) -> None:
-    """An earlier file stands until the new one is complete."""
-    partial = f"{path}.{os.getpid()}.partial"
-    try:
-        with open(partial, "wb") as file:
-            file.writelines(parts)
-        os.replace(partial, path)
-    finally:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)

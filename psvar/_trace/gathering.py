@@ -5,8 +5,10 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from psvar._checkpoint.replacing import replacing
 from psvar._errors import UsageError
 from psvar._protocol.membership import Membership
 from psvar._protocol.options import Options
@@ -143,7 +145,8 @@ class Gathering:
         path, error = self._path, max(reading.error for reading in readings)
         about = {"psvar": __version__, "mode": self._options.mode, "clock_error_us": error // 1000}
         try:
-            destination.write_whole(path, events.document(ranks, about))
+            with replacing(Path(path)) as file:
+                file.writelines(events.document(ranks, about))
         except OSError as trouble:
             warn(f"cannot write the trace {path} on {socket.gethostname()}: {trouble.strerror}.")
             for _ in ranks:  # they are waiting to be heard

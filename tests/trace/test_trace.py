@@ -270,3 +270,13 @@ def test_summing_is_not_waiting(fast, trace, monkeypatch):
         spent[each["name"]] += each["dur"]
     assert (waited, spent["wait W"]) == (0, 0)
     assert spent["pull W"] > 0
+
+
+def test_a_private_trace_stays_private_and_no_link_beside_it_is_followed(trace):
+    (notes := trace.with_name("notes.txt")).write_text("mine")
+    trace.with_name(f"{trace.name}.{os.getpid()}.partial").symlink_to(notes)
+    trace.touch(0o600)
+    with psvar.init():
+        psvar.step()
+    assert tracks_of(trace.read_text())
+    assert (trace.stat().st_mode & 0o777, notes.read_text()) == (0o600, "mine")
