@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from psvar._api import averaging
 from psvar._api.averaging import PendingAverage, Tree
+from psvar._api.batches import Batches
 from psvar._api.compression import TopK
 from psvar._api.job import Job
 from psvar._api.lifecycle import Lifecycle
@@ -425,6 +426,30 @@ def tasks(items: Any, *, name: str | None = None) -> Iterator[Any]:
     [0, 1, 2]
     """
     return _current.job.tasks(items, name=name)
+
+
+def batches(
+    size: int, batch_size: int, *, epochs: int = 1, shuffle: bool = True, seed: int = 0
+) -> Batches:
+    """An iterable, with a `len`, of this worker's part of each batch, as int64 indices.
+
+    Batch k has the same samples on any number of workers, and each sample comes once in an epoch.
+    `resumable` goes on with it at once, also where it is a DataLoader's `batch_sampler`. All
+    workers pass the same arguments. Under `min_workers`, those that live split each batch.
+
+    Args:
+        size: The number of samples.
+        batch_size: The most samples in a batch, of all workers together. An epoch has
+            `ceil(size / batch_size)` batches, whose sizes differ by at most one, as do their
+            parts. Each needs a sample for every worker.
+        epochs: How often each sample comes.
+        shuffle: Whether each epoch has a random order of its own.
+        seed: Decides those orders.
+
+    >>> [rows.tolist() for rows in psvar.batches(5, 3, shuffle=False)]
+    [[0, 1], [2, 3, 4]]
+    """
+    return _current.job.batches(size, batch_size, epochs=epochs, shuffle=shuffle, seed=seed)
 
 
 def constant(

@@ -20,6 +20,7 @@ from psvar._api import (
     syncing,
     table_arguments,
 )
+from psvar._api.batches import Batches
 from psvar._api.compression import TopK, with_compression
 from psvar._api.context import Context, exclusive
 from psvar._api.loop_entries import LoopEntries
@@ -316,6 +317,12 @@ class Job:
     def tasks(self, items: Any, *, name: str | None = None) -> Iterator[Any]:
         """See `psvar.tasks`."""
         return TaskLoop(self._context, items, name)
+
+    def batches(
+        self, size: int, batch_size: int, *, epochs: int = 1, shuffle: bool = True, seed: int = 0
+    ) -> Batches:
+        """See `psvar.batches`."""
+        return Batches(self, size, batch_size, epochs, shuffle, seed)
 
     def constant(self, value: Any, name: str, *, root: int = 0) -> Array:
         """See `psvar.constant`."""

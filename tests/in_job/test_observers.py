@@ -190,7 +190,7 @@ def test_an_observer_never_reads_a_shard_that_a_load_is_rebuilding(setup, tmp_pa
 
 
 @pytest.mark.only(mode="sync", path="shared_memory", servers=None)
-def test_an_observer_with_other_frozen_parameters_is_refused(setup):
+def test_an_observer_with_other_frozen_torch_parameters_is_refused(setup):
     torch, share = pytest.importorskip("torch"), pytest.importorskip("psvar.torch").share
 
     def share_layer(seed, name):
