@@ -35,7 +35,6 @@ from psvar._api.functions import (
     pull_many,
     push_many,
     resumable,
-    resume,
     run,
     save,
     set_learning_rate,
@@ -110,7 +109,6 @@ __all__ = [
     "push_many",
     "read_checkpoint",
     "resumable",
-    "resume",
     "run",
     "save",
     "set_learning_rate",
@@ -133,4 +131,5 @@ def __getattr__(name: str) -> object:
     """The adapters are imported on first use."""
     if name in ("torch", "multiverso"):
         return _import_module(f"psvar.{name}")
-    raise AttributeError(f"module 'psvar' has no attribute {name!r}")
+    hint = ". Write `for step in psvar.resumable(range(total), path)`, which opens its checkpoints."
+    raise AttributeError(f"module 'psvar' has no attribute {name!r}{hint * (name == 'resume')}")

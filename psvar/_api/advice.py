@@ -1,15 +1,11 @@
 """Warns, once each, of loops that run without an error but don't do what their author meant."""
 
-import time
 import zlib
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 from psvar._api.checks import has_changed
-from psvar._checkpoint.manager import CheckpointManager
-from psvar._checkpoint.requests import ResumeRequest
 from psvar._engine.local_copy import LocalCopy, Selection
 from psvar._protocol import wording
 from psvar._protocol.placement import numbers_in
@@ -21,27 +17,20 @@ _IN_PLACE = "`W = W - d` makes a plain array that is not shared: write `W -= d`.
 _IDLE_SYNCS_BEFORE_WARNING = 5
 # Looking for unchanged variables costs a pass over them, so later only a few syncs do it.
 _FIRST_LOOKS, _SYNCS_BETWEEN_LOOKS = 16, 97
-_LEAST_CALLS_WITHOUT_STEP = 10
-_CALLS_OF_ALL = "allgather", "allreduce", "average", "barrier", "broadcast", "dist.all_reduce"
 
 
 class Advice:
-    def __init__(self, session: Session, checkpoints: CheckpointManager) -> None:
+    def __init__(self, session: Session) -> None:
         self.looks_for_change = session.worker.id == 0  # in a job that may move nothing
-        self.awaits_first_step = False  # since `resume`
         # Where a call that is no sync has ended a step, and the means that were pushed in it.
         self.hidden_step: tuple[str, int] | None = None
         self.refused_broadcasts: set[str] = set()  # their names
         self._session = session
         self._state = session.rank.worker
-        self._checkpoints = checkpoints
         self._given: set[str] = set()
-        self._idle_syncs = self._bare_syncs = self._double_steps = 0
-        self._resumed: tuple[ResumeRequest, str, float] | None = None  # also where, and when
-        self._has_loaded = False
+        self._idle_syncs = self._bare_syncs = 0
         self._loop_paths: set[Path] = set()
-        self._idle_bytes = self._steps_at_resume = 0
-        self._calls_without_step: Counter[str] = Counter()
+        self._idle_bytes = 0
 
     # Syncs that move nothing
 
@@ -83,12 +72,9 @@ class Advice:
     # Steps that the script does not know of
 
     def note_hidden_step(self, call: str, pushed: int) -> None:
-        self.awaits_first_step = False
         is_sync = self._session.options.mode == "sync"
         means = pushed & self._session.rank.store.directory.mean_mask if is_sync else 0
-        if (means and "weight" not in self._given) or (
-            self._resumed and "resume" not in self._given
-        ):
+        if means and "weight" not in self._given:
             means |= self.hidden_step[1] if self.hidden_step else 0
             self.hidden_step = f"{call} at {sites.caller_name()}", means
 
@@ -108,19 +94,6 @@ class Advice:
                 f"weight={weight:g} of the sync at {sites.caller_name()} does not apply to "
                 f"{labels}: the {where} had already ended that step, with a weight of 1. {cure}",
             )
-        self._double_steps += 1
-        if self._resumed and self._double_steps > barrier:  # one last sync is no loop
-            self._warn_once(
-                "resume",
-                f"the {where} ended a step, as pushes were open, and the sync at "
-                f"{sites.caller_name()} ends another. psvar.resume counts both, so a restart "
-                f"would skip passes of this loop. {cure}",
-            )
-
-    def note_resume(self, request: ResumeRequest, step: int) -> None:
-        self._resumed = request, sites.caller_name(), time.monotonic()
-        self._has_loaded, self._steps_at_resume = step > 0, self._state.steps
-        self.awaits_first_step, self.hidden_step, self._double_steps = True, None, 0
 
     def note_resumable(self, path: Path) -> None:
         if path in self._loop_paths:
@@ -139,29 +112,6 @@ class Advice:
             "the loop assigns a new tree to its variable, the checkpoints lack the training. Keep "
             'the tree in a dict of your own, and write model["params"] = new_params.',
         )
-
-    def note_call_without_step(self, call: str) -> None:
-        """While `awaits_first_step`."""
-        assert self._resumed
-        request, _, since = self._resumed
-        self.awaits_first_step = self._state.steps == self._steps_at_resume
-        self._calls_without_step[site := f"{call} at {sites.caller_name()}"] += 1
-        count = self._calls_without_step[site]
-        is_due = count > (request.every or count) or time.monotonic() - since > request.seconds
-        # Many pushes or pulls can make up one step, but a loop over a collective call is a loop.
-        is_loop = call in _CALLS_OF_ALL and count > _LEAST_CALLS_WITHOUT_STEP
-        if self.awaits_first_step and is_loop and is_due:
-            self._warn_of_no_step(f"the {site} has run {count} times, but no step has ended")
-
-    def note_shutdown(self) -> None:
-        has_no_step = self._state.steps == self._steps_at_resume
-        if (
-            self.awaits_first_step
-            and has_no_step
-            and self._calls_without_step
-            and not self._has_loaded
-        ):
-            self._warn_of_no_step("no step has ended")
 
     def note_broadcast(self, name: str) -> None:
         """On the root, which alone sees a value that cannot be carried."""
@@ -191,22 +141,11 @@ class Advice:
 
     def note_declaration(self, spec: Spec) -> None:
         is_in_loop = self._session.rank.protocol.passes.begun > 0
-        if (self._checkpoints.keeps_series or is_in_loop) and self._session.worker.id == spec.root:
-            when = "within a resumable loop" if is_in_loop else "after psvar.resume"
+        if is_in_loop and self._session.worker.id == spec.root:
             process.warn(
-                f"{spec.label} is declared {when}, at {sites.caller()}, so a restart "
-                "could not load it. Declare it before."
+                f"{spec.label} is declared within a resumable loop, at {sites.caller()}, so a "
+                "restart could not load it. Declare it before."
             )
-
-    def _warn_of_no_step(self, fact: str) -> None:
-        assert self._resumed
-        self.awaits_first_step = False
-        self._warn_once(
-            "no step",
-            f"{fact} on {self._session.who} since psvar.resume at {self._resumed[1]}. Checkpoints "
-            "are saved at the end of steps, and hold only shared variables and tables. End each "
-            "pass of the loop with psvar.sync() or psvar.step(), or use psvar.resumable.",
-        )
 
     def _warn_once(self, topic: str, text: str) -> None:
         if topic not in self._given:

@@ -135,7 +135,7 @@ def average_and_count(
     if not wait:
         return PendingAverage(context, exchange, begun), begun
     is_plain = type(tree) is np.ndarray and leaves.is_inexact(tree.dtype) and tree.dtype.isnative
-    if is_plain and not context.advice.awaits_first_step:
+    if is_plain:
         context.allow_replay(("average", tree.shape, tree.dtype, name), run)
     return exchange.result(begun.has_weight), begun
 

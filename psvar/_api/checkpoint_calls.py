@@ -34,16 +34,6 @@ def load(context: Context, path: Any, strict: bool) -> Any:
     return take_part(context, "load", LoadRequest(checked_path(path), bool(strict))).extra
 
 
-def resume(context: Context, request: ResumeRequest) -> int:
-    if context.checkpoints.loop:
-        raise UsageError("this job has a resumable loop. Use that or psvar.resume, not both.")
-    context.checkpoints.listen_for_signal()
-    take_part(context, "resume", request)
-    step = context.checkpoints.first_step + context.session.rank.worker.clock
-    context.advice.note_resume(request, step)
-    return step
-
-
 def resume_request(
     path: Any, every: Any, seconds: Any, keep: Any, strict: bool, background: bool
 ) -> ResumeRequest:

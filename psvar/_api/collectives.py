@@ -59,7 +59,7 @@ def _allreduce(owner: OfJob, x: Any, op: str, name: str) -> Any:
         context.run(session.worker.collective(call, None, specs, operands), "allreduce", name)
 
     reduce(Operands({0: source}, {0: result.reshape(-1)}))
-    if not context.advice.awaits_first_step and array.dtype == dtype:
+    if array.dtype == dtype:
         context.allow_replay((name, op, array.shape, dtype), reduce)
     return result
 

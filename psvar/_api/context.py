@@ -32,7 +32,7 @@ class Context:
         self.repeatable: tuple[object, Any, Session, Callable[..., object]] | None = None
         self.dropped: list[str] = []  # variables that the script seems to have replaced
         self._live: tuple[Session, CheckpointManager, Advice] | None = (
-            session, checkpoints, Advice(session, checkpoints),
+            session, checkpoints, Advice(session),
         )  # fmt: skip
         _contexts.add(self)
 
@@ -62,8 +62,6 @@ class Context:
         result = session.run(operation, Label(call, subject))
         if state.steps != steps:
             advice.note_hidden_step(call, pushed)
-        elif advice.awaits_first_step:
-            advice.note_call_without_step(call)
         return result
 
     def refuse_on_observer(self, call: str) -> None:

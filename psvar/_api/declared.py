@@ -59,6 +59,8 @@ class Declared:
         self.hooks: dict[LocalCopy, Hooks] = {}
         self.device_hooks: dict[LocalCopy, DeviceHooks] = {}
         self.waiting: dict[str, WaitingRows] = {}  # by table
+        # Called with the entries, before each save (False) and after each load (True).
+        self.checkpoint_checks: list[Callable[[list[Any], bool], None]] = []
         self.claims = arguments.Claims()
         self.moving_on_zero = 0  # the variables whose optimizer acts on a gradient of zero
         self._with_rate: dict[str, int] = {}

@@ -1,6 +1,8 @@
 """The entries of a resumable loop's `state` and `local`: how each kind is read and restored."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,26 @@ from psvar._errors import CheckpointError, UsageError
 _OF_GENERATORS = ("get_state", "set_state"), ("getstate", "setstate")
 # The first is for psvar's own classes, whose public state_dict lacks what a resumed run needs.
 _OF_OBJECTS = ("_state_for_resuming", "_resume_from"), ("state_dict", "load_state_dict")
+
+
+_thread = threading.local()
+
+
+def is_checkpointing() -> bool:
+    """Whether psvar is calling an entry's `state_dict` or `load_state_dict`.
+
+    A table module then has its `Table` in place of the rows, which the checkpoint holds anyway.
+    """
+    return getattr(_thread, "is_checkpointing", False)
+
+
+@contextlib.contextmanager
+def _checkpointing() -> Iterator[None]:
+    _thread.is_checkpointing = True
+    try:
+        yield
+    finally:
+        _thread.is_checkpointing = False
 
 
 class Access(NamedTuple):
@@ -47,6 +69,7 @@ def _through(item: Any, pairs: tuple[tuple[str, str], ...]) -> Access | None:
     return None
 
 
+@_checkpointing()
 def value_of(item: Any, name: str) -> Any:
     if access := of_object(item) or of_generator(item):
         return access.get()
@@ -60,6 +83,7 @@ def value_of(item: Any, name: str) -> Any:
     )
 
 
+@_checkpointing()
 def restore(item: Any, name: str, node: Any, arrays: Mapping[str, tuple[Entry, Array]]) -> None:
     try:
         if access := of_object(item) or of_generator(item):

@@ -488,7 +488,7 @@ def load(path: PathLike, *, strict: bool = True) -> Any:
     Local changes are discarded.
 
     Args:
-        path: A checkpoint, or the folder of `resume` for its newest.
+        path: A checkpoint, or the folder of a loop for its newest.
         strict: With False, names that only the job or only the checkpoint has are skipped.
 
     >>> W = psvar.shared(np.ones(2), "W")
@@ -498,40 +498,6 @@ def load(path: PathLike, *, strict: bool = True) -> Any:
     ({'epoch': 3}, array([1., 1.]))
     """
     return _current.job.load(path, strict=strict)
-
-
-def resume(
-    path: PathLike,
-    *,
-    every: int | None = None,
-    seconds: float | None = None,
-    keep: int = 2,
-    strict: bool = True,
-    background: bool = False,
-) -> int:
-    """A barrier that loads the newest checkpoint, if any. Returns its step, or else 0.
-
-    From then on the job saves by itself, at the end of a step. On SIGUSR1 or SIGTERM it saves, and
-    exits with status 75.
-
-    Args:
-        path: The folder for this run's checkpoints.
-        every: Save after each so many steps.
-        seconds: Save when the last save is so old.
-        keep: How many checkpoints to keep.
-        strict: As for `load`.
-        background: Whether a large save is copied, and written while the training goes on.
-
-    >>> W = psvar.shared(np.zeros(1), "W")
-    >>> for step in range(psvar.resume("run1", every=2), 5):
-    ...     W += 1
-    ...     psvar.sync()
-    >>> psvar.read_checkpoint("run1").step
-    4
-    """
-    return _current.job.resume(
-        path, every=every, seconds=seconds, keep=keep, strict=strict, background=background
-    )
 
 
 def resumable(

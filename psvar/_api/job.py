@@ -98,7 +98,7 @@ class Job:
     @exclusive
     def _leave(self, error: BaseException | None) -> None:
         context, session = self._context, self._context.session
-        must_tell = context.checkpoints.keeps_series or session.membership.min_workers
+        must_tell = context.checkpoints.loop or session.membership.min_workers
         if error and session.is_healthy and must_tell:
             # Or the others would go on to save steps that lack this worker's part, or wait for it.
             context.end().abandon(error, is_in_call=False)
@@ -109,7 +109,6 @@ class Job:
             checks.warn_of_unsynced_changes(session, "leaves")
             for waiting in context.declared.waiting.values():
                 waiting.note_shutdown()
-            context.advice.note_shutdown()
         context.end().leave(wait=not error or session.membership.size == 1)
 
     def worker_id(self) -> int:
@@ -348,21 +347,6 @@ class Job:
     def load(self, path: PathLike, *, strict: bool = True) -> Any:
         """See `psvar.load`."""
         return checkpoint_calls.load(self._context, path, strict)
-
-    @exclusive
-    def resume(
-        self,
-        path: PathLike,
-        *,
-        every: int | None = None,
-        seconds: float | None = None,
-        keep: int = 2,
-        strict: bool = True,
-        background: bool = False,
-    ) -> int:
-        """See `psvar.resume`."""
-        request = checkpoint_calls.resume_request(path, every, seconds, keep, strict, background)
-        return checkpoint_calls.resume(self._context, request)
 
     def resumable(
         self,

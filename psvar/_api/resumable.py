@@ -49,8 +49,6 @@ class Loop:
     @exclusive
     def _load(self, plan: ResumeRequest) -> tuple[Outcome, LoopSeries]:
         context, checkpoints = self._context, self._context.checkpoints
-        if checkpoints.keeps_series:
-            raise UsageError("this job has called psvar.resume. Use that or resumable, not both.")
         self._capture(copies=False)  # which refuses what cannot be stored
         context.advice.note_resumable(plan.path)
         checkpoints.listen_for_signal()

@@ -14,6 +14,7 @@ import numpy as np
 
 from psvar._api import leaves
 from psvar._api.structure import imported_jax, is_jax_array, split_by_jax
+from psvar._api.table import Table
 from psvar._checkpoint.manifest import ARRAY_DTYPES, Entry
 from psvar._checkpoint.tensors import Tensor
 from psvar._data.dtypes import Array, dtype_named
@@ -48,6 +49,8 @@ class Encoder:
             raise UsageError(f"{path[:80]!r} contains itself, or is nested over {_DEEPEST} deep.")
         if value is None or type(value) in (bool, int, float, str):
             return value
+        if isinstance(value, Table):
+            return {"type": "table", "name": value.name}
         if type(value) is complex:
             return {"type": "complex", "items": [value.real, value.imag]}
         if leaves.is_tensor(value) and value.is_sparse:
@@ -156,6 +159,8 @@ class Decoder:
         kind = node["type"]
         if kind == "array":
             return self._array(node, like)
+        if kind == "table":  # whose rows are loaded as any table's
+            return like
         keys = [self.decode(key) for key in node["keys"]] if "keys" in node else None
         places, likes = range(len(node["items"])) if keys is None else keys, _children(like)
         items = [self.decode(i, likes.get(k)) for k, i in zip(places, node["items"], strict=True)]

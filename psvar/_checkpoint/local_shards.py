@@ -149,8 +149,9 @@ class TableShard(LocalShard):
         place = store.membership.server_id.get(store.rank)
         self._shard = None if place is None else self.table.shards[place]
         self.size = self._shard.size if self._shard else 0
-        row_state = (self.table.row_state_dtype.name,) * placed.spec.row_slots
-        self.entry = self.entry._replace(row_state=row_state, evict=placed.spec.evict)
+        spec = placed.spec
+        row_state = (self.table.row_state_dtype.name,) * spec.row_slots
+        self.entry = self.entry._replace(row_state=row_state, evict=spec.evict, init=spec.init)
         if isinstance(self._shard, OpenShard) and self._shard.candidates:
             self.candidates = Candidates(self.number, self._shard)
         self._columns = {role: place for place, role in enumerate(self.entry.columns())}

@@ -36,7 +36,9 @@ class Section(NamedTuple):
 def _arrays_in(nodes: Iterable[Any]) -> Iterator[str]:
     for node in nodes:
         if isinstance(node, dict):
-            yield from [node["name"]] if node["type"] == "array" else _arrays_in(node["items"])
+            yield from (
+                [node["name"]] if node["type"] == "array" else _arrays_in(node.get("items", ()))
+            )
 
 
 class Snapshot(NamedTuple):

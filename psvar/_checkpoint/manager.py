@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from psvar._checkpoint import folder, loop_state, series, source
+from psvar._checkpoint import folder, loop_state, nodes, series, source
 from psvar._checkpoint.io_group import Dismissed, IoGroup
 from psvar._checkpoint.loading import Load, Misfits
 from psvar._checkpoint.local_shards import LocalShard, local_shards
@@ -40,31 +40,13 @@ class CheckpointManager(Checkpoints):
         self._signals = StopSignals(saves=not store.membership.is_observer(store.rank))
         self.listen_for_signal = self._signals.listen
         self._is_released = False  # whether the job goes on, although the thread may not have ended
-        self._series: ResumeRequest | None = None
         self._damaged: set[Path] = set()
-        # At the last save: the step of the worker that was furthest, and of this rank's.
-        self._furthest_step = self._own_step = 0
         self._saved_at = 0.0
 
     @property
     def doing(self) -> str:
         is_busy = self._thread and self._thread.is_alive() and not self._io.is_waiting
         return f"waiting for the disk, to {self._io.task}" if is_busy else ""
-
-    @property
-    def keeps_series(self) -> bool:
-        return self._series is not None
-
-    def is_due(self, clock: int) -> bool:
-        if (plan := self._series) is None:
-            return False
-        step = self.first_step + clock
-        if plan.every and (
-            step // plan.every > self._furthest_step // plan.every
-            or step - self._own_step >= plan.every  # the furthest may have left
-        ):
-            return True
-        return self.stop_is_wanted or self._is_older_than(plan.seconds)
 
     def loop_save_is_late(self) -> bool:
         assert self.loop
@@ -83,8 +65,8 @@ class CheckpointManager(Checkpoints):
         self._io.forget(rank)
 
     def start(self, task: object, begin: BeginCheckpoint) -> None:
-        if isinstance(task, ResumeRequest | BeginLoop):
-            self.listen_for_signal()  # on a dedicated server, which never calls resume
+        if isinstance(task, BeginLoop):
+            self.listen_for_signal()  # on a dedicated server, which runs no script
         shards, self._is_released = local_shards(self._store, begin.declared), False
         self._thread = threading.Thread(
             target=self._work, args=(task, begin, shards), name="psvar checkpoint", daemon=True
@@ -121,13 +103,11 @@ class CheckpointManager(Checkpoints):
 
     @property
     def stop_is_wanted(self) -> bool:
-        return self._signals.have_come and bool(self._series or self.loop)
+        return self._signals.have_come and bool(self.loop)
 
     def _work(self, task: object, begin: BeginCheckpoint, shards: Mapping[str, LocalShard]) -> None:
         try:
-            if task is None:
-                self._save_periodically(begin, shards)
-            elif isinstance(task, LoopSave):
+            if isinstance(task, LoopSave):
                 self._save_loop(task, begin, shards)
             else:
                 self.outcome = self._carry_out(task, begin, shards)
@@ -146,18 +126,12 @@ class CheckpointManager(Checkpoints):
                 return Outcome()
             if isinstance(task, LoadRequest):
                 loaded = load.run(self._io.decide(lambda: source.find(task.path)), task.strict)
-                # A series' steps only grow, so that the highest is the newest.
-                if not self.keeps_series:
-                    self.first_step = _clock_of(loaded) - begin.clock
-                return Outcome(has_changed_values=True, extra=loaded.extra)
-            if isinstance(task, BeginLoop):
-                return self._begin_loop(load, task.request, begin)
-            assert isinstance(task, ResumeRequest)
-            newest = self._load_newest(load, task, _is_of_a_loop)
-            self._furthest_step = self._own_step = step = newest.manifest.step if newest else 0
-            self._series, self._saved_at = task, time.monotonic()
-            self.first_step = step - begin.clock
-            return Outcome(has_changed_values=load.has_changed_values)
+                self.first_step = _clock_of(loaded) - begin.clock
+                return Outcome(
+                    has_changed_values=True, extra=nodes.plain(loaded.extra, {}.__getitem__)
+                )
+            assert isinstance(task, BeginLoop)
+            return self._begin_loop(load, task.request, begin)
         except CheckpointError as error:
             return Outcome(str(error), load.has_changed_values)
 
@@ -167,11 +141,10 @@ class CheckpointManager(Checkpoints):
         shards: Mapping[str, LocalShard],
         path: Path,
         extra: Any,
-        behind: Behind | None = None,
     ) -> None:
         steps = tuple(self.first_step + each.clock for each in begin.positions)
         save = Save(self._io, self._servers, shards, path)
-        save.run(self.first_step + begin.clock, steps, extra, behind=behind)
+        save.run(self.first_step + begin.clock, steps, {"type": "json", "value": extra})
 
     def _behind(self, plan: ResumeRequest, is_last: bool) -> Behind | None:
         def has_room(sizes: Mapping[int, int]) -> bool:
@@ -245,15 +218,6 @@ class CheckpointManager(Checkpoints):
                 self._say(f"saved {path} after SIGUSR1 or SIGTERM. {then}")
         self._saved_at = time.monotonic()
 
-    def _save_periodically(self, begin: BeginCheckpoint, shards: Mapping[str, LocalShard]) -> None:
-        assert self._series is not None
-        step, save = self.first_step + begin.clock, functools.partial(self._save, begin, shards)
-        own = self._store.membership.worker_id.get(self._io.rank, 0)
-        self._own_step = self.first_step + max(begin.positions[own].clock, begin.clock)
-        self._furthest_step = self.first_step + max(each.clock for each in begin.positions)
-        behind = self._behind(self._series, begin.stop)
-        self._save_in_series(self._series, step, begin.stop, lambda path: save(path, None, behind))
-
     def _load_newest(
         self, load: Load, plan: ResumeRequest, misfits: Misfits
     ) -> source.Source | None:
@@ -279,11 +243,6 @@ class CheckpointManager(Checkpoints):
 
 def _clock_of(saved: Manifest) -> int:
     return saved.loop.clock if saved.loop else saved.step
-
-
-def _is_of_a_loop(saved: Manifest) -> Iterator[str]:
-    if saved.loop:
-        yield "psvar.resumable has saved it, and counts passes, not steps. Go on with that."
 
 
 def _candidates(path: Path) -> list[Path]:

@@ -10,12 +10,13 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from psvar._checkpoint import nodes
 from psvar._data.dtypes import SUPPORTED
 from psvar._errors import CheckpointError
 
 NAME = "manifest.json"
 FORMAT = "psvar-checkpoint"
-VERSION = 2  # which only loops and some tables need. Any other checkpoint is written as version 1.
+VERSION = 3
 # Room for over a million arrays. Parsing takes several times as much memory.
 MAX_BYTES = 256 << 20
 _LIMIT = f"a manifest may have {MAX_BYTES >> 20} MiB at most"
@@ -28,6 +29,7 @@ ARRAY_DTYPES = (*SUPPORTED, "bool", "int8", "int16", "uint8", "uint16", "uint32"
 VALUES, KEYS, COUNTS, SCORES = "values", "keys", "counts", "scores"
 # Of the keys that a table has not admitted yet: their pushes, and when the last one came.
 CANDIDATE_COLUMNS = {COUNTS: ("int64", 1), SCORES: ("int64", 1), KEYS: ("uint64", 1)}
+_BOOKKEEPING = re.compile(r"extra:|rank\d+:|worker\d+:(generators|iterable)/")
 _ITEMSIZES = {"bool": 1, "int8": 1, "uint8": 1, "bfloat16": 2, "complex64": 8, "complex128": 16}
 _CHECKSUM = b'"crc32": '
 
@@ -69,10 +71,11 @@ class Entry(NamedTuple):
     updates: int
     lr: float | None  # if set_learning_rate has replaced the declared one
     pieces: tuple[Piece, ...]
-    # These need version 2, and are left out where they have their defaults.
+    # These are left out where they have their defaults.
     row_state: tuple[str, ...] = ()  # the dtype of each array with one number for each row
     evict: str | None = None  # what the rows' scores mean, if they have any
     candidates: tuple[Piece, ...] = ()
+    init: tuple[Any, ...] = ()  # how a table's rows start. Version 3 has it.
 
     @property
     def label(self) -> str:
@@ -125,7 +128,7 @@ class Loop(NamedTuple):
 class Manifest(NamedTuple):
     step: int
     worker_steps: tuple[int, ...]
-    extra: Any
+    extra: Any  # a node
     files: tuple[ShardFile, ...]
     entries: tuple[Entry, ...]
     loop: Loop | None = None  # with it, the steps count passes
@@ -133,6 +136,12 @@ class Manifest(NamedTuple):
 
 def itemsize(dtype: str) -> int:
     return _ITEMSIZES.get(dtype) or int(dtype[-2:]) // 8
+
+
+def is_listed(entry: Entry) -> bool:
+    """Whether it is one of the user's arrays, and not kept for psvar's own use."""
+    is_own = _BOOKKEEPING.match(entry.name) or entry.name.endswith(nodes.LIST_SUFFIX)
+    return not (entry.kind == ARRAY and is_own)
 
 
 def dump(manifest: Manifest) -> bytes:
@@ -152,11 +161,11 @@ def dump(manifest: Manifest) -> bytes:
 
 def _encode(manifest: Manifest) -> bytes:
     """The last field is the checksum of all bytes before it."""
-    is_new = any(getattr(entry, name) for entry in manifest.entries for name in _NEW_IN_ENTRY)
-    version = 2 if manifest.loop or is_new else 1
-    fields = {"format": FORMAT, "version": version, **_plain(manifest._replace(extra=None))}
+    fields = {"format": FORMAT, "version": VERSION, **_plain(manifest._replace(extra=None))}
     if not manifest.loop:
         del fields["loop"]
+    for entry in fields["entries"]:
+        entry["init"] = list(map(nodes.of_number, entry["init"]))
     for entry, name in itertools.product(fields["entries"], _NEW_IN_ENTRY):
         if not entry[name]:
             del entry[name]
@@ -211,6 +220,7 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
         parts = tuple(piece(**each) for each in pieces)
         rest["row_state"] = tuple(rest.get("row_state", ()))
         rest["candidates"] = tuple(piece(**each) for each in rest.get("candidates", ()))
+        rest["init"] = tuple(nodes.plain(each, {}.__getitem__) for each in rest.get("init", ()))
         return Entry(shape=tuple(shape), state=tuple(state), pieces=parts, **rest)
 
     def loop(workers: list[Any], **rest: Any) -> Loop:
@@ -219,7 +229,7 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
     return Manifest(
         fields["step"],
         tuple(fields["worker_steps"]),
-        fields["extra"],
+        fields["extra"] if fields["version"] > 2 else {"type": "json", "value": fields["extra"]},
         tuple(ShardFile(f["name"], f["nbytes"], Stretch(**f["header"])) for f in fields["files"]),
         tuple(entry(**each) for each in fields["entries"]),
         loop(**fields["loop"]) if "loop" in fields else None,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from psvar._checkpoint import manifest, source, tensors
+from psvar._checkpoint import manifest, nodes, source, tensors
 from psvar._checkpoint.manifest import KEYS, OPEN_TABLE, VALUES, Entry
 from psvar._data.dtypes import Array, DType, check_key_dtype, dtype_named
 from psvar._errors import CheckpointError, UsageError
@@ -74,13 +74,15 @@ class Checkpoint(Mapping[str, Array]):
     @property
     def extra(self) -> Any:
         """What was given to `psvar.save` as `extra`."""
-        return self._source.manifest.extra
+        return nodes.plain(self._source.manifest.extra, self.__getitem__)
 
     @property
     def state(self) -> dict[str, Any]:
         """A resumable loop's `state`, read whole, as plain dicts, lists and numpy arrays."""
         loop = self._source.manifest.loop
-        return {name: self._plain(node) for name, node in (loop.state if loop else {}).items()}
+        return {
+            n: nodes.plain(v, self.__getitem__) for n, v in (loop.state if loop else {}).items()
+        }
 
     def row_keys(self, name: str, dtype: DTypeLike = np.int64) -> Array:
         """The key of each row of the table `name`. They are sorted as int64.
@@ -135,25 +137,6 @@ class Checkpoint(Mapping[str, Array]):
             has = wording.names(list(self), like=str(name))
             raise KeyError(f"{self._source.folder} has no {name!r}. It has {has}.")
         return self._entries[name]
-
-    def _plain(self, node: Any) -> Any:
-        if not isinstance(node, dict):
-            return node
-        if node["type"] == "array":
-            array = self[node["name"]]
-            return (
-                array.tobytes()
-                if node["as"] == "bytes"
-                else array[()]
-                if node["as"] == "numpy scalar"
-                else array
-            )
-        items = [self._plain(item) for item in node["items"]]
-        if "keys" in node:
-            return dict(zip(map(self._plain, node["keys"]), items, strict=True))
-        if node["type"] == "complex":
-            return complex(*items)
-        return tuple(items) if node["type"] in ("tuple", "frozenset") else items
 
     def _keys(self, entry: Entry, piece: manifest.Piece) -> Array:
         keys = np.empty(piece.size, np.uint64)

@@ -37,7 +37,7 @@ class LoopRequest(NamedTuple):
     local_names: tuple[str, ...]
 
 
-Request = SaveRequest | LoadRequest | ResumeRequest | LoopRequest
+Request = SaveRequest | LoadRequest | LoopRequest
 
 
 class Outcome(NamedTuple):

@@ -22,8 +22,8 @@ def execute(args: argparse.Namespace) -> int:
     manifest = source.manifest
     on_disk = wording.size(sum(file.nbytes for file in manifest.files))
     print(f"{source.folder}: step {manifest.step}, {on_disk} in {len(manifest.files)} file(s)")
-    if manifest.extra is not None:
-        print(f"extra: {json.dumps(manifest.extra)}")
+    if (extra := checkpoint.extra) is not None:
+        print(f"extra: {json.dumps(extra, default=repr)}")
     if loop := manifest.loop:
         finished = sum(worker.is_finished for worker in loop.workers)
         print(f"a loop of {len(loop.workers)} worker(s), of which {finished} have finished")

@@ -49,18 +49,13 @@ class Replay(abc.ABC):
 
 
 class Checkpoints:
-    """The work on files while the job is quiesced. As it stands, none is ever due."""
+    """The work on files while the job is quiesced. As it stands, it does none."""
 
     first_step = 0  # the step that clock 0 stands for
 
     @property
-    def keeps_series(self) -> bool:
-        """Whether a periodic save may become due."""
-        return False
-
-    @property
     def stop_is_wanted(self) -> bool:
-        """Whether the job is to end after the next periodic save."""
+        """Whether the job is to end after the next save of its loop."""
         return False
 
     @property
@@ -81,11 +76,8 @@ class Checkpoints:
     def forget(self, rank: int) -> None:
         """It is lost."""
 
-    def is_due(self, clock: int) -> bool:
-        return False
-
     def start(self, task: object, begin: BeginCheckpoint) -> None:
-        """A task of None is the periodic save."""
+        pass
 
     def on_note(self, sender: int, note: Note, buffers: Sequence[Buffer]) -> None:
         pass

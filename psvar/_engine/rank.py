@@ -157,11 +157,7 @@ class Rank:
             return
         self.progress.look(now := self._surroundings.now())
         self.tell(events.Tick(now))
-        if not self.checkpoints.stop_is_wanted:
-            return
-        if self.checkpoints.keeps_series:
-            self.request_checkpoint(None)
-        elif not self.protocol.passes.is_asked:
+        if self.checkpoints.stop_is_wanted and not self.protocol.passes.is_asked:
             self.tell(messages.RequestStop())
 
     def describe_wait(self, block: Block) -> Wait:
@@ -180,12 +176,6 @@ class Rank:
 
     def end_wait(self) -> None:
         self.tell(events.WaitEnded())
-
-    def request_checkpoint(self, task: object) -> None:
-        """A task of None is the periodic save, which is asked for only between two."""
-        quiescence = self.protocol.quiescence
-        if task is not None or not quiescence.current:
-            self.tell(messages.RequestCheckpoint(task, quiescence.periodic))
 
     # The worker's calls
 

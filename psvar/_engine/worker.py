@@ -324,9 +324,7 @@ class Worker(abc.ABC):
     ) -> None:
         """At the end of a call. The last replay serves again, if it was made for the same."""
         rank, protocol, state = self._rank, self._protocol, self.state
-        is_quiet = not (
-            protocol.failure or protocol.quiescence.current or rank.checkpoints.keeps_series
-        )
+        is_quiet = not (protocol.failure or protocol.quiescence.current)
         if is_quiet and (protocol.votes.is_open or not needs_vote):
             if state.replay is None or state.replay[0] != subject:
                 state.replay = subject, make()
@@ -370,8 +368,6 @@ class Worker(abc.ABC):
         state.in_earlier_steps |= state.in_last_step
         state.in_last_step, state.pushed = state.pushed, 0
         rank.progress.steps.count += 1
-        if rank.checkpoints.is_due(state.clock):
-            rank.request_checkpoint(None)
 
     def _wait_for_clock(self, clock: int) -> Block:
         clocks = self._protocol.clocks

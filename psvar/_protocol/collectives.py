@@ -15,7 +15,6 @@ from psvar._protocol.messages import (
     Depart,
     Finish,
     Release,
-    RequestCheckpoint,
     SetRate,
     Shutdown,
     ShutdownAck,
@@ -144,7 +143,7 @@ class Collectives:
         if call.rate is not None:
             self._out.to_self.append(SetRate(call.mask, call.rate))
         elif isinstance(value, Errand):
-            self._out.to_self.append(RequestCheckpoint(value.task, 0))
+            self._quiescence.begin(value.task, 0)
 
     def on_passed(self, clock: int, value: object = None) -> None:
         self.passed += 1

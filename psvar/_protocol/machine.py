@@ -43,7 +43,7 @@ class Protocol:
 
         self.declarations = declarations = Declarations(out, directory)
         self.votes = votes = Votes(out)
-        self.quiescence = quiescence = Quiescence(out, follows_steps=options.mode == "sync")
+        self.quiescence = quiescence = Quiescence(out)
         self.steps = steps = Steps(out, directory, votes, quiescence)
         self._lowest_clock = clocks = Clocks(out, are_tracked=options.mode == "stale")
         self.clocks: Steps | Clocks = steps if options.mode == "sync" else clocks
@@ -95,7 +95,6 @@ class Protocol:
             messages.ShutdownAck: collectives.on_shutdown_ack,
             messages.Finish: self._on_finish,
 
-            messages.RequestCheckpoint: quiescence.on_request,
             messages.Quiesce: quiescence.on_quiesce,
             messages.Quiesced: quiescence.on_quiesced,
             messages.BeginCheckpoint: quiescence.on_begin,
@@ -196,7 +195,7 @@ class Protocol:
         if not self.votes.is_open or self.failure or self.snapshots.due:
             return False
         if isinstance(call, EndStep):
-            return not (call.then_waits or call.unchanged or self.quiescence.is_requested)
+            return not (call.then_waits or call.unchanged)
         if isinstance(call, Contribute):  # a vote would hold up the worker's later calls
             is_on_host = call.path is None
             return call.waits and call.weight > 0 and call.call.root is None and is_on_host

@@ -176,13 +176,6 @@ class Finish(NamedTuple):
 # Checkpoints
 
 
-class RequestCheckpoint(NamedTuple):
-    """Up: quiesce for this save or load, or for a periodic save if `task` is None."""
-
-    task: Any
-    periodic: int  # how many periodic saves the sender knows of
-
-
 class Quiesce(NamedTuple):
     """Down: change no shard from now on, or in sync mode from this step's result on."""
 

@@ -1,11 +1,9 @@
 """Holds the shards unchanged at a consistent cut, while all ranks save or load a checkpoint.
 
-A request goes up the tree, so that it overtakes no report, barrier or departure. Then `Quiesce`
-goes down, `Quiesced` up, `BeginCheckpoint` down, `CheckpointDone` up and `Resume` down. A rank
-that has confirmed runs no call of its worker until then (`Rank.call`).
+The coordinator begins it, after a barrier or between the passes of a loop. `Quiesce` goes down,
+`Quiesced` up, `BeginCheckpoint` down, `CheckpointDone` up and `Resume` down. A rank that has
+confirmed runs no call of its worker until then (`Rank.call`).
 """
-
-from collections import deque
 
 from psvar._protocol.actions import RunCheckpoint
 from psvar._protocol.messages import (
@@ -15,7 +13,6 @@ from psvar._protocol.messages import (
     Position,
     Quiesce,
     Quiesced,
-    RequestCheckpoint,
     Resume,
 )
 from psvar._protocol.outbox import Gather, Outbox
@@ -25,37 +22,16 @@ GRACE_SECONDS = 5.0
 
 
 class Quiescence:
-    def __init__(self, out: Outbox, follows_steps: bool) -> None:
-        """With `follows_steps`, a periodic save begins at the close of a step."""
+    def __init__(self, out: Outbox) -> None:
         self.current: Quiesce | None = None
         self.is_confirmed = False  # whether this rank has promised to change nothing
         self.is_overdue = False
-        self.is_requested = False  # the next periodic save
-        self.periodic = 0  # how many periodic saves have begun
         self.tasks_done = 0  # how many saves and loads that a call waits for have ended
         self._out = out
-        self._follows_steps = follows_steps
-        self._queue: deque[object] = deque()
         self._overdue_at: float | None = None
         self._confirmed: Gather[Quiesced] = Gather([out.rank, *out.children])
         self._done: Gather[CheckpointDone] = Gather([out.rank, *out.children])
         self._is_closed = False
-
-    def on_request(self, _sender: int, request: RequestCheckpoint) -> None:
-        if request.task is None:
-            if self.is_requested or request.periodic < self.periodic:
-                return  # that save is coming, or has begun
-            self.is_requested = True
-        if self._out.parent is not None:
-            self._out.send(self._out.parent, request)
-        elif request.task is not None or not self._follows_steps:
-            self._queue.append(request.task)
-            self._begin_next()
-
-    def begin_if_requested(self, min_clock: int) -> None:
-        """On the coordinator in sync mode, before it closes the step that leads to this clock."""
-        if self.is_requested:
-            self.begin(None, min_clock)
 
     def begin(self, task: object, min_clock: int) -> None:
         """On the coordinator, while no other task is under way."""
@@ -65,9 +41,6 @@ class Quiescence:
     def on_quiesce(self, _parent: int, message: Quiesce) -> None:
         self._out.send_down(message)
         self.current = message
-        if message.task is None:
-            self.periodic += 1
-            self.is_requested = False
 
     def on_quiesced(self, sender: int, message: Quiesced) -> None:
         self.is_confirmed |= sender == self._out.rank
@@ -103,10 +76,9 @@ class Quiescence:
     def on_resume(self, message: Resume) -> None:
         assert self.current is not None
         self._out.send_down(message)
-        self.tasks_done += not isinstance(self.current.task, LoopSave | None)
+        self.tasks_done += not isinstance(self.current.task, LoopSave)
         self.current = self._overdue_at = None
         self.is_confirmed = self.is_overdue = False
-        self._begin_next()
 
     def on_tick(self, now: float) -> None:
         if self.current:
@@ -127,7 +99,3 @@ class Quiescence:
         )
         workers = range(len(self._out.membership.workers))
         return tuple(known.get(worker) or Position(worker, clock, True, 0) for worker in workers)
-
-    def _begin_next(self) -> None:
-        if self._queue and self.current is None:
-            self.begin(self._queue.popleft(), 0)

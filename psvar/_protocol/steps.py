@@ -87,7 +87,6 @@ class Steps:
     def _decide(self, report: Report) -> None:
         number = self._votes.number_for_decision
         if report.ended:
-            self._quiescence.begin_if_requested(self.announced + 1)
             self._warn_of_unchanged(union(report.push_sets) & ~report.changed)
             self.on_close(self._out.rank, Close(number, report.push_sets, (), report.ended))
         elif self.held_back:  # before a barrier ends, or the job does

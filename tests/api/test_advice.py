@@ -20,38 +20,6 @@ def table(request):
         yield psvar.table("E", (4, 1), reduce="mean")
 
 
-@pytest.mark.parametrize("call", ["allreduce", "barrier", "pull"])
-def test_a_second_step_in_each_pass_of_a_resumed_loop(table, tmp_path, caplog, call):
-    psvar.resume(tmp_path, every=100)
-    end_step = {"allreduce": psvar.allreduce, "barrier": lambda _: psvar.barrier()}.get(
-        call, table.pull
-    )
-    for _ in range(3):
-        table.push([0], [[1]])
-        end_step(0)
-        psvar.sync(), (synced_at := line())
-    (warning,) = caplog.messages
-    assert re.search(
-        rf"the {call} at test_advice.py:\d+ ended a step.* sync at {synced_at} ", warning
-    )
-    assert "a restart would skip passes" in warning
-    assert "Move that call behind the sync" in warning
-
-
-def test_loops_with_one_step_in_each_pass_get_no_warning(table, tmp_path, caplog):
-    psvar.resume(tmp_path, every=2)
-    for _ in range(20):
-        table.push([0], [[1]])
-        psvar.sync()
-        psvar.allreduce(1)
-    for _ in range(20):
-        table.push([0], [[1]])
-        psvar.allreduce(1)
-    psvar.sync(barrier=True)
-    psvar.shutdown()
-    assert not caplog.messages
-
-
 def test_a_weight_that_misses_the_pushes(caplog):
     with psvar.init():
         table, counts = psvar.table("E", (4, 1), reduce="mean"), psvar.table("n", (4, 1))
@@ -65,23 +33,6 @@ def test_a_weight_that_misses_the_pushes(caplog):
             psvar.sync(weight=3)
     (warning,) = caplog.messages
     assert f"does not apply to table 'E': the allreduce at {logged_at} had already" in warning
-
-
-def test_a_resumed_loop_that_ends_no_step(table, tmp_path, caplog):
-    psvar.resume(tmp_path, every=5), (resumed_at := line())
-    for _ in range(30):
-        psvar.allreduce(1)
-    (warning,) = caplog.messages
-    assert re.search(rf"no step has ended on .* since psvar.resume at {resumed_at}", warning)
-    assert "psvar.step()" in warning
-
-
-def test_a_job_that_ends_with_no_step_since_resume(table, tmp_path, caplog):
-    psvar.resume(tmp_path, seconds=1000)
-    table.push([0], [[1]])
-    psvar.shutdown()
-    (warning,) = caplog.messages
-    assert "no step has ended" in warning
 
 
 @pytest.mark.one_mpi

@@ -42,18 +42,14 @@ def test_a_host_that_cannot_see_the_folder_streams_its_copy(tmp_path):
 
 
 @pytest.mark.parametrize("reason", ["not asked for", "no memory"])
-def test_otherwise_a_save_is_on_the_disk_when_its_sync_returns(reason, tmp_path):
+def test_otherwise_a_save_is_on_the_disk_before_the_next_pass(reason, tmp_path):
     run_job(2, PROGRAM, "promise", tmp_path, reason, env={"PSVAR_SHARED_MEMORY": 0}).check()
     assert (psvar.read_checkpoint(tmp_path)["W"] == 3).all()
 
 
-@pytest.mark.parametrize(
-    ("mode", "ending"), [("sync", "step"), ("sync", "open"), ("async", "step"), ("async", "open")]
-)
-def test_the_last_save_is_on_the_disk_at_the_exit(mode, ending, tmp_path):
-    outcome = run_job(2, PROGRAM, "last", tmp_path, ending, env={"PSVAR_MODE": mode}).check()
-    assert max(psvar.read_checkpoint(tmp_path).worker_steps) == 3
-    assert not outcome.stderr
+def test_a_save_under_way_is_on_the_disk_at_the_exit(tmp_path):
+    run_job(2, PROGRAM, "last", tmp_path).check()
+    assert psvar.read_checkpoint(tmp_path).worker_steps == (3, 3)
 
 
 def test_a_write_that_fails_is_reported_and_the_next_succeeds(tmp_path):

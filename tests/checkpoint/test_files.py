@@ -154,7 +154,7 @@ def first_array(fields):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda fields: fields.update(version=3), "format version 3.*newer psvar"),
+        (lambda fields: fields.update(version=4), "format version 4.*newer psvar"),
         (
             lambda fields: fields["files"][0].update(name="../x"),
             "'../x' is not the name of a shard",
@@ -341,9 +341,9 @@ def test_all_is_on_the_disk_before_the_switch_and_the_switch_before_the_old_file
             "extra cannot be saved as JSON: it holds a set",
         ),
         (lambda path: psvar.save(None), "path=None"),
-        (lambda path: psvar.resume(path, every=0), "every=0"),
-        (lambda path: psvar.resume(path, seconds=-1), "seconds=-1"),
-        (lambda path: psvar.resume(path, keep=0), "keep=0"),
+        (lambda path: psvar.resumable([], path, every=0), "every=0"),
+        (lambda path: psvar.resumable([], path, seconds=-1), "seconds=-1"),
+        (lambda path: psvar.resumable([], path, keep=0), "keep=0"),
     ],
 )
 def test_bad_arguments_write_nothing(tmp_path, call, cause):

@@ -3,16 +3,14 @@
 import collections
 import enum
 import itertools
-import json
 import random
 import shutil
 import sys
 
 import numpy as np
 import pytest
-from launching import ROOT, run
+from launching import ROOT
 from numpy.testing import assert_array_equal, assert_equal
-from safetensors.numpy import load_file
 
 import psvar
 
@@ -263,23 +261,6 @@ def test_a_damaged_file_of_state_gives_way_to_the_checkpoint_before(tmp_path, ca
     assert "fails its checksum" in caplog.text
 
 
-def test_resume_and_resumable_do_not_mix_but_an_old_series_goes_on(tmp_path):
-    weights = psvar.shared(np.zeros(1), "W")
-    for _ in range(psvar.resume(tmp_path, every=2), 2):
-        weights += 1
-        psvar.sync()
-    with pytest.raises(psvar.UsageError, match="not both"):
-        psvar.resumable(range(3), tmp_path)
-    assert json.loads(next(tmp_path.glob("*/manifest.json")).read_text())["version"] == 1
-    psvar.init()
-    weights = psvar.shared(np.zeros(1), "W")
-    assert (list(psvar.resumable(range(3), tmp_path)), weights[0]) == ([2], 2)
-    psvar.init()
-    psvar.shared(np.zeros(1), "W")
-    with pytest.raises(psvar.CheckpointError, match="counts passes, not steps"):
-        psvar.resume(tmp_path)
-
-
 def fixture_loop(path, until=None):
     """The fixture is this loop's checkpoint, with until=2."""
     weights = psvar.shared(np.zeros(2), "W")
@@ -306,23 +287,6 @@ def test_a_checkpoint_of_version_2_resumes(tmp_path):
     total = sum(np.float32(rng.random()) for _ in range(3))
     resumed = fixture_loop(tmp_path / "run")
     assert_equal(resumed, [[33, 63], np.float32([3, total]), [6, 6], (2, b"ab"), 3])
-
-
-def test_inspect_and_export_reach_the_state(tmp_path):
-    def command(*words):
-        return run([sys.executable, "-m", "psvar", *words])
-
-    listing = command("inspect", FIXTURE, "--verify").check().stdout
-    assert 'state: ["model", "counter"]' in listing
-    assert "state:model/w" in listing
-    command("export", FIXTURE, tmp_path / "all.npz").check()
-    assert set(np.load(tmp_path / "all.npz")) == {
-        "W", "E", "E.keys", "state:model/w", "state:model/at/y",
-    }  # fmt: skip
-    command("export", FIXTURE, tmp_path / "model.safetensors", "--state", "model").check()
-    assert_array_equal(load_file(tmp_path / "model.safetensors")["w"], [3, 3])
-    refusal = command("export", FIXTURE, tmp_path / "no.npz", "--state", "modle")
-    assert "It has 'model', 'counter'" in refusal.stderr
 
 
 def test_what_was_one_thing_at_two_places_is_so_again(tmp_path):

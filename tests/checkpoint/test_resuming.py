@@ -1,4 +1,4 @@
-"""psvar.resume, and the commands that read checkpoints."""
+"""A loop's series of checkpoints: which are kept, and which one is used."""
 
 import os
 import signal
@@ -7,12 +7,10 @@ import time
 
 import numpy as np
 import pytest
-import safetensors.numpy
 from launching import ROOT, mpiexec, run, write_script
 from numpy.testing import assert_array_equal
 
 import psvar
-from psvar._cli.main import _parser
 
 FIXTURE = ROOT / "tests" / "fixtures" / "checkpoint-v1"
 
@@ -27,8 +25,9 @@ def _restore_signal():
 def count_to(total, folder, on_step=lambda step: None, size=3, **options):
     with psvar.init():
         counter = psvar.shared(np.zeros(size), "counter")
-        start = psvar.resume(folder, **options)
-        for step in range(start, total):
+        start = total
+        for step in psvar.resumable(range(total), folder, **options):
+            start = min(start, step)
             on_step(step)
             counter += 1
             psvar.sync()
@@ -48,8 +47,8 @@ def damage(folder, step):
 def test_it_saves_every_few_steps_keeps_the_last_and_goes_on(tmp_path, mode, monkeypatch):
     monkeypatch.setenv("PSVAR_MODE", mode)
     assert count_to(11, tmp_path, every=3) == 0
-    assert steps_in(tmp_path) == [6, 9]
-    assert count_to(20, tmp_path, every=4, keep=3) == 9
+    assert steps_in(tmp_path) == [9, 11]
+    assert count_to(20, tmp_path, every=4, keep=3) == 11
     assert steps_in(tmp_path) == [12, 16, 20]
     assert psvar.read_checkpoint(tmp_path).step == 20
 
@@ -58,7 +57,7 @@ def test_it_saves_by_the_clock(tmp_path, monkeypatch):
     real, hours = time.monotonic, []
     monkeypatch.setattr(time, "monotonic", lambda: real() + 3600 * len(hours))
     count_to(8, tmp_path, hours.append, seconds=2.5 * 3600, keep=9)
-    assert steps_in(tmp_path) == [3, 6]
+    assert steps_in(tmp_path) == [3, 6, 8]
 
 
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path, caplog):
@@ -113,8 +112,8 @@ def test_a_periodic_save_that_fails_leaves_no_folder(tmp_path, caplog, monkeypat
         raise OSError("the disk is gone")
 
     monkeypatch.setattr(os, "replace", fail)
-    count_to(3, tmp_path, every=1)
-    assert caplog.text.count("was NOT saved") == 3
+    count_to(3, tmp_path, every=2)
+    assert caplog.text.count("was NOT saved") == 2
     assert list(tmp_path.iterdir()) == []
 
 
@@ -131,7 +130,7 @@ psvar.init()
 counter = psvar.shared(np.zeros(100_000), "counter")
 me = psvar.worker_id()
 try:
-    for step in range(psvar.resume(sys.argv[1]), 10**9 if me else 2):
+    for step in psvar.resumable(range(10**9 if me else 2), sys.argv[1]):
         if (me, step) == (1, 5):
             os.kill(int(sys.argv[2]), signal.SIGUSR1)
         counter += 1
@@ -157,101 +156,6 @@ def test_sigusr1_to_the_launcher_saves_and_ends_every_worker_in_good_order(tmp_p
     assert saved.worker_steps[1] >= 5
 
 
-def command(*words):
-    args = _parser().parse_args(list(map(str, words)))
-    return args.execute(args)
-
-
-def test_inspect_lists_and_verifies_with_no_mpi(tmp_path):
-    (tmp_path / "mpi4py.py").write_text("raise ImportError('there is no MPI here')")
-    env = {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])}
-    inspect = [sys.executable, "-m", "psvar", "inspect", "--verify"]
-    lines = run([*inspect, FIXTURE], env=env).check().stdout.splitlines()
-    assert "step 3" in lines[0]
-    assert " ".join(lines[3].split()) == "layer/W variable (4, 15) float64 480 B Adam"
-    assert lines[-1] == "All checksums match."
-
-    outcome = run([*inspect, tmp_path], env=env)
-    assert outcome.status == 2
-    assert outcome.stderr == f"psvar inspect: error: {tmp_path}/manifest.json is missing.\n"
-
-
-def test_inspect_finds_damage_only_when_asked_to(tmp_path):
-    count_to(1, tmp_path, every=1)
-    (path,) = tmp_path.glob("*/*.safetensors")
-    path.write_bytes(path.read_bytes()[:-1] + b"\1")
-    assert command("inspect", tmp_path) == 0
-    with pytest.raises(psvar.CheckpointError, match="'counter' fails its checksum"):
-        command("inspect", tmp_path, "--verify")
-
-
-@pytest.mark.parametrize(
-    ("suffix", "load"), [(".npz", np.load), (".safetensors", safetensors.numpy.load_file)]
-)
-def test_export_writes_one_file_that_other_tools_read(tmp_path, suffix, load):
-    out, saved = tmp_path / f"model{suffix}", psvar.read_checkpoint(FIXTURE)
-    expected = {**saved, "open.keys": saved.row_keys("open")}
-    if suffix == ".safetensors":
-        expected["phase"] = expected["phase"].view(np.float32).reshape(2, 2)
-    command("export", FIXTURE, out)
-    np.testing.assert_equal(dict(load(out)), expected)
-
-    with pytest.raises(psvar.CheckpointError, match="exists"):
-        command("export", FIXTURE, out, "b")
-    command("export", FIXTURE, out, "b", "--force")
-    assert list(load(out)) == ["b"]
-    assert list(tmp_path.iterdir()) == [out]
-
-
-def save_numbered(folder, *names):
-    with psvar.init():
-        for number, name in enumerate(names):
-            psvar.shared(np.array([number]), name)
-        psvar.save(folder)
-
-
-@pytest.mark.parametrize(
-    ("names", "cause"),
-    [(["a.npy", "a"], "would read 'a' in place of 'a.npy'"), (["é" * 2**15], "too long")],
-    ids=["a.npy", "long"],
-)
-def test_names_that_an_npz_file_cannot_hold_go_to_safetensors(tmp_path, names, cause):
-    save_numbered(saved := tmp_path / "saved", *names)
-    with pytest.raises(psvar.CheckpointError, match=cause):
-        command("export", saved, tmp_path / "model.npz")
-    assert list(tmp_path.iterdir()) == [saved]
-    command("export", saved, out := tmp_path / "model.safetensors")
-    assert safetensors.numpy.load_file(out) == {name: n for n, name in enumerate(names)}
-
-
-def test_awkward_names_come_back_from_an_npz_file(tmp_path):
-    names = ["a.npy", "a.npy.npy.npy", "b/", "b", "/c", "../d", "file", "Größe 模型", "e\\f", "e/f"]
-    save_numbered(tmp_path, *names)
-    command("export", tmp_path, out := tmp_path / "model.npz")
-    with np.load(out) as archive:
-        assert dict(archive) == {name: n for n, name in enumerate(names)}
-
-
-def test_an_exported_safetensors_file_names_its_format(tmp_path):
-    command("export", FIXTURE, out := tmp_path / "model.safetensors")
-    with safetensors.safe_open(out, "numpy") as file:
-        assert file.metadata() == {"format": "pt"}
-
-
-def test_the_step_counts_from_resume_and_never_goes_back(tmp_path):
-    count_to(50, tmp_path / "pretrained", every=50)
-    with psvar.init():
-        counter = psvar.shared(np.zeros(3), "counter")
-        psvar.load(tmp_path / "pretrained")
-        assert psvar.resume(tmp_path / "run", every=2) == 0
-        for _ in range(2):
-            psvar.load(tmp_path / "pretrained")
-            for _ in range(2):
-                counter += 1
-                psvar.sync()
-    assert steps_in(tmp_path / "run") == [2, 4]
-
-
 def test_a_linked_checkpoint_is_never_pruned(tmp_path):
     count_to(2, tmp_path / "theirs", every=2)
     (tmp_path / "run").mkdir()
@@ -262,28 +166,21 @@ def test_a_linked_checkpoint_is_never_pruned(tmp_path):
 
 def test_a_save_to_the_folder_of_a_series_takes_its_place_by_step(tmp_path):
     with psvar.init():
-        psvar.resume(tmp_path, every=2)
-        for step, newest in enumerate([1, 2, 3, 4], 1):
+        for step in psvar.resumable(range(5), tmp_path, every=2):
+            assert not step or psvar.read_checkpoint(tmp_path).step == step
             psvar.step()
-            if step % 2:
+            if step % 2 == 0:
                 psvar.save(tmp_path)
-            assert psvar.read_checkpoint(tmp_path).step == newest
-        psvar.step()
-        psvar.save(tmp_path)
-    with psvar.init():
-        assert psvar.resume(tmp_path) == 5
 
 
-def test_a_declaration_after_resume_gets_a_warning(tmp_path, caplog):
-    with psvar.init():
-        psvar.resume(tmp_path)
-        psvar.table("late", (2,))
-    assert "table 'late' is declared after psvar.resume" in caplog.text
+def test_the_call_that_loops_have_replaced_names_them():
+    with pytest.raises(AttributeError, match=r"psvar.resumable\(range"):
+        psvar.resume("run")
 
 
 def test_sigusr1_with_an_exchange_still_open_at_the_end(tmp_path):
     with pytest.raises(SystemExit) as ending, psvar.init():
-        psvar.resume(tmp_path)
-        signal.raise_signal(signal.SIGUSR1)
-        psvar.sync(wait=False)
+        for _ in psvar.resumable(range(3), tmp_path):
+            signal.raise_signal(signal.SIGUSR1)
+            psvar.sync(wait=False)
     assert (ending.value.code, steps_in(tmp_path)) == (75, [1])

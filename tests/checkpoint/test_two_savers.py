@@ -136,8 +136,7 @@ def test_the_lock_file_of_a_killed_save_is_pruned_with_its_folder(tmp_path):
     (tmp_path / "step-000000007").mkdir()
     (tmp_path / "step-000000007" / "psvar.lock").touch()
     previous = signal.getsignal(signal.SIGUSR1)
-    assert psvar.resume(tmp_path, every=1) == 0
-    psvar.step()
+    assert list(psvar.resumable(range(1), tmp_path)) == [0]
     psvar.shutdown()
     signal.signal(signal.SIGUSR1, previous)
     assert [path.name for path in tmp_path.iterdir()] == ["step-000000001"]

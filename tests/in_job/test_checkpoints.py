@@ -1,4 +1,4 @@
-"""save, load and resume, in every mode and on every data path."""
+"""save and load, in every mode and on every data path."""
 
 import logging
 import shutil
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import Signals, add, assert_all, counters, lag_behind
+from helpers import add, assert_all, counters, lag_behind
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from setups import LARGE, SETUPS, SMALL
@@ -159,101 +159,39 @@ def test_a_damaged_file_fails_every_worker_before_any_value_changes(job, folder)
     assert_all(variables, job.workers)
 
 
-def test_a_periodic_save_is_a_cut_of_whole_steps(job, folder):
-    """Each worker counts its steps in its own column, of arrays that lie on all servers."""
+def test_a_periodic_save_is_a_cut_of_whole_passes(job, folder):
+    """Each worker counts its passes in its own column, of arrays that lie on all servers."""
     me, workers = psvar.worker_id(), job.workers
     dense = psvar.shared(np.zeros((LARGE // 4, workers)), "dense")
     tables = [psvar.table(f"rows{size}", (size, workers)) for size in (9, None)]
-    assert psvar.resume(folder, every=3, keep=99) == 0
     one = np.eye(workers)[me]
-    for _ in range(steps := 4 + 6 * me):  # and worker 0 leaves long before the others
+    for _ in psvar.resumable(range(steps := 4 + 6 * me), folder, every=3, keep=99):
         for table in tables:
             table.push(range(9), np.tile(one, (9, 1)))
         dense += one
         psvar.sync()
     if me == workers - 1:
         psvar.shutdown()
-        saves = [psvar.read_checkpoint(path) for path in sorted(folder.iterdir())]
+        saves = [psvar.read_checkpoint(path) for path in sorted(folder.glob("step-*"))]
         for saved in saves:
-            counts = saved["dense"][0]
-            assert len(np.unique(np.concatenate(list(saved.values())), axis=0)) == 1
-            assert tuple(counts) == saved.worker_steps
+            arrays = [saved[name] for name in ("dense", "rows9", "rowsNone")]
+            assert len(np.unique(np.concatenate(arrays), axis=0)) == 1
+            assert tuple(saved["dense"][0]) == saved.worker_steps
         if job.mode == "sync":
-            assert [saved.step for saved in saves] == list(range(3, steps + 1, 3))
-        assert saves[-1]["dense"][0, me] >= steps - steps % 3
-
-
-def test_a_periodic_save_waits_for_no_worker_that_is_elsewhere(job, folder):
-    variables, signals, me = counters(), Signals(), psvar.worker_id()
-    psvar.resume(folder, every=2)
-    if me == 1:
-        for _ in range(2):
-            add(variables, 1)
-            psvar.sync()
-        if job.mode == "async":
-            while not list(folder.glob("*/manifest.json")):
-                variables[0].pull()
-            signals.release(0)
-    elif me == 0 and job.mode == "async":
-        signals.wait(1)  # in its own code, which in the other modes would hold the clock back
-    psvar.barrier()
-    assert_array_equal(psvar.read_checkpoint(folder)[variables[1].name], 2)
-
-
-def test_all_workers_resume_at_the_step_of_the_slowest(setup, folder):
-    def train():
-        variables, me = counters(), psvar.worker_id()
-        start = psvar.resume(folder, every=4, keep=1)
-        for _ in range(start, 5 + 2 * me):
-            add(variables, 1)
-            psvar.sync()
-        psvar.barrier()
-        return start, variables
-
-    def finish():
-        saved = psvar.read_checkpoint(folder)
-        step, count = saved.step, saved[f"n{SMALL}"][0]
-        assert max(saved.worker_steps) >= 8
-        start, variables = train()
-        assert start == step
-        psvar.sync(barrier=True)
-        assert_all(variables, count + sum(max(5 + 2 * w - step, 0) for w in range(setup.workers)))
-        if setup.mode == "sync":
-            assert_all(variables, sum(5 + 2 * w for w in range(setup.workers)))
-
-    setup.run(train)
-    assert len(list(folder.iterdir())) == 1
-    MPI.COMM_WORLD.Barrier()
-    setup.run(finish)
-
-
-@pytest.mark.only(mode="async")
-def test_saves_go_on_when_the_fastest_worker_has_finished(job, folder):
-    signals, me = Signals(), psvar.worker_id()
-    psvar.resume(folder, every=5)
-    if me == 0:
-        signals.wait(1)
-    for _ in range(20 if me < 2 else 0):
-        psvar.step()
-    if me == 1:
-        while not list(folder.glob("*/manifest.json")):
-            psvar.step()
-        signals.release(0)
-    psvar.barrier()
-    assert psvar.read_checkpoint(folder).worker_steps[0] > 15
+            assert [saved.step for saved in saves] == [*range(3, steps, 3), steps]
+        assert saves[-1]["dense"][0, me] == steps
 
 
 @pytest.mark.only(mode="sync")
 def test_nothing_is_saved_after_a_worker_has_shut_down_in_an_exception(job, folder):
-    psvar.resume(folder, every=1)
     with pytest.raises((ZeroDivisionError, psvar.Error)):
         try:
-            for step in range(9):
+            for step in psvar.resumable(range(9), folder, every=1):
                 psvar.step()
                 assert step / (psvar.worker_id() != 1 or step != 2) < 9
         finally:
             psvar.shutdown()
-    assert psvar.read_checkpoint(folder).step == 3
+    assert psvar.read_checkpoint(folder).step == 2
 
 
 @pytest.mark.only(path="two_hosts")
@@ -263,15 +201,14 @@ def test_a_periodic_save_holds_what_compression_has_held_back(job, folder):
         psvar.shared(np.zeros(LARGE), "plain", **options),
         psvar.shared(np.zeros(LARGE, np.float16), "half", optimizer=optim.SGD(1), **options),
     ]
-    psvar.resume(folder, every=6)
-    for _ in range(6):
+    for _ in psvar.resumable(range(6), folder):
         for variable in variables:
             variable.push(np.full(LARGE, 3.0))
         psvar.sync()
     psvar.barrier()
     saved = psvar.read_checkpoint(folder)
-    for array in saved.values():
-        np.testing.assert_allclose(array, 3 * np.mean(saved.worker_steps), 0.01)
+    for variable in variables:
+        np.testing.assert_allclose(saved[variable.name], 3 * np.mean(saved.worker_steps), 0.01)
     psvar.load(folder)
     psvar.sync(barrier=True)
     for variable in variables:

@@ -151,7 +151,7 @@ def test_an_observer_is_refused_what_is_for_workers(setup, tmp_path):
             lambda: table.push([0], [1]), lambda: table.assign([0], [1]), lambda: psvar.tasks(3),
             lambda: psvar.average(1.0), lambda: psvar.allreduce(1), lambda: psvar.broadcast(1),
             lambda: psvar.allgather(1), lambda: psvar.save(tmp_path), lambda: psvar.load(tmp_path),
-            lambda: psvar.resume(tmp_path), lambda: psvar.resumable([], tmp_path),
+            lambda: psvar.resumable([], tmp_path),
         ]  # fmt: skip
         for call in calls:
             with pytest.raises(psvar.UsageError, match=r"observer \d on .* cannot call"):

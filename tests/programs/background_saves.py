@@ -67,29 +67,27 @@ def exact():
 
 
 def promise():
-    """A save that may not be written behind is on the disk when its step ends."""
+    """A save that may not be written behind is on the disk before the next pass."""
     before_each_file(lambda: time.sleep(0.1))
     with psvar.init():
         variable = counter()
         if arguments == ["no memory"] and psvar.worker_id() == 1:
             free_memory.available = lambda: 24 << 20  # for twice its own copy, but not both
-        options = {"background": True} if arguments == ["no memory"] else {}
-        for step in range(psvar.resume(folder, every=1, **options), 3):
+        options = {} if arguments == ["no memory"] else {"background": False}
+        for step in psvar.resumable(range(3), folder, every=1, **options):
+            assert is_saved(step) or not step
             count(variable)
-            assert is_saved(step + 1)
 
 
 def last():
-    """The job ends right after the step that asks for a save."""
+    """The job ends right after a save has begun."""
     before_each_file(lambda: time.sleep(0.3))
     with psvar.init():
         variable = counter()
-        psvar.resume(folder, every=3, background=True)
-        count(variable)
-        count(variable)
-        variable.push(np.ones(SIZE))
-        if arguments == ["step"]:
-            psvar.step()
+        for step in psvar.resumable(range(9), folder, every=3):
+            if step == 3:
+                break
+            count(variable)
 
 
 def failing():

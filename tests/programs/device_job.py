@@ -340,22 +340,13 @@ def the_host_can_take_over_at_any_step():
 
 @check
 def periodic_saves_hold_the_values_of_the_device():
-    def train(device):
-        psvar.torch.share(model := Model(device))
-        psvar.resume(SCRATCH / "series", every=3, keep=1)
-        seen = [model.kernel.tolist() for _ in steps(model, range(5))]
-        psvar.step()
-        psvar.step()
-        assert psvar.read_checkpoint(SCRATCH / "series")["kernel"].tolist() == seen[-1]
-
     def loop(device):
         psvar.torch.share(model := Model(device))
         for seed in psvar.resumable(range(5), SCRATCH / "loop", every=2):
             list(steps(model, [seed]))
         assert psvar.read_checkpoint(SCRATCH / "loop")["kernel"].tolist() == model.kernel.tolist()
 
-    in_job(train, LAYOUTS["two hosts"])
-    in_job(loop)
+    in_job(loop, LAYOUTS["two hosts"])
 
 
 @check

@@ -38,7 +38,7 @@ def generate(rng):
     has_mistakes = programs != written
     if observers or rng.random() < 0.1:
         _add_versions_and_tasks(rng, programs)
-    if has_loop := rng.random() < 0.2:
+    if rng.random() < 0.2:
         _cut_into_passes(rng, programs)
     names = dict.fromkeys(name for program in programs for op in program for name in op.names)
     scenario = Scenario(
@@ -54,7 +54,6 @@ def generate(rng):
         },
         tuple(with_lingering([*program, Op("leave")]) for program in programs),
         catches_errors=rng.random() < 0.5,
-        save_every=None if has_loop else rng.choice([None, None, 1, 2]),
         overlaps=rng.random() < 0.25 and not suits_devices,
         compresses=rng.random() < 0.25,
         devices=tuple(rng.choices(_DEVICES, k=workers * has_devices)),

@@ -116,7 +116,6 @@ def generate(rng):
         rng.choice(SIZES),
         variables | {"O": Variable(5)},
         (tuple(program),) * workers,
-        save_every=None if is_loop else rng.choice([None, 1, 2]),
         observers=(tuple(watched),) * has_observer,
         freezes=False,
         min_workers=rng.choice([1, 1, 1, workers - 1]),

@@ -1,4 +1,4 @@
-"""Stands in for the checkpoint writer: asks for saves, and tells the oracle what it saves."""
+"""Stands in for the checkpoint writer: tells the oracle what it saves."""
 
 from psvar._engine.interfaces import Checkpoints
 from psvar._protocol.messages import LoopSave
@@ -12,15 +12,6 @@ class Saves(Checkpoints):
         self.worker = None  # the rank's state of it
         self._store = store
         self._oracle = oracle
-        self._saved_clock = 0
-
-    @property
-    def keeps_series(self):
-        return bool(self._oracle.scenario.save_every)
-
-    def is_due(self, clock):
-        every = self._oracle.scenario.save_every
-        return bool(every) and clock // every > self._saved_clock // every
 
     def start(self, task, begin):
         variables = self._store.directory.variables
@@ -32,7 +23,6 @@ class Saves(Checkpoints):
         self._oracle.check_shards(self._store, self._group)  # a device may just have written back
         self._oracle.check_cut(names)
         self._oracle.saving[self._store.rank] = names
-        self._saved_clock = max(each.clock for each in begin.positions)
 
     def is_done(self):
         del self._oracle.saving[self._store.rank]

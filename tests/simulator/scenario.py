@@ -89,7 +89,6 @@ class Scenario:
     variables: dict[str, Variable]
     programs: tuple[tuple[Op, ...], ...]  # each ends with leave
     catches_errors: bool = False  # whether workers answer a failed job with a plain shutdown
-    save_every: int | None = None  # steps between periodic pauses
     overlaps: bool = False  # whether a sync starts in one call and ends in the next
     compresses: bool = False  # plain float sums do, with a fraction that leaves nothing out
     devices: tuple[str, ...] = ()  # each worker's: "gpu", "gpu without IPC" or ""
@@ -121,7 +120,7 @@ class Scenario:
         membership = self.membership()
         lines = [
             f"mode={self.mode} staleness={self.staleness} {self.sizes}",
-            f"save_every={self.save_every} overlaps={self.overlaps} compresses={self.compresses}",
+            f"overlaps={self.overlaps} compresses={self.compresses}",
             f"devices={self.devices} min_workers={self.min_workers} victims={self.victims}",
             f"hosts={self.hosts} sharing={self.sharing} dedicated={sorted(membership.dedicated)}",
             *(f"{name}: {variable}" for name, variable in self.variables.items()),

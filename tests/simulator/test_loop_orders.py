@@ -31,7 +31,7 @@ class Pair:
             self.tell(*self._in_flight.pop(0))
 
     def begin(self, task):
-        self.tell(0, messages.RequestCheckpoint(task, 0))
+        self.tell(0, messages.Quiesce(task, 0))
         self.deliver()
         self.tell_both(messages.Quiesced((), False))
         self.deliver()

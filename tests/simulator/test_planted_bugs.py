@@ -569,7 +569,7 @@ def seeds_for(plant):
             continue
         if plant in _IN_POLICIES and not any(each.policy for each in job.variables.values()):
             continue
-        if plant in _IN_SAVES and job.save_every != 1:
+        if plant in _IN_SAVES and not any(op.kind == "end" for op in job.programs[0]):
             continue
         if plant is different_calls_meet and "MismatchError" not in Model(job).errors:
             continue
