@@ -51,11 +51,11 @@ from psvar._api.functions import (
 )
 from psvar._api.hashing import hash_keys
 from psvar._api.job import Job
+from psvar._api.read_checkpoint import Checkpoint, read_checkpoint
 from psvar._api.syncing import PendingSync
 from psvar._api.table import Prefetch, Table
 from psvar._api.table_arguments import normal, uniform
 from psvar._api.variable import SharedVariable
-from psvar._checkpoint.reader import Checkpoint, read_checkpoint
 from psvar._errors import (
     CheckpointError,
     DeadlockError,

@@ -1,19 +1,20 @@
-"""Writes a checkpoint's arrays to one file that other tools read. One array at a time is held."""
+"""Writes a checkpoint's arrays, block by block, to one file that other tools read."""
 
-import functools
+import operator
 import os
-import secrets
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import BinaryIO
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from pathlib import Path, PureWindowsPath
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from psvar._checkpoint import tensors
+from psvar._checkpoint import nodes, table_rows, tensors
 from psvar._checkpoint.loop_state import STATE_PREFIX
-from psvar._checkpoint.manifest import ARRAY, OPEN_TABLE
-from psvar._checkpoint.reader import Checkpoint
+from psvar._checkpoint.manifest import ARRAY, KEYS, OPEN_TABLE, VALUES, Entry
+from psvar._checkpoint.reader import Reader
+from psvar._checkpoint.replacing import replacing
 from psvar._checkpoint.tensors import Tensor
 from psvar._data.dtypes import Array
 from psvar._errors import CheckpointError
@@ -24,29 +25,52 @@ _FROZEN_CHECKSUM = "frozen checksum"
 _MAX_ZIP_NAME_BYTES = 0xFFFF
 
 
-def model_names(checkpoint: Checkpoint) -> list[str]:
-    """All but the checksums, which a model would refuse as unexpected, and each worker's own."""
-    return [
+class Chosen(NamedTuple):
+    """An array or table of the checkpoint, as it goes into the file."""
+
+    saved_name: str
+    name: str
+    keys_name: str  # for an open table's keys
+    zero_row: int | None = None
+
+
+def by_name(reader: Reader, names: Sequence[str]) -> list[Chosen]:
+    """With none: all but the checksums, which a model would refuse, and each worker's own."""
+    names = names or [
         name
-        for name in checkpoint
-        if not _is_frozen_checksum(checkpoint, name)
-        and (checkpoint._entry(name).kind != ARRAY or name.startswith(STATE_PREFIX))
+        for name, entry in reader.listed.items()
+        if not _is_frozen_checksum(reader, name)
+        and (entry.kind != ARRAY or name.startswith(STATE_PREFIX))
     ]
+    return [Chosen(name, name, f"{name}.keys") for name in dict.fromkeys(names)]
 
 
-def names_in_state(checkpoint: Checkpoint, entry: str) -> tuple[list[str], str]:
-    """Those of the arrays within one entry of a loop's state, and what they all begin with."""
-    loop, prefix = checkpoint._source.manifest.loop, f"{STATE_PREFIX}{entry}/"
-    if not (names := [name for name in checkpoint if name.startswith(prefix)]):
-        has = wording.names(list(loop.state) if loop else [], like=entry)
+def in_state(reader: Reader, entry: str) -> list[Chosen]:
+    """The arrays and tables within one entry of the state, named by their paths in it."""
+    node, plain = reader.state.get(entry), partial(nodes.plain, read=lambda _: np.empty(0))
+    outline = plain(node)  # with no arrays
+    chosen: dict[str, Chosen] = {}
+    for key_nodes, leaf in nodes.leaves(node):
+        path = list(map(plain, key_nodes))
+        name = "/".join(map(str, path)) or entry
+        while name in chosen:  # as for the keys 1 and "1"
+            name += "'"
+        chosen[name] = Chosen(leaf["name"], name, f"{name}.keys")
+        if leaf["type"] == "table" and path and str(path[-1]).endswith("weight"):
+            # A torch table module has its keys and its padding_idx beside its weight.
+            beside = reduce(operator.getitem, path[:-1], outline)
+            padding = beside.get(path[-1].removesuffix("weight") + "padding_idx")
+            chosen[name] = Chosen(leaf["name"], name, name.removesuffix("weight") + "keys", padding)
+    if not chosen:
+        has = wording.names(list(reader.state), like=entry)
         raise CheckpointError(f"the state has no entry {entry!r} with arrays in it. It has {has}.")
-    return names, prefix
+    return list(chosen.values())
 
 
-def what_is_missing(checkpoint: Checkpoint) -> Iterator[str]:
+def what_is_missing(reader: Reader) -> Iterator[str]:
     """A sentence for each model whose frozen parameters the checkpoint lacks."""
-    for name in checkpoint:
-        if _is_frozen_checksum(checkpoint, name) and checkpoint[name]:
+    for name, entry in reader.listed.items():
+        if _is_frozen_checksum(reader, name) and any(map(np.any, reader.blocks(entry))):
             model = name.rpartition(".")[0]
             yield (
                 f"the frozen parameters of the model{f' {model!r}' if model else ''} are missing, "
@@ -55,54 +79,49 @@ def what_is_missing(checkpoint: Checkpoint) -> Iterator[str]:
             )
 
 
-def _is_frozen_checksum(checkpoint: Checkpoint, name: str) -> bool:
-    entry = checkpoint._entry(name)
+def _is_frozen_checksum(reader: Reader, name: str) -> bool:
+    entry = reader.entry(name)
     return (name.rpartition(".")[2], entry.shape, entry.dtype) == (_FROZEN_CHECKSUM, (), "int64")
 
 
-def export(
-    checkpoint: Checkpoint, names: Sequence[str], out: Path, replace: bool, prefix: str = ""
-) -> None:
-    """The names lose their `prefix`."""
+def export(reader: Reader, chosen: Sequence[Chosen], out: Path, replace: bool) -> None:
     write = {".npz": _write_npz, ".safetensors": _write_safetensors}.get(out.suffix.lower())
     if write is None:
         raise CheckpointError(f"{out} must end in .npz or .safetensors, which picks the format.")
     if os.path.lexists(out) and not replace:
         raise CheckpointError(f"{out} exists. Pass --force to replace it.")
-    chosen = [
-        each._replace(name=each.name.removeprefix(prefix)) for each in _tensors(checkpoint, names)
-    ]
-    unfinished = out.with_name(f"psvar-{secrets.token_hex(8)}.unfinished")
+    arrays = list(_tensors(reader, chosen, out.parent))
     try:
-        with unfinished.open("xb") as file:
-            write(chosen, file)
+        with replacing(out) as file:
+            write(arrays, file)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(unfinished, out)
     except OSError as error:
         raise CheckpointError(f"cannot write {out}: {error.strerror}.") from None
-    finally:
-        if unfinished.exists():
-            unfinished.unlink()
 
 
-def _tensors(checkpoint: Checkpoint, names: Sequence[str]) -> Iterator[Tensor]:
-    def whole(read: Callable[[str], Array], name: str) -> list[Array]:
-        return [read(name)]
+def _tensors(reader: Reader, chosen: Sequence[Chosen], scratch: Path) -> Iterator[Tensor]:
+    def blocks(entry: Entry, role: str, zero_row: int | None) -> Iterator[Array]:
+        if not entry.is_table:
+            yield from reader.blocks(entry)
+            return
+        for keys, rows in table_rows.in_order(reader, entry, role, scratch):
+            if zero_row is not None:
+                rows[keys.view(np.uint64) == np.uint64(zero_row % 2**64)] = 0
+            yield rows
 
-    for name in dict.fromkeys(names):
-        entry = checkpoint._entry(name)
+    names = {each.name for each in chosen}
+    for saved_name, name, keys_name, zero_row in chosen:
+        entry = reader.entry(saved_name)
         if "\0" in name or name == "__metadata__" or name.encode(errors="ignore").decode() != name:
             raise CheckpointError(f"{name!r} cannot name an array there. Use read_checkpoint.")
-        values = functools.partial(whole, checkpoint.__getitem__, name)
-        yield Tensor(name, entry.dtype, entry.shape, values)
+        yield Tensor(name, entry.dtype, entry.shape, partial(blocks, entry, VALUES, zero_row))
         if entry.kind == OPEN_TABLE:
-            if (label := f"{name}.keys") in names:
+            if keys_name in names:
                 raise CheckpointError(
-                    f"the keys of {name!r} would hide {label!r}. Export each alone."
+                    f"the keys of {name!r} would hide {keys_name!r}. Export each alone."
                 )
-            keys = functools.partial(whole, checkpoint.row_keys, name)
-            yield Tensor(label, "int64", entry.shape[:1], keys)
+            yield Tensor(keys_name, "int64", entry.shape[:1], partial(blocks, entry, KEYS, None))
 
 
 def _write_safetensors(chosen: Sequence[Tensor], file: BinaryIO) -> None:
@@ -114,12 +133,14 @@ def _write_npz(chosen: Sequence[Tensor], file: BinaryIO) -> None:
     _check_npz_names([tensor.name for tensor in chosen])
     with zipfile.ZipFile(file, "w") as archive:
         for tensor in chosen:
-            (array,) = tensor.blocks()
-            if tensor.dtype == "bfloat16":  # which numpy lacks; float32 holds it exactly
-                array = array.astype(np.float32)
+            widens = tensor.dtype == "bfloat16"  # which numpy lacks. It is half of a float32.
+            dtype = np.dtype("float32" if widens else tensor.dtype)
+            header = {"descr": dtype.str, "fortran_order": False, "shape": tensor.shape}
             with archive.open(f"{tensor.name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
-            del array
+                np.lib.format.write_array_header_1_0(member, header)
+                for data in map(tensors.raw, tensor.blocks()):
+                    block = data.view(np.uint16).astype(np.uint32) << 16 if widens else data
+                    member.write(tensors.raw(block).data)
 
 
 def _check_npz_names(names: Sequence[str]) -> None:
@@ -130,6 +151,11 @@ def _check_npz_names(names: Sequence[str]) -> None:
             raise CheckpointError(
                 f"in an .npz file, numpy would read {name!r} in place of {member!r}. Export to "
                 ".safetensors, or export each alone."
+            )
+        if (path := PureWindowsPath(member)).anchor or ".." in path.parts:
+            raise CheckpointError(
+                f"unzipping an .npz file would take {name!r} for a path outside its folder. Export "
+                "to .safetensors."
             )
         if len(member.encode()) > _MAX_ZIP_NAME_BYTES:
             raise CheckpointError(

@@ -4,8 +4,11 @@ import contextlib
 import io
 import math
 import os
+import resource
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -46,13 +49,19 @@ def read_manifest(folder: Path) -> Manifest:
 @contextlib.contextmanager
 def _opened(folder: Path, name: str) -> Iterator[io.FileIO]:
     path = folder / name
-    try:
+    with _telling_errors(path):
         if path.is_symlink() and path.resolve().parent != folder.resolve():
             raise CheckpointError(f"{path} links out of its folder. Put the file itself there.")
         if not path.is_file():  # opening a pipe would wait for ever
             raise DamagedError(f"{path} is missing.")
         with io.FileIO(path) as file:
             yield file
+
+
+@contextlib.contextmanager
+def _telling_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
     except PermissionError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}.") from None
     except (OSError, RuntimeError) as error:
@@ -60,31 +69,34 @@ def _opened(folder: Path, name: str) -> Iterator[io.FileIO]:
 
 
 class ShardReader:
-    def __init__(self, file: io.FileIO, on_block: Callable[[], None]) -> None:
-        self._file = file
+    """It keeps no position in the file, which threads and forked children may share."""
+
+    def __init__(self, path: Path, descriptor: int, on_block: Callable[[], None]) -> None:
+        self.descriptor = descriptor
+        self._path = path
         self._on_block = on_block
-        self._scratch = np.empty(tensors.BLOCK_BYTES, np.uint8)
 
     def read_into(self, offset: int, out: Array) -> None:
         self._on_block()
         rest = tensors.raw(out).data
-        self._file.seek(offset)
         while rest:
-            if not (count := self._file.readinto(rest)):
-                raise DamagedError(f"{self._file.name} is cut short.")
-            rest = rest[count:]
+            if not (count := os.preadv(self.descriptor, [rest], offset)):
+                raise DamagedError(f"{self._path} is cut short.")
+            offset, rest = offset + count, rest[count:]
 
-    def blocks(self, stretch: Stretch, what: str, out: Array | None = None) -> Iterator[Array]:
-        """Yields the bytes, in `out` if given, and raises after the last if they are wrong."""
-        crc, checksum = 0, tensors.crc32()
-        for start in range(0, stretch.nbytes, tensors.BLOCK_BYTES):
-            size = min(tensors.BLOCK_BYTES, stretch.nbytes - start)
-            block = self._scratch[:size] if out is None else tensors.raw(out)[start : start + size]
+    def blocks(
+        self, stretch: Stretch, what: str, out: Array | None = None, size: int = 0
+    ) -> Iterator[Array]:
+        """Yields the bytes, in `out` or in one buffer, and raises at the end if they are wrong."""
+        crc, checksum, size = 0, tensors.crc32(), size or tensors.BLOCK_BYTES
+        room = np.empty(min(size, stretch.nbytes), np.uint8) if out is None else tensors.raw(out)
+        for start in range(0, stretch.nbytes, size):
+            block = room[0 if out is None else start :][: min(size, stretch.nbytes - start)]
             self.read_into(stretch.offset + start, block)
             crc = checksum(block, crc)
             yield block
         if crc != stretch.crc32:
-            raise DamagedError(f"{self._file.name} has been altered: {what} fails its checksum.")
+            raise DamagedError(f"{self._path} has been altered: {what} fails its checksum.")
 
     def check(self, stretch: Stretch, what: str, out: Array | None = None) -> None:
         for _ in self.blocks(stretch, what, out):
@@ -98,13 +110,14 @@ class ShardReader:
 
     def check_keys(self, entry: Entry, keys: Array) -> None:
         if entry.kind == manifest.TABLE and len(keys) and int(keys.max()) >= entry.shape[0]:
-            raise DamagedError(f"{self._file.name} has been altered: {entry.label} has a bad row.")
+            raise DamagedError(f"{self._path} has been altered: {entry.label} has a bad row.")
 
 
 class Source:
     def __init__(self, folder: Path, contents: Manifest) -> None:
         self.folder = folder
         self.manifest = contents
+        self._held: dict[int, int] = {}  # descriptors, by the file's number
         self.pieces: list[list[tuple[Entry, Piece]]] = [[] for _ in contents.files]
         self.candidates: list[list[tuple[Entry, Piece]]] = [[] for _ in contents.files]
         for entry in contents.entries:
@@ -112,6 +125,22 @@ class Source:
                 self.pieces[piece.file].append((entry, piece))
             for piece in entry.candidates:
                 self.candidates[piece.file].append((entry, piece))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": {}}  # a descriptor means nothing in another process
+
+    def hold_files(self) -> None:
+        """Keeps them open, so that they stay readable when a job removes them."""
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2  # the rest is the program's
+        for number, file in enumerate(self.manifest.files):
+            with self.shard(number) as reader:
+                reader.check(file.header, "its header")
+                descriptor = os.dup(reader.descriptor)
+            if descriptor < most:
+                self._held[number] = descriptor
+                weakref.finalize(self, os.close, descriptor).atexit = False
+            else:
+                os.close(descriptor)
 
     def has(self, number: int) -> bool:
         """Whether this host sees that shard file, whole and readable."""
@@ -124,12 +153,16 @@ class Source:
         self, number: int, on_block: Callable[[], None] = lambda: None
     ) -> Iterator[ShardReader]:
         expected = self.manifest.files[number]
-        with _opened(self.folder, expected.name) as file:
-            if (nbytes := os.fstat(file.fileno()).st_size) != expected.nbytes:
+        path = self.folder / expected.name
+        with contextlib.ExitStack() as stack:
+            if (descriptor := self._held.get(number)) is None:
+                descriptor = stack.enter_context(_opened(self.folder, expected.name)).fileno()
+            stack.enter_context(_telling_errors(path))
+            if (nbytes := os.fstat(descriptor).st_size) != expected.nbytes:
                 raise DamagedError(
-                    f"{file.name} is cut or altered: it has {nbytes} bytes, not {expected.nbytes}."
+                    f"{path} is cut or altered: it has {nbytes} bytes, not {expected.nbytes}."
                 )
-            yield ShardReader(file, on_block)
+            yield ShardReader(path, descriptor, on_block)
 
     def verify(self, numbers: Iterable[int], on_block: Callable[[], None] = lambda: None) -> None:
         for number in numbers:

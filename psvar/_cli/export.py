@@ -1,11 +1,13 @@
 """`psvar export`."""
 
 import argparse
+import contextlib
+import resource
 import sys
 from pathlib import Path
 
-from psvar._checkpoint.export import export, model_names, names_in_state, what_is_missing
-from psvar._checkpoint.reader import read_checkpoint
+from psvar._checkpoint.export import by_name, export, in_state, what_is_missing
+from psvar._checkpoint.reader import open_newest
 from psvar._cli.errors import CommandError
 
 SUMMARY = "Write a checkpoint's arrays to one .npz or .safetensors file."
@@ -15,23 +17,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a checkpoint, or the folder of a series")
     parser.add_argument("out", metavar="OUT", type=Path, help="the file to write")
     parser.add_argument("names", metavar="NAME", nargs="*", default=[], help="these arrays only")
-    parser.add_argument(
-        "--state", metavar="ENTRY", help="the arrays of this entry of a loop's state"
-    )
+    parser.add_argument("--state", metavar="ENTRY", help="this entry of the state, such as a model")
     parser.add_argument("--force", action="store_true", help="replace OUT if it exists")
 
 
 def execute(args: argparse.Namespace) -> int:
-    checkpoint = read_checkpoint(args.path)
     if args.state and args.names:
         raise CommandError("pass names or --state, not both.")
-    names, prefix = names_in_state(checkpoint, args.state) if args.state else (args.names, "")
-    missing = [] if names else list(what_is_missing(checkpoint))
+    # The servers' files are read side by side, and a large job has more than the usual limit.
+    with contextlib.suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    reader = open_newest(args.path)
+    chosen = in_state(reader, args.state) if args.state else by_name(reader, args.names)
+    missing = [] if args.state or args.names else list(what_is_missing(reader))
     try:
-        export(checkpoint, names or model_names(checkpoint), args.out, args.force, prefix)
+        export(reader, chosen, args.out, args.force)
     except KeyError as error:
         raise CommandError(error.args[0]) from None
-    print(f"Wrote step {checkpoint.step} to {args.out}")
+    print(f"Wrote step {reader.manifest.step} to {args.out}")
     for text in missing:
         print(f"psvar export: warning: {text}", file=sys.stderr)
     return 0

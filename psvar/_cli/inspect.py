@@ -3,8 +3,8 @@
 import argparse
 import json
 
+from psvar._api.read_checkpoint import read_checkpoint
 from psvar._checkpoint.export import what_is_missing
-from psvar._checkpoint.reader import read_checkpoint
 from psvar._cli import display
 from psvar._protocol import wording
 
@@ -18,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     checkpoint = read_checkpoint(args.path)
-    source = checkpoint._source
-    manifest = source.manifest
+    reader = checkpoint._reader
+    source, manifest = reader.source, reader.manifest
     on_disk = wording.size(sum(file.nbytes for file in manifest.files))
     print(f"{source.folder}: step {manifest.step}, {on_disk} in {len(manifest.files)} file(s)")
     if (extra := checkpoint.extra) is not None:
@@ -35,10 +35,10 @@ def execute(args: argparse.Namespace) -> int:
             entry.kind, str(entry.shape), entry.dtype, wording.size(entry.nbytes),
             entry.optimizer or "",
         )
-        for entry in manifest.entries
+        for entry in reader.listed.values()
     ]  # fmt: skip
     print(display.table([("name", "kind", "shape", "dtype", "size", "optimizer"), *rows]))
-    for text in what_is_missing(checkpoint):
+    for text in what_is_missing(reader):
         print(f"note: {text}")
     if args.verify:
         source.verify(range(len(manifest.files)))

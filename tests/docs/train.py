@@ -13,8 +13,11 @@ STEPS = int(os.environ.get("STEPS", 3))
 with psvar.init():
     total = psvar.shared(np.zeros(1), name="total")
     on_node2 = psvar.allreduce(int(socket.gethostname() == "node2"))
-    first = psvar.resume("run1", every=2) if "RESUME" in os.environ else 0
-    for step in range(first, STEPS):
+    steps = range(STEPS)
+    loop = psvar.resumable(steps, "run1", every=2) if "RESUME" in os.environ else steps
+    first = STEPS
+    for step in loop:
+        first = min(first, step)
         if "FAIL_ONCE" in os.environ and (step, os.environ["PSVAR_RESTART_COUNT"]) == (2, "0"):
             raise RuntimeError("the planned failure")
         time.sleep(float(os.environ.get("SECONDS_PER_STEP", 0)))

@@ -196,13 +196,13 @@ def test_a_failed_job_is_traced(trace):
 def test_a_job_that_saves_and_stops_on_sigusr1_is_traced(trace, tmp_path):
     with pytest.raises(SystemExit, match="75"), psvar.init():
         psvar.shared(np.zeros(2), name="W")
-        psvar.resume(tmp_path / "checkpoints")
+        loop = psvar.resumable(range(10_000), tmp_path / "checkpoints")
         signal.raise_signal(signal.SIGUSR1)
-        for _ in range(10_000):
+        for _ in loop:
             psvar.sync()
             time.sleep(0.005)
     (slices,) = tracks_of(trace.read_text()).values()
-    assert "resume" in names_in(slices)
+    assert "resumable" in names_in(slices)
 
 
 def test_a_clock_that_drifts_is_followed():
