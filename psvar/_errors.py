@@ -11,11 +11,11 @@ class Error(Exception):
 
     __module__ = "psvar"
     _echo = False
-    _is_callers_own = False  # then the job goes on, although a call was under way
+    _is_callers_own = False
 
 
 class UsageError(Error):
-    """This caller's mistake. Nothing was sent, no value changed, and the job goes on."""
+    """A mistake in a call. No value has changed, and the job goes on."""
 
     __module__ = "psvar"
 
@@ -56,6 +56,12 @@ Raised = TypeVar("Raised", bound=Error)
 def echo_if(is_echo: bool, error: Raised) -> Raised:
     """Marks an error that another rank raises too, and is the one to show."""
     error._echo = is_echo
+    return error
+
+
+def callers_own(error: Raised) -> Raised:
+    """Marks an error after which the job goes on, although a call was under way."""
+    error._is_callers_own = True
     return error
 
 

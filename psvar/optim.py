@@ -88,11 +88,6 @@ class Optimizer(abc.ABC):
         return 0
 
     @property
-    def _moves_on_zero(self) -> bool:
-        """Whether an update with a gradient of zero may change the values."""
-        return True
-
-    @property
     def _compiled_rule(self) -> CompiledRule | None:
         """The rule's twin in the compiled core. A subclass has none, as it may change anything."""
         return None
@@ -147,10 +142,6 @@ class SGD(Optimizer):
         return type(self) is SGD and not (self.momentum or self.weight_decay)
 
     @property
-    def _moves_on_zero(self) -> bool:
-        return not self._is_linear
-
-    @property
     def _compiled_rule(self) -> CompiledRule | None:
         if type(self) is not SGD or self.dampening:
             return None
@@ -200,10 +191,6 @@ class Adagrad(Optimizer):
     @property
     def slots(self) -> int:
         return 1
-
-    @property
-    def _moves_on_zero(self) -> bool:
-        return type(self) is not Adagrad or bool(self.weight_decay)
 
     @property
     def _compiled_rule(self) -> CompiledRule | None:

@@ -13,87 +13,11 @@ from psvar._protocol.specs import Spec
 from psvar._runtime import process, sites
 from psvar._runtime.session import Session
 
-_IN_PLACE = "`W = W - d` makes a plain array that is not shared: write `W -= d`."
-_IDLE_SYNCS_BEFORE_WARNING = 5
-# Looking for unchanged variables costs a pass over them, so later only a few syncs do it.
-_FIRST_LOOKS, _SYNCS_BETWEEN_LOOKS = 16, 97
-
-
 class Advice:
     def __init__(self, session: Session) -> None:
-        self.looks_for_change = session.worker.id == 0  # in a job that may move nothing
-        # Where a call that is no sync has ended a step, and the means that were pushed in it.
-        self.hidden_step: tuple[str, int] | None = None
-        self.refused_broadcasts: set[str] = set()  # their names
         self._session = session
-        self._state = session.rank.worker
         self._given: set[str] = set()
-        self._idle_syncs = self._bare_syncs = 0
         self._loop_paths: set[Path] = set()
-        self._idle_bytes = 0
-
-    # Syncs that move nothing
-
-    def checksum_if_idle(self, selection: Selection) -> int | None:
-        """Before a sync, while `looks_for_change`."""
-        if self._state.bytes_pushed > self._idle_bytes or any(map(has_changed, selection.copies)):
-            self.looks_for_change = False
-        return _checksum(selection) if self.looks_for_change and selection.nbytes else None
-
-    def after_idle_sync(self, selection: Selection, checksum: int) -> None:
-        self._idle_syncs += 1
-        self._idle_bytes = self._state.bytes_pushed
-        if checksum != _checksum(selection):  # another worker has changed something
-            self.looks_for_change = False
-        elif self._idle_syncs == _IDLE_SYNCS_BEFORE_WARNING:
-            self.looks_for_change = False
-            process.warn(
-                f"the first {self._idle_syncs} syncs found nothing changed, at {sites.caller()}. "
-                f"If that is a surprise: {_IN_PLACE}"
-            )
-
-    def note_dropped(self, copy: LocalCopy) -> None:
-        """The script has let go of this variable, after using it only as an operand."""
-        if self._session.worker.id == 0 and not has_changed(copy):
-            self.looks_for_change = False  # this says more than the warning of idle syncs
-            process.warn(
-                f"the sync at {sites.caller()} found nothing changed in {copy.spec.label}, which "
-                f"seems to have been replaced. {_IN_PLACE}"
-            )
-
-    def unchanged_among(self, mask: int) -> int:
-        """For a sync with no arguments: which of these this worker has left alone."""
-        self._bare_syncs += 1
-        if self._bare_syncs > _FIRST_LOOKS and self._bare_syncs % _SYNCS_BETWEEN_LOOKS:
-            return 0
-        copies = self._state.among(mask & ~self._state.pushed)
-        return sum(1 << copy.number for copy in copies if not has_changed(copy))
-
-    # Steps that the script does not know of
-
-    def note_hidden_step(self, call: str, pushed: int) -> None:
-        is_sync = self._session.options.mode == "sync"
-        means = pushed & self._session.rank.store.directory.mean_mask if is_sync else 0
-        if means and "weight" not in self._given:
-            means |= self.hidden_step[1] if self.hidden_step else 0
-            self.hidden_step = f"{call} at {sites.caller_name()}", means
-
-    def note_sync(self, weight: float, barrier: bool) -> None:
-        """While `hidden_step` is set."""
-        assert self.hidden_step
-        (where, means), self.hidden_step = self.hidden_step, None
-        cure = (
-            "Move that call behind the sync, or before the pushes (in PyTorch, backward). For "
-            "logging, psvar.average ends no step."
-        )
-        if means and weight != 1:
-            variables = self._session.rank.store.directory.variables
-            labels = wording.some([variables[n].spec.label for n in numbers_in(means)], 3)
-            self._warn_once(
-                "weight",
-                f"weight={weight:g} of the sync at {sites.caller_name()} does not apply to "
-                f"{labels}: the {where} had already ended that step, with a weight of 1. {cure}",
-            )
 
     def note_resumable(self, path: Path) -> None:
         if path in self._loop_paths:
@@ -112,16 +36,6 @@ class Advice:
             "the loop assigns a new tree to its variable, the checkpoints lack the training. Keep "
             'the tree in a dict of your own, and write model["params"] = new_params.',
         )
-
-    def note_broadcast(self, name: str) -> None:
-        """On the root, which alone sees a value that cannot be carried."""
-        if name in self.refused_broadcasts and len(self._session.membership.workers) > 1:
-            self._warn_once(
-                "broadcast",
-                f"the broadcast at {sites.caller_name()} follows one with its name that was "
-                "refused on the root alone. The other workers take this value for the refused "
-                "one. To skip a value, broadcast None in its place.",
-            )
 
     def note_absent_from_gradients(self, count: int) -> None:
         self._warn_once(
@@ -151,10 +65,3 @@ class Advice:
         if topic not in self._given:
             self._given.add(topic)
             self._session.warn_once(topic, text)
-
-
-def _checksum(selection: Selection) -> int:
-    checksum = 0
-    for copy in selection.copies:
-        checksum = zlib.crc32(np.ravel(copy.value).view(np.uint8).data, checksum)
-    return checksum

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from psvar._api import checks
 from psvar._api.foreign import check_convertible
 from psvar._data.dtypes import SUPPORTED, Array, DType
 from psvar._data.registry import Registry
@@ -84,6 +85,8 @@ def change(delta: Any, grad: Any, shape: tuple[int, ...], dtype: DType, spec: Sp
             "optimizer=psvar.optim.SGD(0.1), or push the change itself."
         )
     array = fitting(grad, shape, dtype, "grad", spec.label)
+    if dtype == np.float16 != array.dtype:
+        checks.refuse_half_overflow(array, f"grad for {spec.label}")
     with np.errstate(all="ignore"):
         negated: Array = np.negative(array, np.empty(shape, dtype), dtype=dtype, casting="unsafe")
     return negated
@@ -122,8 +125,15 @@ def with_optimizer(spec: Spec, optimizer: Any, registry: Registry) -> Spec:
     return spec._replace(optimizer=description, slots=slots, row_slots=row_slots)
 
 
+def as_float(number: Any, what: str) -> float:
+    try:
+        return float(number)
+    except OverflowError:
+        raise UsageError(f"{what} is an integer beyond the range of floats.") from None
+
+
 def rate(value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < math.inf:
+    if not isinstance(value, numbers.Real) or not 0 <= as_float(value, "lr") < math.inf:
         raise UsageError(f"lr={value!r} is not valid. Pass a finite number, 0 or more.")
     return float(value)
 
@@ -142,7 +152,9 @@ def root(value: Any, workers: int) -> int:
 
 def weight(value: Any) -> float:
     # Weighted changes are summed in float32, which a weight far from 1 would push out of range.
-    if not isinstance(value, numbers.Real) or not (value == 0 or 1e-12 <= float(value) <= 1e12):
+    if not isinstance(value, numbers.Real) or not (
+        value == 0 or 1e-12 <= as_float(value, "weight") <= 1e12
+    ):
         raise UsageError(
             f"weight={value!r} is not valid. Pass 0, or a number from 1e-12 to 1e12, such as the "
             "size of this worker's batch."

@@ -6,14 +6,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from psvar._api import arguments, leaves
-from psvar._api.context import Context, OfJob, exclusive
+from psvar._api.context import Context, OfJob, beside_overlap, exclusive
 from psvar._api.device_averaging import DeviceLeaves
+from psvar._api.refusals import refusing_on_all
 from psvar._api.structure import flatten
 from psvar._data.dtypes import Array
 from psvar._data.tasks import Operands
 from psvar._engine.state import Average
-from psvar._errors import UsageError
+from psvar._errors import UsageError, callers_own
 from psvar._protocol.calls import ArraySpec, Call, Leaf
+from psvar._runtime import sites
 
 Tree = TypeVar("Tree")
 
@@ -66,7 +68,7 @@ class Exchange(Generic[Tree]):
     """The arrays of one average, from its beginning to its result."""
 
     def __init__(self, context: Context, tree: Tree, name: str, inplace: bool, wait: bool) -> None:
-        found, self._rebuild = flatten(tree, "tree", leaves.is_leaf_or_tensor)
+        found, self._rebuild = flatten(tree, "tree", leaves.is_array_or_number)
         self._tree, self._inplace = tree, inplace
         on_device = DeviceLeaves.of(context.session, found, inplace, wait)
         self.leaves = on_device or HostLeaves(found, inplace, wait)
@@ -103,13 +105,15 @@ class PendingAverage(Generic[Tree]):
         if self._exchange:
             if self._averages.done <= self._average.number:
                 finish(self, self._average)
+            if self._average.refusal:
+                raise UsageError(self._average.refusal)
             self._result = self._exchange.result(self._average.has_weight)
             self._exchange = None
         return self._result
 
 
 def average(owner: OfJob, tree: Any, weight: Any, name: Any, inplace: bool, wait: bool) -> Any:
-    context = owner._context
+    context, name = owner._context, sites.caller_name() if name is None else name
     is_plain = type(tree) is np.ndarray and type(weight) is int and weight == 1 and wait is True
     if is_plain and context.repeatable and tree.flags.carray:
         result = tree if inplace else np.empty_like(tree)
@@ -119,28 +123,31 @@ def average(owner: OfJob, tree: Any, weight: Any, name: Any, inplace: bool, wait
     return average_and_count(owner, tree, weight, name, inplace, wait)[0]
 
 
-@exclusive
+@beside_overlap
 def average_and_count(
     owner: OfJob, tree: Any, weight: Any, name: Any, inplace: bool, wait: bool
 ) -> tuple[Any, Average]:
-    context, weight = owner._context, arguments.weight(weight)
-    exchange = Exchange(context, tree, "" if name is None else arguments.name(name), inplace, wait)
+    context, name = owner._context, arguments.name(name)
+    with refusing_on_all(context, "average", name):
+        weight, exchange = arguments.weight(weight), Exchange(context, tree, name, inplace, wait)
     call, specs = exchange.call, exchange.leaves.specs
 
     def run(operands: Operands) -> Average:
         operation = context.session.averages.average(call, specs, operands, weight, bool(wait))
-        return context.run(operation, "average", call.name)
+        begun = context.run(operation, "average", call.name)
+        if wait and begun.refusal:
+            raise callers_own(UsageError(begun.refusal))
+        return begun
 
     begun = run(exchange.leaves.operands)
     if not wait:
         return PendingAverage(context, exchange, begun), begun
-    is_plain = type(tree) is np.ndarray and leaves.is_inexact(tree.dtype) and tree.dtype.isnative
-    if is_plain:
+    if type(tree) is np.ndarray and leaves.is_inexact(tree.dtype) and tree.dtype.isnative:
         context.allow_replay(("average", tree.shape, tree.dtype, name), run)
     return exchange.result(begun.has_weight), begun
 
 
-@exclusive
+@beside_overlap
 def reduce_in_place(owner: OfJob, call: Call, array: Array | DeviceLeaves, wait: bool) -> Average:
     """For a process group: a call that all must make. An array is flat and contiguous."""
     if isinstance(array, DeviceLeaves):
@@ -154,7 +161,7 @@ def reduce_in_place(owner: OfJob, call: Call, array: Array | DeviceLeaves, wait:
     )
 
 
-@exclusive
+@beside_overlap
 def finish(owner: OfJob, begun: Average) -> None:
     context = owner._context
     context.run(context.session.averages.finish(begun), begun.call.kind, begun.call.name)
@@ -169,7 +176,7 @@ def finish_all(owner: OfJob) -> None:
 
 def _part(leaf: Any, path: str, inplace: bool, wait: bool) -> _Part:
     if leaves.is_python_number(leaf):  # as one worker's 0 must meet another's 0.5
-        array = np.array(leaf, complex if isinstance(leaf, complex) else float)
+        array = np.array(leaf if isinstance(leaf, complex) else arguments.as_float(leaf, path))
     else:
         array = leaves.read_numbers(leaf, path)
     is_inexact = leaves.is_inexact(array.dtype)

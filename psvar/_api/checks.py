@@ -1,6 +1,7 @@
-"""Looks at a worker's arrays for numbers that are not finite, and for changes that go nowhere."""
+"""Looks at a worker's arrays for changes that would go wrong, or nowhere."""
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,9 +10,12 @@ from psvar._data.dtypes import Array
 from psvar._engine.local_copy import LocalCopy
 from psvar._errors import UsageError
 from psvar._protocol import wording
+from psvar._protocol.placement import numbers_in
 from psvar._protocol.specs import Spec
 from psvar._runtime import process
 from psvar._runtime.session import Session
+
+_HALF_LIMIT = 65520  # from here on, float16 rounds to an infinity
 
 
 def check_finite(session: Session, spec: Spec, blocks: Iterable[Array]) -> None:
@@ -35,14 +39,62 @@ def check_finite_change(session: Session, copy: LocalCopy) -> None:
     check_finite(session, copy.spec, changes)
 
 
-def has_changed(copy: LocalCopy) -> bool:
-    with np.errstate(all="ignore"):
-        return arithmetic.differ(copy.value, copy.last)
+def check_half_change(session: Session, copy: LocalCopy, delta: Array | None = None) -> None:
+    """A change travels as float16, where two values may lie further apart than the largest.
+
+    It is `delta`, or else the one since the last pull. In sync mode it joins the step's pushes.
+    """
+    terms = [copy.value, copy.last] if delta is None else [delta]
+    if session.options.mode == "sync" and session.worker.has_pushed(copy.number):
+        terms.append(copy.outgoing)
+    if not copy.value.size or sum(map(_largest, terms)) < _HALF_LIMIT:
+        return
+    for first, *others in arithmetic.blocks(*terms):
+        with np.errstate(all="ignore"):
+            change = first.astype(np.float32) - (others.pop(0) if delta is None else 0) + sum(others)
+        refuse_half_overflow(change, f"the change of {copy.spec.label}")
+
+
+def refuse_half_overflow(array: Array, what: str) -> None:
+    if ((abs(array) >= _HALF_LIMIT) & np.isfinite(array)).any():
+        raise UsageError(
+            f"{what} goes beyond 65504, and so would become an infinity in float16. Declare it as "
+            "float32, or set the new value with assign."
+        )
+
+
+def _largest(array: Array) -> float:
+    """In magnitude. float16 is compared by its bits, as numpy computes with it slowly."""
+    if array.dtype != np.float16:
+        return float(abs(array).max())
+    bits = max(int(array.view(np.int16).max()), int(array.view(np.uint16).max()) & 0x7FFF)
+    return float(np.array(bits, np.uint16).view(np.float16))
+
+
+class Split(NamedTuple):
+    """A step that `len` or `keys` has ended. The counts say whether the next is still open."""
+
+    steps: int
+    bytes_pulled: int
+    pushed: int  # those for which two updates differ from one
+    site: str
+
+
+def refuse_split_update(session: Session, split: Split) -> None:
+    """Before the next step ends in another way. With a pull between them, the two are apart."""
+    state = session.rank.worker
+    if split[:2] == (state.steps, state.bytes_pulled) and (mask := split.pushed & state.pushed):
+        spec = session.rank.store.directory.variables[next(numbers_in(mask))].spec
+        raise UsageError(
+            f"the len or keys at {split.site} has ended the step between two pushes to "
+            f"{spec.label}, which makes two updates of one. Move it behind the step's end, or "
+            "count the rows with psvar.stats()['tables']. For two updates, call psvar.step() first."
+        )
 
 
 def warn_of_unsynced_changes(session: Session, verb: str) -> None:
     copies = session.rank.worker.copies.values()
-    if names := [repr(copy.spec.name) for copy in copies if has_changed(copy)]:
+    if names := [repr(copy.spec.name) for copy in copies if copy.has_changed]:
         process.warn(
             f"{session.who} {verb} with local changes that were never synced, to "
             f"{wording.some(names, 5)}. Call psvar.sync() first to share them."

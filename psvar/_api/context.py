@@ -7,8 +7,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+from psvar._api import checks
 from psvar._api.advice import Advice
 from psvar._api.declared import Declared
+from psvar._api.idle_syncs import IdleSyncs
 from psvar._checkpoint.manager import CheckpointManager
 from psvar._data.tasks import Operands
 from psvar._engine.local_copy import Selection
@@ -30,7 +32,9 @@ class Context:
         self.overlap: Selection | None = None  # of a sync that has yet to be merged
         self.merges = 0
         self.repeatable: tuple[object, Any, Session, Callable[..., object]] | None = None
-        self.dropped: list[str] = []  # variables that the script seems to have replaced
+        self.rebound: list[str] = []  # variables whose names the script has given to plain arrays
+        self.split: checks.Split | None = None
+        self.idle_syncs = IdleSyncs(session)
         self._live: tuple[Session, CheckpointManager, Advice] | None = (
             session, checkpoints, Advice(session),
         )  # fmt: skip
@@ -53,16 +57,18 @@ class Context:
         return (self._live or _refuse_late_call())[2]
 
     def run(self, operation: Operation[Result], call: str, subject: str = "") -> Result:
-        """For any call but a sync, which ends a step on purpose."""
-        session, _, advice = self._live or _refuse_late_call()
+        """For any call but a sync."""
+        session = self.session
         if session.is_observer and call not in _CALLS_OF_OBSERVERS:
             self.refuse_on_observer(call)
-        state = session.rank.worker
-        steps, pushed = state.steps, state.pushed
-        result = session.run(operation, Label(call, subject))
-        if state.steps != steps:
-            advice.note_hidden_step(call, pushed)
-        return result
+        if call == "push" and not session.rank.worker.pushed:
+            self.declared.refuse_changed_optimizer()
+        return session.run(operation, Label(call, subject))
+
+    def refuse_split_update(self) -> None:
+        if split := self.split:
+            self.split = None
+            checks.refuse_split_update(self.session, split)
 
     def refuse_on_observer(self, call: str) -> None:
         if self.session.is_observer:
@@ -88,7 +94,9 @@ class Context:
                     usual(operands)
             except BaseException as error:
                 # In a healthy job an Error is a rule's or a signal handler's, half way through.
-                if session.is_healthy or not isinstance(error, Error):
+                if not isinstance(error, Error) or (
+                    session.is_healthy and not error._is_callers_own
+                ):
                     session.interrupt(error)
                 raise
         return is_done is not None
@@ -124,10 +132,21 @@ Method = Callable[Concatenate[Owner, Arguments], Result]
 
 
 def exclusive(method: Method[Owner, Arguments, Result]) -> Method[Owner, Arguments, Result]:
-    """Makes a method a call of the job. It runs alone, after any overlapping sync is merged.
+    """Makes a method a call of the job. It runs alone, after any overlapping sync is merged."""
+    return _guarded(method, merges=True)
 
-    A second thread is refused rather than left to wait. The lock is taken by `with`, which no
-    interrupt can get between.
+
+def beside_overlap(method: Method[Owner, Arguments, Result]) -> Method[Owner, Arguments, Result]:
+    """The same for a call that touches no shared value. An overlapping sync goes on."""
+    return _guarded(method, merges=False)
+
+
+def _guarded(
+    method: Method[Owner, Arguments, Result], merges: bool
+) -> Method[Owner, Arguments, Result]:
+    """A second thread is refused rather than left to wait.
+
+    The lock is taken by `with`, which no interrupt can get between.
     """
 
     @functools.wraps(method)
@@ -140,7 +159,7 @@ def exclusive(method: Method[Owner, Arguments, Result]) -> Method[Owner, Argumen
             progress = session.rank.progress
             calls, context.repeatable = progress.calls, None
             try:
-                if context.overlap is not None:
+                if merges and context.overlap is not None:
                     context.merge_overlap()
                     calls = progress.calls
                 return method(owner, *args, **options)

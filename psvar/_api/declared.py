@@ -62,7 +62,7 @@ class Declared:
         # Called with the entries, before each save (False) and after each load (True).
         self.checkpoint_checks: list[Callable[[list[Any], bool], None]] = []
         self.claims = arguments.Claims()
-        self.moving_on_zero = 0  # the variables whose optimizer acts on a gradient of zero
+        self.optimizers: dict[int, tuple[Optimizer, dict[str, Any]]] = {}  # with their attributes
         self._with_rate: dict[str, int] = {}
         self._selections: dict[tuple[str, ...], Selection] = {}
 
@@ -80,12 +80,28 @@ class Declared:
             self.copies[name] = item
             self._selections.pop((), None)
             self.claims.add(item.value, name)
-            if optimizer is not None and optimizer._moves_on_zero:
-                self.moving_on_zero |= 1 << item.number
         else:
             self.tables[name] = item
+        if optimizer is not None:
+            self.optimizers[id(optimizer)] = optimizer, vars(optimizer).copy()
         if getattr(optimizer, "lr", None) is not None:
             self._with_rate[name] = item.number
+
+    def accept_rates(self) -> None:
+        """The script has told the servers of a rate, which it may also keep in its own objects."""
+        for optimizer, attributes in self.optimizers.values():
+            attributes.update({"lr": vars(optimizer)["lr"]} if "lr" in attributes else {})
+
+    def refuse_changed_optimizer(self) -> None:
+        for optimizer, attributes in self.optimizers.values():
+            if (now := vars(optimizer)) != attributes:
+                if changed := [key for key in attributes if now.get(key) != attributes[key]]:
+                    raise UsageError(
+                        f"{changed[0]} of a {type(optimizer).__name__} has changed since its "
+                        "declaration, but the servers have a copy of their own. Leave it alone, "
+                        "and use psvar.set_learning_rate or a schedule for the rate."
+                    )
+                attributes.update(now)
 
     def select(self, names: tuple[str, ...] = ()) -> Selection:
         """No names stand for all variables."""

@@ -50,10 +50,15 @@ def refuse_cuda_array(x: Any, what: str) -> None:
         )
 
 
+def is_pandas(x: Any) -> bool:
+    pandas = sys.modules.get("pandas")
+    return pandas is not None and isinstance(x, pandas.Series | pandas.DataFrame)
+
+
 def has_labels(x: Any) -> bool:
     """Whether it is a pandas or xarray object whose axes say more than the positions do."""
-    if (pandas := sys.modules.get("pandas")) and isinstance(x, pandas.Series | pandas.DataFrame):
-        return not all(axis.equals(pandas.RangeIndex(len(axis))) for axis in x.axes)
+    if is_pandas(x):
+        return not all(axis.equals(sys.modules["pandas"].RangeIndex(len(axis))) for axis in x.axes)
     if (xarray := sys.modules.get("xarray")) and isinstance(x, xarray.DataArray):
         return bool(x.indexes)
     return False

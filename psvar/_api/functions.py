@@ -154,7 +154,7 @@ def shared(
 def table(
     name: str,
     shape: tuple[int | None, ...],
-    dtype: DTypeLike = "float32",
+    dtype: DTypeLike | None = None,
     *,
     init: ArrayLike | Distribution = 0,
     reduce: str = "sum",
@@ -169,7 +169,7 @@ def table(
         name: What workers match the table by.
         shape: (n, d) for the rows 0 to n - 1. With (None, d), rows are any 64-bit keys, and are
             created on first use.
-        dtype: The type of the elements.
+        dtype: The type of the elements. The default is float32.
         init: A number, `psvar.normal(...)` or `psvar.uniform(...)`. A table of n rows also takes
             an array or memmap.
         reduce: "sum" to add the workers' changes, or "mean" to average them.
@@ -231,24 +231,25 @@ def set_learning_rate(lr: float, *targets: SharedVariable | Table) -> None:
 
 
 @overload
-def sync(*variables: SharedVariable, weight: float = 1, wait: Literal[False]) -> PendingSync: ...
+def sync(*variables: SharedVariable, weight: float | None = None, wait: Literal[False]) -> PendingSync: ...
 
 
 @overload
 def sync(
-    *variables: SharedVariable, weight: float = 1, barrier: bool = False, wait: bool = True
+    *variables: SharedVariable, weight: float | None = None, barrier: bool = False, wait: bool = True
 ) -> PendingSync | None: ...
 
 
 def sync(
-    *variables: SharedVariable, weight: float = 1, barrier: bool = False, wait: bool = True
+    *variables: SharedVariable, weight: float | None = None, barrier: bool = False, wait: bool = True
 ) -> PendingSync | None:
     """Pushes each variable's change since its last pull, ends the step, and pulls.
 
     Args:
         variables: Those to sync. With none: all.
         weight: In sync mode, how much this worker counts in the step's means, such as the size of
-            its batch. 0 leaves it out.
+            its batch. 0 leaves it out. The default is 1, but a worker that has no change, and
+            waits with `barrier=True` while others train on, is left out.
         barrier: Whether to wait for all workers, as in `barrier`, before the pull.
         wait: With False the call returns a `PendingSync`, and the exchange goes on while this
             worker computes.
@@ -306,12 +307,13 @@ def average(
 ) -> Any:
     """Returns the weighted mean of the workers' trees. It is no barrier, and ends no step.
 
-    Calls match in their order. A worker that has left or waits in a barrier is absent.
+    Numbers go on without a worker that has left or waits in a barrier. Arrays need all workers.
 
     Args:
         tree: A number, a numpy, torch or JAX array, or dicts, lists and pytrees of them.
         weight: How much this worker counts. With 0 it only gets the others' mean.
-        name: If given, all workers must give the same.
+        name: What the workers' calls match by, in their order. The default is the calling file and
+            line.
         inplace: Whether to write the mean into the tree's own arrays.
         wait: With False the call returns a `PendingAverage`, whose `wait()` gives the result.
 
@@ -335,7 +337,8 @@ def allreduce(x: Any, op: str = "sum", *, name: str | None = None) -> Any:
     """A barrier that combines a value of each worker, and returns the result to all.
 
     Args:
-        x: A number, an array of the same shape and dtype on every worker, or a dict of those.
+        x: A tree as for `average`, with the same shapes and dtypes on every worker. The result has
+            its structure and kinds of array. Integers are summed in 64 bits, and never wrap.
         op: "sum", "mean", "min" or "max". Arrays are combined element by element.
         name: What the workers' calls match by. The default is the calling file and line.
 
@@ -349,7 +352,7 @@ def broadcast(x: Any, root: int = 0, *, name: str | None = None) -> Any:
     """A barrier that returns a copy of one worker's data to all.
 
     Args:
-        x: Anything that pickles. A lone tensor or JAX array comes back as an ndarray.
+        x: Anything that pickles.
         root: The worker whose `x` counts.
         name: What the workers' calls match by. The default is the calling file and line.
 
@@ -378,7 +381,8 @@ def publish(tree: Any, name: str = "params") -> int:
     It waits for no other rank's code. One rank publishes each name.
 
     Args:
-        tree: An array, a number, or dicts, lists and pytrees of them, such as a `state_dict()`.
+        tree: An array, a number, or dicts, lists and pytrees of them, such as a `state_dict()`. It
+            may hold a little text, or other values that pickle.
         name: What `latest` asks for.
 
     >>> psvar.publish({"w": np.ones(2)})

@@ -17,12 +17,13 @@ from psvar._api import (
     collectives,
     many_tables,
     publishing,
+    reducing,
     syncing,
     table_arguments,
 )
 from psvar._api.batches import Batches
 from psvar._api.compression import TopK, with_compression
-from psvar._api.context import Context, exclusive
+from psvar._api.context import Context, beside_overlap, exclusive
 from psvar._api.loop_entries import LoopEntries
 from psvar._api.resumable import Loop
 from psvar._api.syncing import PendingSync
@@ -151,7 +152,7 @@ class Job:
             )
         return context.run(context.session.worker.have_workers_left(), "workers_left")
 
-    @exclusive
+    @beside_overlap
     def worker_comm(self, *, observers: bool = False) -> "MPI.Intracomm":
         """See `psvar.worker_comm`."""
         if not observers:
@@ -252,11 +253,12 @@ class Job:
         mask = sum(1 << number for number in numbers.values())
         call = Call("set_learning_rate", wording.some(list(numbers), 5), rate=rate, mask=mask)
         context.run(context.session.worker.set_rate(call), call.kind, call.name)
+        context.declared.accept_rates()
 
     def sync(
         self,
         *variables: SharedVariable,
-        weight: float = 1,
+        weight: float | None = None,
         barrier: bool = False,
         wait: bool = True,
     ) -> PendingSync | None:
@@ -267,7 +269,7 @@ class Job:
     @exclusive
     def step(self) -> None:
         """See `psvar.step`."""
-        syncing.sync(self._context, None, 1, barrier=False, wait=True)
+        syncing.sync(self._context, None, None, barrier=False, wait=True)
 
     @exclusive
     def barrier(self) -> None:
@@ -276,7 +278,7 @@ class Job:
 
     def allreduce(self, x: Any, op: str = "sum", *, name: str | None = None) -> Any:
         """See `psvar.allreduce`."""
-        return collectives.allreduce(self, x, op, collectives.call_name(name))
+        return reducing.allreduce(self, x, op, collectives.call_name(name))
 
     @exclusive
     def broadcast(self, x: Any, root: int = 0, *, name: str | None = None) -> Any:
@@ -300,19 +302,19 @@ class Job:
         """See `psvar.average`."""
         return averaging.average(self, tree, weight, name, inplace, wait)
 
-    @exclusive
+    @beside_overlap
     def publish(self, tree: Any, name: str = "params") -> int:
         """See `psvar.publish`."""
         return publishing.publish(self._context, tree, name)
 
-    @exclusive
+    @beside_overlap
     def latest(
         self, name: str = "params", *, after: int = 0, timeout: float | None = None, out: Any = None
     ) -> tuple[int, Any] | None:
         """See `psvar.latest`."""
         return publishing.latest(self._context, name, after, timeout, out)
 
-    @exclusive
+    @beside_overlap
     def tasks(self, items: Any, *, name: str | None = None) -> Iterator[Any]:
         """See `psvar.tasks`."""
         return TaskLoop(self._context, items, name)
@@ -332,7 +334,7 @@ class Job:
         array = publishing.value_of_constant(value, name) if root == self.worker_id() else None
         return self._constant(array, name, root)
 
-    @exclusive
+    @beside_overlap
     def _constant(self, array: Array | None, name: str, root: int) -> Array:
         view = publishing.constant(self._context, array, name, root)
         self._context.declared.constants.add(name)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from psvar._api.structure import imported_jax, is_jax_array, is_leaf
+from psvar._api.foreign import check_convertible, is_pandas
+from psvar._api.structure import imported_jax, is_jax_array, is_leaf, split_by_jax
 from psvar._data.dtypes import Array, DType
 from psvar._errors import UsageError
 
@@ -21,6 +22,11 @@ def is_tensor(leaf: Any) -> bool:
 
 def is_leaf_or_tensor(node: Any) -> bool:
     return is_leaf(node) or is_tensor(node)
+
+
+def is_array_or_number(node: Any) -> bool:
+    """Also what only acts as an array, such as a shared variable."""
+    return is_leaf(node) or (hasattr(type(node), "__array__") and not split_by_jax(node))
 
 
 def is_python_number(leaf: Any) -> bool:
@@ -43,8 +49,7 @@ def read(leaf: Any, path: str) -> Array:
         raise UsageError(
             f"leaf {path!r} is being traced, and has no value. Call psvar outside jit and grad."
         )
-    if isinstance(leaf, np.ma.MaskedArray):
-        raise UsageError(f"leaf {path!r} is a masked array. Pass x.filled().")
+    check_convertible(leaf, f"leaf {path!r}", keeps_labels=True)
     try:
         array: Array = _of_tensor(leaf) if is_tensor(leaf) else np.asanyarray(leaf)
     except (TypeError, RuntimeError) as error:  # a random key, a donated array, a sparse tensor
@@ -73,13 +78,26 @@ def like(leaf: Any, array: Array) -> Any:
         dtype = leaf.dtype if leaf.is_floating_point() else None
         return sys.modules["torch"].from_numpy(array).to(leaf.device, dtype)
     if is_jax_array(leaf):
+        _refuse_narrowing(array)
         values = (
             weakly_typed(leaf)(array) if leaf.weak_type and leaf.dtype == array.dtype else array
         )
         return imported_jax().device_put(values, leaf.sharding if leaf.committed else None)
-    if isinstance(leaf, np.ndarray):
-        return array
-    return array[()] if isinstance(leaf, np.generic) else array.item()
+    if is_python_number(leaf):
+        return array.item()
+    if is_pandas(leaf):
+        return type(leaf)(array)
+    return array[()] if isinstance(leaf, np.generic) else array
+
+
+def _refuse_narrowing(array: Array) -> None:
+    """JAX would let the integers wrap."""
+    dtype = imported_jax().dtypes.canonicalize_dtype(array.dtype)
+    if dtype.kind in "iu" and dtype != array.dtype and (array.astype(dtype) != array).any():
+        raise UsageError(
+            f"the result does not fit {dtype}, which is the widest integer that JAX has here. Pass "
+            "np.asarray(x), or turn jax_enable_x64 on."
+        )
 
 
 def write(leaf: Any, array: Array) -> None:

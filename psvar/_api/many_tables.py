@@ -12,6 +12,7 @@ from psvar._protocol import wording
 
 def pull(context: Context, pairs: Iterable[Any], create: bool) -> list[Array]:
     asked = [(table, *table._keys(rows)) for table, rows in _checked(context, pairs, "rows")]
+    context.refuse_split_update()
     operation = context.session.tables.pull_many(
         [(t._stored, keys) for t, keys, _ in asked], create
     )

@@ -42,28 +42,33 @@ def merge_now(_owner: OfJob) -> None:
 
 
 def sync_or_replay(
-    owner: OfJob, names: tuple[str, ...], weight: float, barrier: bool, wait: bool
+    owner: OfJob, names: tuple[str, ...], weight: float | None, barrier: bool, wait: bool
 ) -> PendingSync | None:
-    is_plain = type(weight) is int and weight == 1 and wait is True and barrier is False
-    if is_plain and not owner._context.dropped and owner._context.replay(names):
+    context = owner._context
+    is_plain = weight is None or (type(weight) is int and weight == 1)
+    is_plain = is_plain and wait is True and barrier is False and not context.rebound
+    if is_plain and context.declared.optimizers and context.repeatable:
+        context.declared.refuse_changed_optimizer()
+        is_plain = not context.session.worker.unchanged(context.declared.select(names))
+    if is_plain and context.replay(names):
         return None
     return _sync_alone(owner, names, weight, barrier, wait)
 
 
 @exclusive
 def _sync_alone(
-    owner: OfJob, names: tuple[str, ...], weight: float, barrier: bool, wait: bool
+    owner: OfJob, names: tuple[str, ...], weight: float | None, barrier: bool, wait: bool
 ) -> PendingSync | None:
     return sync(owner._context, names, weight, barrier, wait)
 
 
 def sync(
-    context: Context, names: tuple[str, ...] | None, weight: float, barrier: bool, wait: bool
+    context: Context, names: tuple[str, ...] | None, given: float | None, barrier: bool, wait: bool
 ) -> PendingSync | None:
-    """No `names` stand for all variables, and None for none."""
+    """No `names` stand for all variables, and None for none. `given` is the weight, if any."""
     if (barrier := bool(barrier)) and not wait:
         raise UsageError("a sync with barrier=True must wait. Leave out one of the two.")
-    session, declared, advice = context.session, context.declared, context.advice
+    session, declared, idle_syncs = context.session, context.declared, context.idle_syncs
     selection = NO_VARIABLES if names is None else declared.select(names)
     if session.is_observer:
         if barrier or names is None:
@@ -71,50 +76,53 @@ def sync(
         context.run(session.worker.pull(selection), "pull", selection.names)
         declared.after_pull(selection)
         return None if wait else PendingSync(context)
-    if type(weight) is not int or weight != 1:
-        weight = _checked_weight(context, weight, selection)
+    weight = 1.0 if given is None else arguments.weight(given)
+    declared.refuse_changed_optimizer()
+    context.refuse_split_update()
     may_stay = declared.device_hooks and wait and weight and not barrier
     on_device = DeviceSync(context, selection) if may_stay else None
-    if declared.hooks or context.dropped or session.options.check_finite:
+    needs_checks = declared.hooks or selection.halves or session.options.check_finite
+    if needs_checks or context.rebound:
         _prepare(context, on_device.rest if on_device else selection)
+    if weight != 1:
+        _check_weight(context, weight, selection)
     if declared.waiting:
         _push_waiting_rows(context, weight)
     if on_device and on_device.run(weight):  # last, as the others may refuse
         selection = on_device.rest
     elif on_device:
         _prepare(context, on_device.taken)
-    unchanged = 0
-    if declared.moving_on_zero and names == ():
-        unchanged = advice.unchanged_among(declared.moving_on_zero)
-    checksum = advice.checksum_if_idle(selection) if advice.looks_for_change and wait else None
 
-    handle = None
-    if wait:
-        operation = session.worker.sync(selection, weight, barrier, unchanged)
-        session.run(operation, Label("sync", selection.names))
-        declared.after_pull(selection)
-    else:
-        handle, advice.looks_for_change = PendingSync(context), False
-        operation = session.worker.start_sync(selection, weight, unchanged)
-        session.run(operation, Label("push", selection.names))
+    if not wait:
+        handle, idle_syncs.is_looking = PendingSync(context), False
+        session.run(session.worker.start_sync(selection, weight), Label("push", selection.names))
         context.overlap = selection
+        return handle
+    checksum = idle_syncs.before_sync(session, selection) if idle_syncs.is_looking else None
+    operation = session.worker.sync(selection, None if given is None else weight, barrier)
+    session.run(operation, Label("sync", selection.names))
+    declared.after_pull(selection)
     if checksum is not None:
-        advice.after_idle_sync(selection, checksum)
-    if advice.hidden_step:
-        advice.note_sync(weight, barrier)
-    needs_checks = advice.looks_for_change or declared.hooks or session.options.check_finite
-    has_more_to_do = declared.waiting or (declared.moving_on_zero and names == ())
-    if wait and not (barrier or needs_checks or has_more_to_do):
-        context.allow_replay(names, lambda _: sync(context, names, 1, barrier=False, wait=True))
-    return handle
+        idle_syncs.after_sync(session, selection, checksum)
+    if not (barrier or needs_checks or idle_syncs.is_looking or declared.waiting):
+        context.allow_replay(names, lambda _: sync(context, names, None, barrier=False, wait=True))
+    return None
 
 
 def _prepare(context: Context, selection: Selection) -> None:
+    session = context.session
     context.declared.before_push(selection)
-    for copy in selection.copies if context.session.options.check_finite else ():
-        checks.check_finite_change(context.session, copy)
-    while context.dropped:
-        context.advice.note_dropped(context.declared.copies[context.dropped.pop()])
+    for copy in selection.copies if session.options.check_finite else ():
+        checks.check_finite_change(session, copy)
+    for copy in selection.halves:
+        checks.check_half_change(session, copy)
+    while context.rebound:
+        if not (copy := context.declared.copies[context.rebound.pop()]).has_changed:
+            raise UsageError(
+                f"{copy.spec.label} has been replaced by a plain array, whose changes no other "
+                "worker and no checkpoint would get. That is what `W = W - d` does: write "
+                "`W -= d`, or `W.value = new`."
+            )
 
 
 def _push_waiting_rows(context: Context, weight: float) -> None:
@@ -125,9 +133,17 @@ def _push_waiting_rows(context: Context, weight: float) -> None:
         each.note_sync()
 
 
-def _checked_weight(context: Context, weight: float, selection: Selection) -> float:
-    weight, mode = arguments.weight(weight), context.session.options.mode
-    if weight != 1 and mode != "sync":
+def _check_weight(context: Context, weight: float, selection: Selection) -> None:
+    """In sync mode, the coordinator also compares weights that reach no mean."""
+    session, mode = context.session, context.session.options.mode
+    is_uncompared = weight == 0 or (mode != "sync" and len(session.membership.workers) > 1)
+    if is_uncompared and (mask := session.worker.unweighted_sum(selection)):
+        label = session.rank.store.directory.variables[mask.bit_length() - 1].spec.label
+        raise UsageError(
+            f"weight={weight:g} would be ignored, as {label} has reduce='sum'. Leave weight out, or "
+            "declare it with reduce='mean'."
+        )
+    if mode != "sync":
         has_pushed = context.session.worker.has_pushed
         tables = [
             table
@@ -146,4 +162,3 @@ def _checked_weight(context: Context, weight: float, selection: Selection) -> fl
                 f"weight=0 drops this step's pushes to the mean of {table.spec.name!r}, and would "
                 "drop its delete too. End this step with another weight."
             )
-    return weight

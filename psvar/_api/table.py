@@ -1,5 +1,6 @@
 """The table, as users hold it."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,12 +9,14 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from psvar._api import arguments, checks, table_arguments
 from psvar._api.context import Context, exclusive
+from psvar._api.refusals import refusing_on_all
 from psvar._data.dtypes import Array, DType, check_key_dtype, dtype_named
 from psvar._data.messages import CENSUS, KEYS
 from psvar._data.tables.table import StoredTable
 from psvar._engine.table_worker import Pulls, Push
 from psvar._errors import UsageError
 from psvar._protocol.specs import Spec
+from psvar._runtime import sites
 
 _BLOCK_BYTES = 16 << 20
 
@@ -107,6 +110,7 @@ class Table:
         array([[0., 0.]], dtype=float32)
         """
         context, (keys, shape) = self._context, self._keys(rows)
+        context.refuse_split_update()
         operation = context.session.tables.start_pulls([(self._stored, keys)], bool(create))
         return Prefetch(context, self.name, context.run(operation, "pull", self.name), shape)
 
@@ -151,20 +155,25 @@ class Table:
 
     @exclusive
     def assign(self, rows: ArrayLike | None, x: ArrayLike | None, root: int = 0) -> None:
-        """A barrier that sets `rows` to `x`. Only the arguments of worker `root` count.
+        """A barrier that sets `rows` to the `x` of worker `root`.
+
+        The other workers name the same rows, or pass None for both.
 
         >>> E = psvar.table("E", (3,))
         >>> E.assign([1], [5])
         >>> E.pull()
         array([0., 5., 0.], dtype=float32)
         """
-        session, new = self._context.session, None
-        root = arguments.root(root, len(session.membership.workers))
-        if root == session.worker.id:
-            keys, shape = self._keys(rows)
-            array = arguments.fitting(x, shape, self._dtype, "x", self._spec.label)
-            new = keys, self._as_rows(array)
-        self._context.run(session.tables.assign(self._stored, new, root), "assign", self.name)
+        context, session, keys, new = self._context, self._context.session, None, None
+        with refusing_on_all(context, "assign", self.name):
+            root = arguments.root(root, len(session.membership.workers))
+            if root == session.worker.id:
+                keys, shape = self._keys(rows)
+                new = self._as_rows(arguments.fitting(x, shape, self._dtype, "x", self._spec.label))
+            elif rows is not None:
+                with contextlib.suppress(UsageError):  # a placeholder names no rows
+                    keys, _ = self._keys(rows)
+        context.run(session.tables.assign(self._stored, keys, new, root), "assign", self.name)
 
     def keys(self, dtype: DTypeLike = np.int64) -> Array:
         """The rows that exist, sorted. On an open table it counts as a pull.
@@ -216,6 +225,8 @@ class Table:
 
     def _as_rows(self, array: Array) -> Array:
         if array.dtype != self._dtype:
+            if self._dtype == np.float16:
+                checks.refuse_half_overflow(array, f"a value for {self._spec.label}")
             with np.errstate(all="ignore"):
                 array = array.astype(self._dtype, order="C")
         return np.ascontiguousarray(array).reshape(-1, self._spec.width)
@@ -227,15 +238,19 @@ class Table:
     @exclusive
     def _pull(self, rows: ArrayLike, create: bool) -> Array:
         context, (keys, shape) = self._context, self._keys(rows)
+        context.refuse_split_update()
         operation = context.session.tables.pull_many([(self._stored, keys)], bool(create))
         return context.run(operation, "pull", self.name)[0].reshape(shape)
 
     @exclusive
     def _ask_servers(self, action: int) -> list[Array]:
-        context = self._context
-        return context.run(
-            context.session.tables.ask_servers(self._stored, action), "pull", self.name
-        )
+        context, session = self._context, self._context.session
+        state, directory = session.rank.worker, session.rank.store.directory
+        steps, pushed = state.steps, state.pushed & (directory.mean_mask | directory.optimizer_mask)
+        answers = context.run(session.tables.ask_servers(self._stored, action), "pull", self.name)
+        if state.steps != steps and session.options.mode == "sync":
+            context.split = checks.Split(state.steps, state.bytes_pulled, pushed, sites.caller_name())
+        return answers
 
     def _pull_all(self) -> Array:
         keys = self.keys() if self._spec.open else range(len(self))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from psvar._api import arguments, leaves
-from psvar._api.context import Context, exclusive
+from psvar._api.context import Context, beside_overlap
 from psvar._errors import UsageError
 from psvar._protocol.messages import Items
 from psvar._runtime import sites
@@ -39,11 +39,14 @@ class TaskLoop(Iterator[Any]):
             raise StopIteration
         return self._items[place]
 
-    @exclusive
+    @beside_overlap
     def _take(self) -> int | None:
-        return self._context.run(
-            self._context.session.tasks.take(self._request), "tasks", self._name
-        )
+        context, tasks = self._context, self._context.session.tasks
+        if context.overlap and context.session.membership.min_workers:
+            if (place := context.run(tasks.ask(self._request), "tasks", self._name)) is not None:
+                return place
+            context.merge_overlap()  # for the barrier that ends the loop
+        return context.run(tasks.take(self._request), "tasks", self._name)
 
 
 def _as_sequence(items: Any) -> Any:

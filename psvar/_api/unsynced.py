@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from psvar._api.checks import has_changed
 from psvar._api.context import Context
 
 
@@ -15,7 +14,7 @@ def capture(context: Context) -> dict[str, Any]:
     found: dict[str, dict[str, Any]] = {}
     for name, copy in declared.copies.items():
         own = found[name] = {}
-        if has_changed(copy):
+        if copy.has_changed:
             own |= {"value": copy.value, "last": copy.last}
         elif is_sync and not state.aliased >> copy.number & 1:  # it may have missed a step
             own["last"] = copy.last

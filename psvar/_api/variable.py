@@ -1,6 +1,9 @@
 """The shared variable, as users hold it."""
 
+import dis
+import sys
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from psvar._api import arguments, checks, syncing
 from psvar._api.context import Context, exclusive
 from psvar._api.foreign import check_convertible
+from psvar._api.refusals import refusing_on_all
 from psvar._data import arithmetic
 from psvar._data.dtypes import Array, DType
 
@@ -18,6 +22,11 @@ def _unwrapped(x: Any) -> Any:
     if isinstance(x, SharedVariable):
         return x._value
     return type(x)(map(_unwrapped, x)) if type(x) in (list, tuple) else x
+
+
+def _is_assigning(frame: FrameType | None) -> bool:
+    code = frame.f_code.co_code[frame.f_lasti] if frame else 0
+    return dis.opname[code].startswith("STORE_")
 
 
 class SharedVariable(NDArrayOperatorsMixin):
@@ -33,19 +42,20 @@ class SharedVariable(NDArrayOperatorsMixin):
     """
 
     __module__ = "psvar"
-    __slots__ = ("_context", "_lent", "_name", "_uses", "_value")
+    __slots__ = ("_context", "_has_twin", "_lent", "_name", "_value")
 
     def __init__(self, context: Context, name: str, value: Array) -> None:
         self._context = context
         self._name = name
         self._value = value
-        self._uses: set[str] = set()
+        self._has_twin = False  # whether arithmetic has made a plain array of its shape
         self._lent: Callable[[], Array | None] | None = None  # see `storage.py`
 
     def __del__(self) -> None:
-        # What `W = W - d` leaves behind: added to, never written, and then let go.
-        if self._uses == {"operand"}:
-            self._context.dropped.append(self._name)
+        # `W = W - d` ends it in the assignment. The end of a function that has only read it, or of
+        # a container, is no mistake.
+        if self._has_twin and _is_assigning(sys._getframe().f_back):
+            self._context.rebound.append(self._name)
 
     @property
     def name(self) -> str:
@@ -70,7 +80,7 @@ class SharedVariable(NDArrayOperatorsMixin):
     def dtype(self) -> DType:
         return self._value.dtype
 
-    def sync(self, *, weight: float = 1, barrier: bool = False) -> None:
+    def sync(self, *, weight: float | None = None, barrier: bool = False) -> None:
         """The same as `psvar.sync(self)`, which describes `weight` and `barrier`.
 
         >>> W = psvar.shared(np.zeros(2), "W")
@@ -94,10 +104,11 @@ class SharedVariable(NDArrayOperatorsMixin):
         >>> W.pull()
         array([1., 2.])
         """
-        self._uses.add("target")
         context, session = self._context, self._context.session
         copy = context.declared.copies[self._name]
         change = arguments.change(delta, grad, copy.value.shape, copy.buffer.dtype, copy.spec)
+        if copy.spec.dtype == "float16":
+            checks.check_half_change(session, copy, change)
         if session.options.check_finite:
             rounded = (part.astype(copy.buffer.dtype) for (part,) in arithmetic.blocks(change))
             checks.check_finite(session, copy.spec, rounded)
@@ -130,9 +141,12 @@ class SharedVariable(NDArrayOperatorsMixin):
         """
         context, session = self._context, self._context.session
         copy, array = context.declared.copies[self._name], None
-        root = arguments.root(root, len(session.membership.workers))
-        if root == session.worker.id:
-            array = arguments.fitting(x, copy.value.shape, copy.value.dtype, "x", copy.spec.label)
+        with refusing_on_all(context, "assign", self._name):
+            root = arguments.root(root, len(session.membership.workers))
+            if root == session.worker.id:
+                array = arguments.fitting(
+                    x, copy.value.shape, copy.value.dtype, "x", copy.spec.label
+                )
         context.run(session.worker.assign(copy, array, root), "assign", self._name)
         context.declared.after_pull(context.declared.select((self._name,)))
 
@@ -151,12 +165,11 @@ class SharedVariable(NDArrayOperatorsMixin):
         for operand in inputs if targets else ():
             if not isinstance(operand, np.ma.MaskedArray | list | tuple):
                 check_convertible(operand, f"the change of variable {self._name!r}")
-        if any(target is self for target in targets):
-            self._uses.add("target")
-        elif ufunc in (np.add, np.subtract) and inputs[0] is self:
-            self._uses.add("operand")
         options = {name: _unwrapped(option) for name, option in options.items()}
         result = getattr(ufunc, method)(*_unwrapped(inputs), **options)
+        for each in inputs if not targets else ():
+            if isinstance(each, SharedVariable) and getattr(result, "shape", None) == each.shape:
+                each._has_twin = True
         # `W += d` must leave W bound to the variable.
         return targets[0] if len(targets) == 1 else result
 

@@ -24,6 +24,9 @@ class Deposits:
     def on_deposit(self, worker: int, _message: Deposit, arrays: Sequence[Buffer]) -> None:
         self._by_worker.setdefault(worker, deque()).append(arrays)
 
+    def clear(self) -> None:
+        self._by_worker.clear()
+
     def take(self, workers: Iterable[int], specs: Sequence[ArraySpec]) -> dict[int, list[Array]]:
         """The oldest of each."""
         dtypes = [dtype_named(spec.dtype) for spec in specs]

@@ -56,7 +56,7 @@ class Executor:
         self.transfers = Transfers(store, transport, workspace, self.outcomes)
         self.server = Server(store, transport, self.row_server)
         self.shard_copies = ShardCopies(store, transport)
-        self._deposits = Deposits()
+        self.deposits = Deposits()
         self._lost = 0  # with a bit for each rank
         self.rings = Rings(store, self.outcomes)
         links = None
@@ -70,7 +70,7 @@ class Executor:
             RowRequest: self.server.on_request,
             Reply: self.transfers.on_reply,
             RowReply: self.rows.on_reply,
-            Deposit: self._deposits.on_deposit,
+            Deposit: self.deposits.on_deposit,
             Shards: self.shard_copies.on_shards,
             RingHandle: self.rings.on_handle,
             NoDevicePath: self.rings.on_refusal,
@@ -159,7 +159,7 @@ class Executor:
         style = Style(False, streams, on_device=bool(device), sums_on_device=is_summed)
         plan = self.planner.collective(call, arrays, style)
         self._run(plan, combine.exchange, operands, [parts], [combine.weight])
-        self._take_deposits(parts, arrays)
+        self._take_deposits(parts, combine.arrays)
 
     def deposit(self, operands: Operands) -> Operands:
         """Before the worker asks for a sum. Returns what is left for it to bring."""
@@ -181,7 +181,7 @@ class Executor:
     def _take_deposits(self, parts: Sequence[Contribution], arrays: Sequence[ArraySpec]) -> None:
         """For the run that has just been queued."""
         if self._store.membership.min_workers and self._store.rank == self._store.group[0]:
-            self.reductions[-1][1].deposits = self._deposits.take(
+            self.reductions[-1][1].deposits = self.deposits.take(
                 (part[0] for part in parts), arrays
             )
 

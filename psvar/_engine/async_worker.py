@@ -9,9 +9,8 @@ from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
 from psvar._engine.rank import Rank
 from psvar._engine.replay import AsyncReplay
 from psvar._engine.worker import Worker
-from psvar._protocol import wording
 from psvar._protocol.calls import BARRIER, Block, Call, Operation
-from psvar._protocol.messages import Clock, Notice
+from psvar._protocol.messages import Clock
 
 
 class AsyncWorker(Worker):
@@ -49,20 +48,19 @@ class AsyncWorker(Worker):
             yield Block(self._rows.has_read)
         self._count_step()
 
-    def sync(
-        self, selection: Selection, weight: float, barrier: bool, unchanged: int = 0
-    ) -> Operation[None]:
+    def sync(self, selection: Selection, weight: float | None, barrier: bool) -> Operation[None]:
         if self._transfers.busy & selection.mask:
             yield from self._flush()
-        self._open_push(selection, unchanged)
+        changed = self._open_push(selection)
+        if barrier or changed is not selection:
+            yield from self._transfer(ADD, changed, {})
         if barrier:
-            yield from self._transfer(ADD, selection, {})
             yield from self.finish_averages()  # a wait must show no clock that the others lack
             self._count_step()
             yield from self.collective(BARRIER)
             yield from self._get(selection, selection.arrays)
         else:
-            yield from self._end_step(ADD, selection)
+            yield from self._end_step(ADD if changed is selection else 0, selection)
         selection.scatter()
         self.state.bytes_pulled += selection.nbytes
         local, remote = self._transfers.plan(selection.mask)
@@ -74,15 +72,12 @@ class AsyncWorker(Worker):
         yield from self.pull(Selection(self.state.copies.values()))
         yield from self.collective(call)  # nobody pushes before all have read
 
-    def _start_overlap(
-        self, selection: Selection, weight: float, unchanged: int
-    ) -> Operation[None]:
+    def _start_overlap(self, selection: Selection, weight: float) -> Operation[None]:
         yield from self._settle()  # a clock vouches for all pushes before it
-        self._open_push(selection, unchanged)
-        clock = self.state.clock + 1
-        self._has_read = self._clocks.min_clock >= clock - self._staleness
+        changed, clock = self._open_push(selection), self.state.clock + 1
+        self._has_read = changed is selection and self._clocks.min_clock >= clock - self._staleness
         announcement = (self._rank.number, Clock(clock)) if self._is_stale else None
-        yield from self._transfer(ADD | GET * self._has_read, selection, {}, announcement)
+        yield from self._transfer(ADD | GET * self._has_read, changed, {}, announcement)
         self._count_step()
 
     def _finish_overlap(self, selection: Selection) -> Operation[None]:
@@ -94,14 +89,14 @@ class AsyncWorker(Worker):
     def _end_open_step(self) -> None:
         self._count_step()
 
-    def _open_push(self, selection: Selection, unchanged: int) -> None:
+    def _open_push(self, selection: Selection) -> Selection:
+        """Returns what is to be pushed. An optimizer would run on a change of zero."""
+        if unchanged := self.unchanged(selection):
+            selection = Selection(self.state.among(selection.mask & ~unchanged))
         selection.gather()
         self.state.pushed |= selection.mask
         self.state.bytes_pushed += selection.nbytes
-        if unchanged:  # here the optimizer runs for each worker's push
-            names = [copy.spec.name for copy in self.state.among(unchanged)]
-            text = wording.unchanged(names, f"worker {self.id} had not changed")
-            self._rank.post(self._coordinator, Notice("unchanged", text))
+        return selection
 
     def _end_step(self, action: int, selection: Selection) -> Operation[None]:
         """Does `action`, ends the step and reads: in one round trip, if nobody is behind."""

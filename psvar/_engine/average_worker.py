@@ -23,17 +23,17 @@ class AverageWorker:
         wait: bool = True,
     ) -> Operation[Average]:
         """Without `wait`, the operands are in use until `finish` has ended."""
-        rank, votes, state = self._rank, self._rank.protocol.votes, self._rank.worker
+        rank, state = self._rank, self._rank.worker
         if weight and call.root in (None, self._worker.id):  # or a later sum would take it
             operands = rank.executor.deposit(operands)
-        average, won = Average(rank.averages_begun, call, operands), votes.won
+        average = Average(rank.averages_begun, call, operands)
         state.averages.append(average)
         path = rank.executor.rings.path if operands.device else None
         rank.tell(Submit(Contribute(call, arrays, weight, wait, rank.site(), path)))
         rank.progress.steps.count += 1
         if wait:
             yield from self.finish(average)
-        if votes.won > won:
+        if wait and state.averages:  # no decision has taken it, so it has won its vote
             state.averages.popleft().operands = NO_OPERANDS
             average.present = len(rank.membership.workers)
             if weight == 1:

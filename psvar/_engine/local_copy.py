@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from psvar._data import arithmetic
 from psvar._data.buffers import FlatBuffer
 from psvar._data.dtypes import Array
 from psvar._data.tasks import Operands
@@ -34,11 +35,20 @@ class LocalCopy:
         self.last = self.pulled  # what the last pull gave: local changes count from here
         self.sent: Array | None = None  # the value when a sync that does not wait began
 
+    @property
+    def has_changed(self) -> bool:
+        """Since its last pull. In a training step the first element mostly tells."""
+        value, last = self.value, self.last
+        if value.size and last.item(0) != (first := value.item(0)) == first:
+            return True
+        with np.errstate(all="ignore"):
+            return arithmetic.differ(value, last)
+
 
 class Selection:
     """The variables that one call names."""
 
-    __slots__ = ("arrays", "copies", "mask", "names", "nbytes", "operands", "stand_ins")
+    __slots__ = ("arrays", "copies", "halves", "mask", "names", "nbytes", "operands", "stand_ins")
 
     def __init__(self, copies: Iterable[LocalCopy] = ()) -> None:
         self.copies = list(dict.fromkeys(copies))
@@ -48,6 +58,7 @@ class Selection:
         self.nbytes = sum(copy.value.nbytes for copy in self.copies)
         self.names = wording.some([copy.spec.name for copy in self.copies], 4)
         self.stand_ins = [copy for copy in self.copies if not copy.is_flat]
+        self.halves = [copy for copy in self.copies if copy.spec.dtype == "float16"]
 
     def gather(self) -> None:
         """Before a plan reads `arrays`."""

@@ -27,9 +27,7 @@ class Observer(Worker):
             copy.value[...] = copy.pulled
         self._note_pull(selection)
 
-    def sync(
-        self, selection: Selection, weight: float, barrier: bool, unchanged: int = 0
-    ) -> Operation[None]:
+    def sync(self, selection: Selection, weight: float | None, barrier: bool) -> Operation[None]:
         return self.pull(selection)
 
     def end_step_if_pushed(self, number: int) -> Operation[None]:

@@ -71,6 +71,7 @@ class Rank:
             actions.PostVeto: self._post_veto,
             actions.ReduceStep: self._reduce_step,
             actions.RunCollective: self._run_collective,
+            actions.DropDeposits: self._drop_deposits,
             actions.RunAverage: self._run_average,
             actions.RunCheckpoint: self._run_checkpoint,
             actions.CopyShards: self._copy_shards,
@@ -388,6 +389,9 @@ class Rank:
             worker.operands = worker.operands._replace(destinations=made)
         self.executor.run_collective(action.release, worker.operands)
 
+    def _drop_deposits(self, _action: actions.DropDeposits) -> None:
+        self.executor.deposits.clear()
+
     def _run_average(self, action: actions.RunAverage) -> None:
         if self.protocol.failure:
             return
@@ -398,7 +402,7 @@ class Rank:
             lost = self.protocol.lost.intersection(self.membership.workers)
             average.present = (combine.present & ~sum(1 << rank for rank in lost)).bit_count()
             average.absent = len(self.membership.workers) - len(lost) - average.present
-            average.has_weight = combine.weight > 0
+            average.has_weight, average.refusal = combine.weight > 0, combine.call.refusal
         self.executor.run_average(combine, operands)
 
     def _run_checkpoint(self, action: actions.RunCheckpoint) -> None:

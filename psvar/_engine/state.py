@@ -21,6 +21,7 @@ class Average:
     present: int = 0  # how many workers
     absent: int = 0  # the others, less the lost
     has_weight: bool = True  # or else no worker counts in it, and it writes nothing
+    refusal: str = ""  # of any worker
 
 
 @dataclass

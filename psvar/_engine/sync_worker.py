@@ -20,6 +20,7 @@ class SyncWorker(Worker):
         super().__init__(rank)
         self._steps = rank.protocol.steps
         self._held_here = 0  # the variables whose shards all lie in this group
+        self._missed_weight = 0  # the means whose step another call has ended since the last sync
 
     def push(self, copy: LocalCopy, delta: Array) -> Operation[None]:
         self.state.write_back(1 << copy.number)
@@ -38,30 +39,28 @@ class SyncWorker(Worker):
         self.state.write_back(selection.mask)
         if self.state.pushed & selection.mask:
             yield from self._settle()
-            yield from self._close_step(1.0, selection)
+            yield from self._close_step(self._step_without_sync(), selection)
         self._read(selection)
         self._note_pull(selection)
 
     def end_step_if_pushed(self, number: int) -> Operation[None]:
         if self.has_pushed(number):
             yield from self._settle()
-            yield from self._close_step(1.0, NO_VARIABLES)
+            yield from self._close_step(self._step_without_sync(), NO_VARIABLES)
 
-    def sync(
-        self, selection: Selection, weight: float, barrier: bool, unchanged: int = 0
-    ) -> Operation[None]:
-        state = self.state
+    def sync(self, selection: Selection, weight: float | None, barrier: bool) -> Operation[None]:
+        state, step = self.state, self._step_of(selection, weight, barrier)
         if self._rows.held or not self._executor.is_idle:
-            yield from self._settle(weight)
+            yield from self._settle(step.weight)
         # The reducers can work out the changes themselves, if those count from the group's copy.
-        has_other_pushes = state.pushed & ~self._rank.store.directory.table_mask
-        may_stream = weight and not (barrier or self._rank.membership.min_workers)
+        has_other_pushes = state.pushed & ~self._directory.table_mask
+        may_stream = step.weight and not (barrier or self._rank.membership.min_workers)
         if may_stream and not (has_other_pushes or selection.mask & ~state.aliased):
             selection.gather()
             state.pushed |= selection.mask
-            is_routine = weight == 1 and state.pushed == selection.mask and not unchanged
+            is_routine = step.weight == 1 and state.pushed == selection.mask
             won = self._protocol.votes.won
-            yield from self._close_step(weight, selection, selection.operands, unchanged)
+            yield from self._close_step(step, selection, selection.operands)
             selection.scatter()
             if is_routine and self._protocol.votes.won > won and not selection.stand_ins:
                 self.allow_replay(selection, lambda: StepReplay(self._rank, selection))
@@ -69,10 +68,10 @@ class SyncWorker(Worker):
             self._buffer_changes(selection)
             if barrier:
                 yield from self.finish_averages()
-                self._end_step(weight, selection, unchanged=unchanged, then_waits=True)
+                self._end_step(step, selection)
                 yield from self._arrive(BARRIER)
             else:
-                yield from self._close_step(weight, selection, NO_OPERANDS, unchanged)
+                yield from self._close_step(step, selection)
             self._read(selection)
         self.state.bytes_pushed += selection.nbytes
         self.state.bytes_pulled += selection.nbytes
@@ -90,49 +89,57 @@ class SyncWorker(Worker):
         self._read(everything)
         self._note_pull(everything)
 
-    def _start_overlap(
-        self, selection: Selection, weight: float, unchanged: int
-    ) -> Operation[None]:
+    def _start_overlap(self, selection: Selection, weight: float) -> Operation[None]:
+        step = self._step_of(selection, weight, barrier=False)
         yield from self._settle(weight)
         self._buffer_changes(selection)
         self.state.bytes_pushed += selection.nbytes
-        self._end_step(weight, selection, unchanged=unchanged)
+        self._end_step(step, selection)
 
     def _finish_overlap(self, selection: Selection) -> Operation[None]:
         yield self._wait_for_clock(self.state.clock)
         self._alias(selection)
 
     def _end_open_step(self) -> None:
-        self._end_step(1.0, NO_VARIABLES, then_waits=True)
+        self._end_step(self._step_without_sync(then_waits=True), NO_VARIABLES)
+
+    def _step_of(self, selection: Selection, weight: float | None, barrier: bool) -> EndStep:
+        """How a sync ends the step, apart from what it pushes."""
+        state, means = self.state, self._directory.mean_mask
+        missed, self._missed_weight = self._missed_weight & ~state.pushed, 0
+        is_idle = barrier and weight is None and not state.pushed & means
+        is_idle = is_idle and not any(c.has_changed for c in state.among(selection.mask & means))
+        if barrier and not weight:  # it closes a loop whose steps have ended in other ways
+            missed = 0
+        return EndStep(
+            0,
+            1.0 if weight is None else weight,
+            then_waits=barrier,
+            unchanged=self.unchanged(selection),
+            is_idle=is_idle,
+            unweighted=missed or self.unweighted_sum(selection),
+        )
+
+    def _step_without_sync(self, then_waits: bool = False) -> EndStep:
+        self._missed_weight |= self.state.pushed & self._directory.mean_mask
+        return EndStep(0, 1.0, then_waits=then_waits)
 
     def _close_step(
-        self,
-        weight: float,
-        to_pull: Selection,
-        operands: Operands = NO_OPERANDS,
-        unchanged: int = 0,
+        self, step: EndStep, to_pull: Selection, operands: Operands = NO_OPERANDS
     ) -> Operation[None]:
         """Ends the step, and waits for its result."""
         try:
-            self._end_step(weight, to_pull, operands, unchanged)
+            self._end_step(step, to_pull, operands)
             yield self._wait_for_clock(self.state.clock)
         finally:
             self.state.step_operands, self.state.to_pull = NO_OPERANDS, 0
 
-    def _end_step(
-        self,
-        weight: float,
-        to_pull: Selection,
-        operands: Operands = NO_OPERANDS,
-        unchanged: int = 0,
-        then_waits: bool = False,
-    ) -> None:
+    def _end_step(self, step: EndStep, to_pull: Selection, operands: Operands = NO_OPERANDS) -> None:
         state = self.state
-        pushed = state.pushed if weight else state.pushed & ~self._rank.store.directory.mean_mask
+        pushed = state.pushed if step.weight else state.pushed & ~self._directory.mean_mask
         state.step_operands, state.to_pull = operands, to_pull.mask
         self._count_step()
-        step = EndStep(pushed, weight, bool(operands.sources), then_waits, unchanged & pushed)
-        self._rank.tell(Submit(step))
+        self._rank.tell(Submit(EndStep(pushed, step.weight, bool(operands.sources), *step[3:])))
 
     def _buffer_changes(self, selection: Selection) -> None:
         """Adds each variable's change since its last pull to its send buffer."""

@@ -1,5 +1,6 @@
 """A worker's calls on tables. Arguments arrive checked: uint64 keys, and contiguous 2-D rows."""
 
+import zlib
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
@@ -121,10 +122,13 @@ class TableWorker:
         yield from ()
 
     def assign(
-        self, table: StoredTable, new: tuple[Array, Array] | None, root: int
+        self, table: StoredTable, keys: Array | None, rows: Array | None, root: int
     ) -> Operation[None]:
+        """Only the root has `rows`."""
         call = Call("assign", table.spec.name, root=root)
-        return self._worker.set_by_root(call, new and self._set(table, *new))
+        write = None if keys is None or rows is None else self._set(table, keys, rows)
+        checksum = zlib.crc32(np.unique(keys).data) if keys is not None and len(keys) else None
+        return self._worker.set_by_root(call, write, checksum)
 
     def _set(self, table: StoredTable, keys: Array, rows: Array) -> Operation[None]:
         route = table.route(keys)

@@ -25,7 +25,7 @@ class TaskWorker:
 
         Where workers may be lost, all then meet in a barrier, and ask again if one is missing.
         """
-        while (place := (yield from self._ask(request))) is None and request.loop in self._present:
+        while (place := (yield from self.ask(request))) is None and request.loop in self._present:
             present = (
                 yield from self._worker.collective(Call("tasks", request.items.name))
             ).present
@@ -34,7 +34,8 @@ class TaskWorker:
             self._present[request.loop] = present
         return place
 
-    def _ask(self, request: TakeTicket) -> Operation[int | None]:
+    def ask(self, request: TakeTicket) -> Operation[int | None]:
+        """`take` without the barrier."""
         rank, tickets = self._rank, self._rank.protocol.tickets
         tickets.answer = None
         rank.post(rank.membership.coordinator, request)

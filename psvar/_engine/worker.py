@@ -17,7 +17,7 @@ from psvar._engine.interfaces import Replay
 from psvar._engine.local_copy import LocalCopy, Selection
 from psvar._engine.rank import Rank
 from psvar._engine.replay import CollectiveReplay
-from psvar._errors import Error, MismatchError
+from psvar._errors import Error, MismatchError, UsageError, callers_own
 from psvar._protocol.calls import POLL, ArraySpec, Block, Call, Errand, Operation
 from psvar._protocol.events import Enter, Leave, Submit
 from psvar._protocol.messages import Declare, Filled
@@ -45,6 +45,7 @@ class Worker(abc.ABC):
         self.state = rank.worker
         self._rank = rank
         self._protocol = rank.protocol
+        self._directory = rank.store.directory
         self._executor = rank.executor
         self._transfers = rank.executor.transfers
         self._rows = rank.executor.rows
@@ -57,10 +58,8 @@ class Worker(abc.ABC):
     def pull(self, selection: Selection) -> Operation[None]: ...
 
     @abc.abstractmethod
-    def sync(
-        self, selection: Selection, weight: float, barrier: bool, unchanged: int = 0
-    ) -> Operation[None]:
-        """`unchanged` has variables to warn of, if no other worker has changed them either."""
+    def sync(self, selection: Selection, weight: float | None, barrier: bool) -> Operation[None]:
+        """Without a weight it counts as 1, unless it only closes the worker's loop."""
 
     @abc.abstractmethod
     def end_step_if_pushed(self, number: int) -> Operation[None]:
@@ -71,9 +70,7 @@ class Worker(abc.ABC):
         """Pulls all variables after a load."""
 
     @abc.abstractmethod
-    def _start_overlap(
-        self, selection: Selection, weight: float, unchanged: int
-    ) -> Operation[None]:
+    def _start_overlap(self, selection: Selection, weight: float) -> Operation[None]:
         """The part of a sync that reads the user's arrays and ends the step."""
 
     @abc.abstractmethod
@@ -143,11 +140,8 @@ class Worker(abc.ABC):
 
     def root_is_lost(self, root: int, deed: str) -> Error:
         membership = self._rank.membership
-        error = Error(
-            f"{membership.describe(membership.workers[root])} was lost before it had {deed}."
-        )
-        error._is_callers_own = True
-        return error
+        who = membership.describe(membership.workers[root])
+        return callers_own(Error(f"{who} was lost before it had {deed}."))
 
     def note_declared(self, number: int) -> None:
         self.state.declared |= 1 << number
@@ -155,12 +149,10 @@ class Worker(abc.ABC):
 
     # Syncs that overlap with the user's code
 
-    def start_sync(
-        self, selection: Selection, weight: float, unchanged: int = 0
-    ) -> Operation[None]:
-        """The worker's next call must be `finish_sync` or `depart`."""
+    def start_sync(self, selection: Selection, weight: float) -> Operation[None]:
+        """No call on shared values, and no collective one, may come before `finish_sync`."""
         self.state.is_overlapping = True
-        yield from self._start_overlap(selection, weight, unchanged)
+        yield from self._start_overlap(selection, weight)
         for copy in selection.copies:
             if copy.sent is None:
                 copy.sent = np.empty_like(copy.value)
@@ -197,15 +189,31 @@ class Worker(abc.ABC):
         yield from self.set_by_root(call, None if value is None else self._set(copy, value))
         yield from self._fetch_assigned(copy, call)
 
-    def set_by_root(self, call: Call, write: Operation[None] | None) -> Operation[None]:
-        """Between two barriers: earlier pushes are in, and then the servers have the new values."""
+    def set_by_root(
+        self, call: Call, write: Operation[None] | None, rows: int | None = None
+    ) -> Operation[None]:
+        """Between two barriers: earlier pushes are in, and then the servers have the new values.
+
+        `rows` is a checksum of those that this worker has named, if any.
+        """
         assert call.root is not None
         root = self._rank.membership.workers[call.root]
-        before = yield from self.collective(call)
-        yield from write or ()
+        before = yield from self.collective(call, None if rows is None else {self.id: rows})
+        named = before.value or {}
+        others = [worker for worker in named if named[worker] != named.get(call.root)]
+        if write and not others:
+            yield from write
         after = yield from self.collective(call)
         if not before.present >> root & 1:
             raise self.root_is_lost(call.root, f"called {call}")
+        if others:
+            raise callers_own(
+                UsageError(
+                    f"worker {min(others)} gave {call} other rows than the root did, and only the "
+                    "root's would be set. To set each worker's own, call it once with each worker "
+                    "as the root, and pass None for the rows and values on the others."
+                )
+            )
         if not after.present >> root & 1:
             raise DataError(f"{self.root_is_lost(call.root, f'ended {call}')} Some values are old.")
 
@@ -285,6 +293,20 @@ class Worker(abc.ABC):
     def has_pushed(self, number: int) -> bool:
         return bool(self.state.pushed >> number & 1)
 
+    def unchanged(self, selection: Selection) -> int:
+        """Those of its variables with an optimizer that the worker has nothing for."""
+        mask = selection.mask & self._directory.optimizer_mask & ~self.state.pushed
+        return sum(1 << copy.number for copy in self.state.among(mask) if not copy.has_changed)
+
+    def unweighted_sum(self, selection: Selection) -> int:
+        """If a sync's weight would reach no mean: a sum that the worker has a change for."""
+        directory, state = self._directory, self.state
+        tables = state.declared & directory.table_mask
+        if (selection.mask | state.pushed | tables) & directory.mean_mask:
+            return 0
+        changed = (1 << copy.number for copy in selection.copies if copy.has_changed)
+        return state.pushed or next(changed, 0)
+
     def set_last_pull(self, copy: LocalCopy, values: Array) -> None:
         self.state.unload(1 << copy.number)
         copy.pulled[...], copy.last = values, copy.pulled
@@ -315,6 +337,8 @@ class Worker(abc.ABC):
         finally:
             state.operands = NO_OPERANDS
         self._rank.progress.steps.count += 1
+        if collectives.refusal and not call.refusal:
+            raise callers_own(UsageError(collectives.refusal))
         if arrays and self._protocol.votes.won > won:
             self.allow_replay(enter, lambda: CollectiveReplay(self._rank, enter, NO_OPERANDS))
         return outcome
@@ -385,5 +409,4 @@ class Worker(abc.ABC):
             f"{we} declared {ours.name!r} with {ours}, but {they} declared it with {theirs}. "
             "Declare it alike on every worker, or give different variables different names."
         )
-        error._is_callers_own = True
-        return error
+        return callers_own(error)

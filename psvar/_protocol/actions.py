@@ -44,6 +44,10 @@ class RunCollective(NamedTuple):
     release: Release
 
 
+class DropDeposits(NamedTuple):
+    """The collective call for which workers may have left their arrays is refused."""
+
+
 class RunAverage(NamedTuple):
     combine: Combine
 

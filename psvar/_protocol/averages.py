@@ -4,7 +4,7 @@ A blocking one is put to a vote (`votes.py`). Otherwise:
 
 1. A worker offers its call (`Contribute`), and may go on to offer more.
 2. A rank sends one `Offer` up, once each branch below it has offered its next call or is absent.
-   A branch is absent from when it enters a barrier or leaves.
+   A branch is absent from when it enters a barrier or leaves. Only numbers go on without it.
 3. The coordinator sends `Combine` down, and each rank runs the exchange.
 
 A worker waits for its own averages before it becomes absent. So every rank hears of all that it
@@ -15,7 +15,7 @@ from collections import deque
 
 from psvar._protocol import wording
 from psvar._protocol.actions import RunAverage
-from psvar._protocol.calls import Path
+from psvar._protocol.calls import Call, Path, clash, joint
 from psvar._protocol.events import Contribute
 from psvar._protocol.messages import Combine, Failure, Offer
 from psvar._protocol.outbox import Outbox
@@ -62,16 +62,15 @@ class Averages:
         out = self._out
         while self._offer_count and (offers := self._next_offers()):
             first, *others = offers.values()
-            if other := next((each for each in others if each.call != first.call), None):
-                out.send_to_all(self._mismatch(first, other))
+            calls = [each.call for each in offers.values()]
+            if pair := clash(calls):
+                sides = ((first, *others)[calls.index(call)] for call in pair)
+                out.send_to_all(self._mismatch(*sides))
                 return
+            call, arrays = joint(calls), max((each.arrays for each in offers.values()), key=len)
             present = sum(each.present for each in offers.values())
             is_short = out.parent is None and present.bit_count() < len(out.membership.workers)
-            if is_short and first.call.needs_all:
-                if lost := out.lost.intersection(out.membership.workers):
-                    who = wording.ranks(out.membership, lost)
-                    text = f"{first.call} needs all workers, but the job has lost {who}."
-                    out.send_to_all(Failure("Error", text, first.rank))
+            if is_short and call.needs_all and not self._may_lack(call, present, first.rank):
                 return  # for ever: `deadlock.py` tells who is missing
             for rank in offers:
                 self._offers[rank].popleft()
@@ -84,10 +83,12 @@ class Averages:
             # Every worker sums a share on the device, so none may be absent.
             path = Path.HOST if is_short else min(each.path for each in offers.values())
             if out.parent is None:
-                number, (call, arrays, *_) = self._votes.number_for_decision, first
+                number, weight = self._votes.number_for_decision, 0 if call.refusal else weight
                 self.on_combine(out.rank, Combine(number, call, arrays, weight, present, path))
             else:
-                out.send(out.parent, first._replace(weight=weight, present=present, path=path))
+                out.send(
+                    out.parent, Offer(call, arrays, weight, present, first.rank, first.site, path)
+                )
 
     def on_combine(self, _parent: int, combine: Combine) -> None:
         out = self._out
@@ -113,6 +114,17 @@ class Averages:
         self.passed += 1
         self.done += 1
 
+    def _may_lack(self, call: Call, present: int, speaker: int) -> bool:
+        """An average goes on without lost workers. A process group's call fails the job."""
+        out, workers = self._out, self._out.membership.workers
+        if call.kind == "average":
+            return all(present >> rank & 1 or rank in out.lost for rank in workers)
+        if lost := out.lost.intersection(workers):
+            who = wording.ranks(out.membership, lost)
+            text = f"{call} needs all workers, but the job has lost {who}."
+            out.send_to_all(Failure("Error", text, speaker))
+        return False
+
     def _next_offers(self) -> dict[int, Offer]:
         """Each branch's next offer, or nothing if one is still to come."""
         offers = {rank: queue[0] for rank, queue in self._offers.items() if queue}
@@ -130,6 +142,8 @@ class Averages:
             f"{', but '.join(sides)}. These calls match in their order, so every worker must make "
             "the same ones, with the same name, op, structure, shapes and dtypes."
         )
-        if first.call.needs_all or other.call.needs_all:
+        if first.call.kind == other.call.kind == "average":
+            text += " Calls on different lines meet only if they pass the same name=."
+        else:
             text += " Under DDP, workers with unequal numbers of batches need its join()."
         return Failure("MismatchError", text, other.rank)

@@ -1,7 +1,8 @@
 """How a worker's call, and what it waits for, are described to other ranks."""
 
 import enum
-from collections.abc import Callable, Generator
+import itertools
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
 Result = TypeVar("Result")
@@ -29,7 +30,7 @@ _WITHOUT_OP = "average", "dist.barrier"  # as their callers see them
 
 
 class Call(NamedTuple):
-    """A collective call. Workers meet only in equal ones."""
+    """A collective call."""
 
     kind: str  # the public function's name
     name: str = ""
@@ -40,11 +41,20 @@ class Call(NamedTuple):
     rate: float | None = None
     mask: int = 0  # the variables whose rate is set
     leaves: tuple[Leaf, ...] = ()  # of a tree, in the order of their paths
+    refusal: str = ""  # why a worker cannot make it. It then raises on all.
 
     @property
     def needs_all(self) -> bool:
-        """Whether it cannot go on without a worker that waits in a barrier or has left."""
-        return self.kind != "average"
+        """Whether it cannot go on without a worker that waits in a barrier or has left.
+
+        Such a worker may miss a logged number. With arrays, its model would fall behind.
+        """
+        return self.kind != "average" or any(shape for _, shape, _ in self.leaves)
+
+    def meets(self, other: "Call") -> bool:
+        if self.refusal or other.refusal:  # whose arguments could not be read
+            return (self.kind, self.name) == (other.kind, other.name)
+        return self == other
 
     def __str__(self) -> str:
         details = [f"name={self.name!r}"] if self.name else []
@@ -53,6 +63,18 @@ class Call(NamedTuple):
         details += [f"shape={self.shape}, dtype={self.dtype}"] if self.dtype else []
         details += [f"lr={self.rate}"] if self.rate is not None else []
         return f"{self.kind}({', '.join(details)})"
+
+
+def clash(calls: Iterable[Call]) -> tuple[Call, Call] | None:
+    """The first two that do not meet."""
+    pairs = itertools.combinations(dict.fromkeys(calls), 2)
+    return next(((first, second) for first, second in pairs if not first.meets(second)), None)
+
+
+def joint(calls: Sequence[Call]) -> Call:
+    """What stands for calls that meet."""
+    fullest = max(calls, key=lambda call: len(call.leaves))
+    return next((fullest._replace(refusal=c.refusal) for c in calls if c.refusal), fullest)
 
 
 class Errand(NamedTuple):

@@ -1,13 +1,13 @@
 """The points that all workers pass together: collective calls, and the end of the job."""
 
 import functools
-import operator
+import math
 from collections.abc import Callable
 from typing import Any
 
-from psvar._protocol.actions import RunCollective
+from psvar._protocol.actions import DropDeposits, RunCollective
 from psvar._protocol.averages import Averages
-from psvar._protocol.calls import Call, Errand
+from psvar._protocol.calls import Call, Errand, clash, joint
 from psvar._protocol.clocks import Clocks
 from psvar._protocol.events import Enter
 from psvar._protocol.messages import (
@@ -25,9 +25,17 @@ from psvar._protocol.quiesce import Quiescence
 from psvar._protocol.steps import Steps
 from psvar._protocol.votes import Votes
 
+
+def _add(a: Any, b: Any) -> Any:
+    try:
+        return a + b
+    except OverflowError:  # an int beyond all floats has met one
+        return math.inf if (a if isinstance(a, int) else b) > 0 else -math.inf
+
+
 NUMBER_OPS: dict[str, Callable[[Any, Any], Any]] = {
-    "sum": operator.add,
-    "mean": operator.add,
+    "sum": _add,
+    "mean": _add,
     "min": lambda a, b: a if a != a or a <= b else b,  # a NaN wins, as in numpy
     "max": lambda a, b: a if a != a or a >= b else b,
 }
@@ -45,6 +53,7 @@ class Collectives:
         self.passed = 0  # how many calls all workers have arrived at
         self.clock = 0  # that of all workers after the last of them
         self.value: Any = None  # its result, apart from arrays
+        self.refusal = ""  # or why it has none
         self.present = sum(1 << rank for rank in out.membership.workers)  # who took part in it
         self.exchange = 0  # the one that then has to move its arrays, if any
         self.is_assigning = False  # between the two barriers of an `assign`
@@ -128,15 +137,17 @@ class Collectives:
         self._out.send_down(release)
         self._clocks.on_release(release.clock)
         self._averages.on_release()
-        self.is_assigning ^= release.call.kind == "assign"
+        self.is_assigning ^= release.call.kind == "assign" and not release.call.refusal
         self._votes.on_decision(release.exchange, Enter)
-        self.on_passed(release.clock, release.value)
+        self.on_passed(release.clock, release.value, release.call.refusal)
         self.present = release.present
         if self._out.parent is None:
             self._follow_up(release.call, release.value)
         if release.arrays:
             self.exchange = release.exchange
             self._out.actions.append(RunCollective(release))
+        elif release.call.refusal:
+            self._out.actions.append(DropDeposits())
 
     def _follow_up(self, call: Call, value: Any) -> None:
         """What the coordinator does for all, as any one worker might be lost."""
@@ -145,9 +156,9 @@ class Collectives:
         elif isinstance(value, Errand):
             self._quiescence.begin(value.task, 0)
 
-    def on_passed(self, clock: int, value: object = None) -> None:
+    def on_passed(self, clock: int, value: object = None, refusal: str = "") -> None:
         self.passed += 1
-        self.clock, self.value = clock, value
+        self.clock, self.value, self.refusal = clock, value, refusal
 
     def on_workers_left(self, _coordinator: int, message: WorkersLeft) -> None:
         self.have_workers_left = True
@@ -179,18 +190,18 @@ class Collectives:
 def _combined(arrivals: list[Arrive]) -> Arrive | None:
     """Joins those of a rank's worker and children, in that order, if they are of one call."""
     calls, clocks, values, arrays, present = zip(*arrivals, strict=True)
-    if len(set(calls)) > 1:
+    if clash(calls):
         return None
+    if (call := joint(calls)).refusal:
+        return Arrive(call, max(clocks), present=sum(present))
     given = [value for value in values if value is not None]
-    value = functools.reduce(functools.partial(_joined, calls[0]), given) if given else None
-    return Arrive(calls[0], max(clocks), value, max(arrays, key=len), sum(present))
+    value = functools.reduce(functools.partial(_joined, call), given) if given else None
+    return Arrive(call, max(clocks), value, max(arrays, key=len), sum(present))
 
 
 def _joined(call: Call, first: Any, second: Any) -> Any:
     if isinstance(first, Errand):
         return first if first.worker < second.worker else second
-    if call.kind == "allgather":  # of dicts by worker
+    if isinstance(first, dict):  # by worker
         return first | second
-    if call.leaves:  # of the numbers in a tree
-        return tuple(map(NUMBER_OPS[call.op], first, second))
-    return NUMBER_OPS[call.op](first, second) if call.op else first
+    return tuple(map(NUMBER_OPS[call.op], first, second)) if call.op else first

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from psvar._protocol import wording
-from psvar._protocol.calls import Call, Wait
+from psvar._protocol.calls import Call, Wait, clash
 from psvar._protocol.membership import Membership
 from psvar._protocol.messages import Failure, Topic, Waiting
 from psvar._protocol.passes import Passes
@@ -190,12 +190,12 @@ def _of_kind(waits: dict[int, Wait], kind: str) -> dict[int, Wait]:
 
 def _different_calls(membership: Membership, waits: dict[int, Wait], _: Decided) -> str | None:
     callers = {wait.subject: rank for rank, wait in reversed(_of_kind(waits, "barrier").items())}
-    if len(callers) < 2:
+    in_order = sorted(callers, key=callers.__getitem__)
+    if not (calls := clash(call for call in in_order if isinstance(call, Call))):
         return None
-    calls, ranks = zip(*sorted(callers.items(), key=lambda caller: caller[1])[:2], strict=True)
     first, second = (
-        f"{membership.describe(rank)} called {call}{leaf}"
-        for rank, call, leaf in zip(ranks, calls, wording.first_difference(*calls), strict=True)
+        f"{membership.describe(callers[call])} called {call}{leaf}"
+        for call, leaf in zip(calls, wording.first_difference(*calls), strict=True)
     )
     return (
         f"{first}, but {second}. Every worker must make the same collective calls in the same "
@@ -287,10 +287,17 @@ def _average_never_joined(
         return None
     other = next(each for each in stuck if graph.holds_up(each, wait))
     doing = "left the job" if other.kind == "leave" else f"is {wording.goal(other)}"
+    cure = "Make every worker reach the call, and in the same order with its syncs and barriers."
+    is_average = isinstance(wait.subject, Call) and wait.subject.kind == "average"
+    if is_average and other.kind in ("leave", "barrier"):
+        cure = (
+            "Its arrays would fall behind the others'. Let a worker that has run out of batches go "
+            "on making the call with weight=0, until all are done."
+        )
     return (
         f"{wait.subject} can never return on {wording.ranks(membership, graph.ranks[wait])}, "
         f"because {membership.describe(graph.ranks[other][0])} has not called it, and {doing}. "
-        "Make every worker reach the call, and in the same order with its syncs and barriers."
+        f"{cure}"
     )
 
 

@@ -12,7 +12,14 @@ class EndStep(NamedTuple):
     weight: float
     streams: bool = False
     then_waits: bool = False  # whether it goes straight into a barrier, or leaves
-    unchanged: int = 0  # the variables that it has pushed, but is known not to have changed
+    unchanged: int = 0  # the variables with an optimizer that it syncs, but has not changed
+    is_idle: bool = False  # whether it only closes its loop, and has nothing for any mean
+    unweighted: int = 0  # where it has changes that its weight does not reach
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the coordinator has nothing to compare, if all workers end their steps so."""
+        return not (self.then_waits or self.unchanged or (self.unweighted and self.weight != 1))
 
 
 class Enter(NamedTuple):

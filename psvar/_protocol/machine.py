@@ -195,7 +195,7 @@ class Protocol:
         if not self.votes.is_open or self.failure or self.snapshots.due:
             return False
         if isinstance(call, EndStep):
-            return not (call.then_waits or call.unchanged)
+            return call.is_plain
         if isinstance(call, Contribute):  # a vote would hold up the worker's later calls
             is_on_host = call.path is None
             return call.waits and call.weight > 0 and call.call.root is None and is_on_host
@@ -203,6 +203,7 @@ class Protocol:
             return not self.quiescence.current
         # In stale mode the others would wait for the clock of a worker that only votes.
         is_plain = call.call.kind in ("barrier", "allreduce") and call.value is None
+        is_plain &= not call.call.refusal
         return is_plain and self._mode != "stale" and not self.steps.held_back
 
     def _on_exchange_done(self, _own: int, event: events.ExchangeDone) -> None:

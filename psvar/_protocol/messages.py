@@ -15,6 +15,8 @@ PushSet = tuple[int, float]
 # One worker's part in a step: its rank, the variables that it pushed, its weight, and whether it
 # streams them from the user's arrays or has them in its send buffer.
 Push = tuple[int, int, float, bool]
+# A worker's weight, its rank, and the variables whose changes that weight does not reach.
+Unweighted = tuple[float, int, int]
 
 
 # Declarations
@@ -73,6 +75,9 @@ class Report(NamedTuple):
     push_sets: tuple[PushSet, ...]
     streams: bool = False  # of the sender's own worker
     changed: int = -1  # the variables that a worker may have changed, as a mask
+    busy_sets: tuple[PushSet, ...] = ()  # the push sets without idle workers' means
+    goes_on: bool = False  # whether a worker below trains on, rather than wait in a barrier
+    unweighted: tuple[Unweighted, ...] = ()  # those with the lowest and the highest weight
 
 
 class Close(NamedTuple):
@@ -82,6 +87,7 @@ class Close(NamedTuple):
     push_sets: tuple[PushSet, ...]
     pushes: tuple[Push, ...]  # of the receiver's group, if its leader sends this
     ended: int  # as in the reports. With none, it only sends what compression has held back.
+    skips_idle: bool = False  # whether the reports' `busy_sets` count
 
     @property
     def is_step(self) -> bool:

@@ -57,6 +57,7 @@ class Directory:
         self.segments: list[Segment] = []
         self.tree_mask = 0  # the small variables that the coordinator holds
         self.mean_mask = 0
+        self.optimizer_mask = 0
         self.compressed_mask = 0
         self.table_mask = 0
         self.has_open_table = False
@@ -78,6 +79,8 @@ class Directory:
         number = len(self.variables)
         if spec.reduce == "mean":
             self.mean_mask |= 1 << number
+        if spec.optimizer is not None:
+            self.optimizer_mask |= 1 << number
         placed = (self._place_table if spec.is_table else self._place_variable)(number, spec)
         self.variables.append(placed)
         self.by_name[spec.name] = placed

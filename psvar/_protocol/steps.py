@@ -15,10 +15,9 @@ So while a step is reduced no worker reads, and while any worker reads no value 
 
 from collections.abc import Iterable, Sequence
 
-from psvar._protocol import wording
 from psvar._protocol.actions import ReduceStep
 from psvar._protocol.events import EndStep
-from psvar._protocol.messages import Close, Notice, Push, PushSet, Report
+from psvar._protocol.messages import Close, Failure, Push, PushSet, Report, Unweighted
 from psvar._protocol.outbox import Outbox
 from psvar._protocol.placement import Directory, numbers_in
 from psvar._protocol.quiesce import Quiescence
@@ -57,8 +56,15 @@ class Steps:
 
     def on_end_step(self, rank: int, step: EndStep) -> None:
         push_sets = ((step.mask, step.weight),) if step.mask else ()
-        changed = step.mask & ~step.unchanged
-        self._reports[rank] = Report(1 << rank, push_sets, step.streams, changed)
+        self._reports[rank] = Report(
+            1 << rank,
+            push_sets,
+            step.streams,
+            changed=step.mask & ~step.unchanged,
+            busy_sets=_within(push_sets, ~self._directory.mean_mask if step.is_idle else -1),
+            goes_on=not step.then_waits,
+            unweighted=((step.weight, rank, step.unweighted),) if step.unweighted else (),
+        )
         self._is_inactive |= step.then_waits
 
     def on_inactive(self) -> None:
@@ -86,9 +92,12 @@ class Steps:
 
     def _decide(self, report: Report) -> None:
         number = self._votes.number_for_decision
-        if report.ended:
-            self._warn_of_unchanged(union(report.push_sets) & ~report.changed)
-            self.on_close(self._out.rank, Close(number, report.push_sets, (), report.ended))
+        if len({weight for weight, _, _ in report.unweighted}) > 1:
+            self._out.send_to_all(self._lost_weights(*report.unweighted))
+        elif report.ended:
+            # An optimizer leaves alone what nobody has changed, as torch does without a gradient.
+            sets = _within(report.busy_sets if report.goes_on else report.push_sets, report.changed)
+            self.on_close(self._out.rank, Close(number, sets, (), report.ended, report.goes_on))
         elif self.held_back:  # before a barrier ends, or the job does
             flush = Close(number, ((self.held_back, 1.0),), (), ended=0)
             self.on_close(self._out.rank, flush)
@@ -98,7 +107,7 @@ class Steps:
         for leader in out.membership.child_leaders(out.rank):
             out.send(leader, close)
         if out.rank == self._group[0]:
-            close = close._replace(pushes=self._pushes_of_group())
+            close = close._replace(pushes=self._pushes_of_group(close.skips_idle))
             for member in self._group[1:]:
                 out.send(member, close)
         if close.is_step:
@@ -134,16 +143,26 @@ class Steps:
         self._has_reported = False
         self._reports.clear()
 
-    def _pushes_of_group(self) -> tuple[Push, ...]:
+    def _pushes_of_group(self, skips_idle: bool) -> tuple[Push, ...]:
         """In the order of the sum. A member has no children, so its report is its own."""
         reports = ((rank, self._reports.get(rank, _NOTHING)) for rank in self._group)
-        return tuple((rank, *r.push_sets[0], r.streams) for rank, r in reports if r.push_sets)
+        return tuple(
+            (rank, *push_set, report.streams)
+            for rank, report in reports
+            for push_set in (report.busy_sets if skips_idle else report.push_sets)
+        )
 
-    def _warn_of_unchanged(self, mask: int) -> None:
-        if names := [self._directory.variables[number].spec.name for number in numbers_in(mask)]:
-            self._out.to_self.append(
-                Notice("unchanged", wording.unchanged(names, "no worker had changed"))
+    def _lost_weights(self, low: Unweighted, high: Unweighted) -> Failure:
+        spec = self._directory.variables[next(numbers_in(low[2] & high[2] or high[2]))].spec
+        sides = (f"{self._out.membership.describe(r)} weight={w:g}" for w, r, _ in (low, high))
+        cause = "has reduce='sum', which takes no weight. Declare it with reduce='mean'."
+        if spec.reduce == "mean":
+            cause = (
+                "was pushed in a step that a collective call or a pull had already ended, with "
+                "equal weights. Move that call behind the sync, or log with psvar.average."
             )
+        text = f"this sync has on {' and on '.join(sides)}, but {spec.label} {cause}"
+        return Failure("Error", text, high[1], spoils_values=True)
 
 
 def union(push_sets: Iterable[PushSet]) -> int:
@@ -153,9 +172,21 @@ def union(push_sets: Iterable[PushSet]) -> int:
     return mask
 
 
+def _within(push_sets: Iterable[PushSet], mask: int) -> tuple[PushSet, ...]:
+    return tuple((part & mask, weight) for part, weight in push_sets if part & mask)
+
+
 def _merged(ours: Report, theirs: Report) -> Report:
-    push_sets = _split_and_add(ours.push_sets, theirs.push_sets)
-    return Report(ours.ended | theirs.ended, push_sets, ours.streams, ours.changed | theirs.changed)
+    unweighted = sorted(ours.unweighted + theirs.unweighted)
+    return Report(
+        ours.ended | theirs.ended,
+        _split_and_add(ours.push_sets, theirs.push_sets),
+        ours.streams,
+        ours.changed | theirs.changed,
+        _split_and_add(ours.busy_sets, theirs.busy_sets),
+        ours.goes_on or theirs.goes_on,
+        (*unweighted[:1], *unweighted[1:][-1:]),
+    )
 
 
 def _split_and_add(ours: Sequence[PushSet], theirs: Sequence[PushSet]) -> tuple[PushSet, ...]:

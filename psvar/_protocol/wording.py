@@ -59,15 +59,6 @@ def names(known: Sequence[str], like: str) -> str:
     return some([repr(name) for name in ordered], 10) or "nothing"
 
 
-def unchanged(variables: Sequence[str], fact: str) -> str:
-    return (
-        f"psvar.sync() with no arguments pushed {some([repr(name) for name in variables], 5)}, "
-        f"which {fact}. That counts as a gradient of zero, on which an optimizer with "
-        "momentum or weight decay still moves the values. Name the variables that the step has "
-        "trained, as in psvar.sync(W), or end the step with psvar.step()."
-    )
-
-
 def first_difference(ours: Call, theirs: Call) -> tuple[str, str]:
     """What to say of each call's tree, if the two differ."""
     sides = [{path: form for path, *form in call.leaves} for call in (ours, theirs)]

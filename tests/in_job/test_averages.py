@@ -97,11 +97,12 @@ def test_a_weight_of_0_adds_nothing_and_with_no_weight_each_keeps_its_own(job):
 
 
 @pytest.mark.every_setup
-def test_workers_in_a_barrier_or_gone_are_absent(job):
+def test_numbers_go_on_without_workers_in_a_barrier_or_gone(job):
     me, last = psvar.worker_id(), job.workers - 1
     for epoch in range(2):
         for step in range(me + 1):
-            assert_array_equal(psvar.average(np.full(LARGE, float(me))), (step + last) / 2)
+            mean = psvar.average({"loss": me, "0-d": np.array(float(me))})
+            assert mean == dict.fromkeys(mean, (step + last) / 2)
         if epoch == 0:
             psvar.barrier()
 
@@ -175,6 +176,63 @@ def test_another_call_is_a_mismatch(setup, odd, name, match):
         psvar.average(odd if is_odd else {"w": np.ones((2, 3))}, name=name if is_odd else None)
 
     assert_all_raise(setup, main, psvar.MismatchError, match)
+
+
+def test_unnamed_calls_on_different_lines_never_meet(setup):
+    def main(is_odd):
+        for _ in range(2 + is_odd):
+            psvar.average(100.0)
+        psvar.average(0.5)
+
+    assert_all_raise(setup, main, psvar.MismatchError, r"name='test_averages.py:\d+'.*same name=")
+
+
+@pytest.mark.parametrize("leaves", [False, True])
+def test_arrays_do_not_go_on_without_a_worker(setup, leaves):
+    def main():
+        is_odd = psvar.worker_id() == 1
+        if not (is_odd and leaves):
+            with pytest.raises(psvar.DeadlockError, match=r"worker 1 .* with weight=0"):
+                psvar.barrier() if is_odd else psvar.average({"loss": 1, "w": np.ones(1)})
+
+    setup.run(main)
+
+
+@pytest.mark.every_setup
+def test_what_one_worker_refuses_raises_on_all_and_shifts_nothing(job):
+    me = psvar.worker_id()
+    for wait in (True, False):
+        for step in range(6):
+            bad = step == 4 and me == 1
+            try:
+                mean = psvar.average(np.full(LARGE, step), weight=-1 if bad else 1, wait=wait)
+                assert_array_equal(mean if wait else mean.wait(), step)
+                assert step != 4
+            except psvar.UsageError as error:
+                assert step == 4
+                assert "weight=-1" in str(error)
+
+
+@pytest.mark.every_setup
+def test_it_merges_no_overlapped_sync(job):
+    variables, is_first = counters(), psvar.worker_id() == 0
+    for variable in variables:
+        variable += 1
+    handle = psvar.sync(wait=False) if is_first else None
+    for step in range(3):
+        assert psvar.average(np.full(2, float(step))).tolist() == [step] * 2
+    if is_first:
+        psvar.publish(np.ones(1))
+        assert list(psvar.tasks(0)) == []
+        assert psvar.latest()[0] == 1
+        assert_all(variables, 1)
+        handle.wait()
+    else:
+        psvar.latest()
+        assert list(psvar.tasks(0)) == []
+        psvar.sync()
+    psvar.sync(barrier=True)
+    assert_all(variables, job.workers)
 
 
 def test_a_mismatch_that_nobody_waits_for_is_raised_at_the_end(setup):

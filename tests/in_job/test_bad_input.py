@@ -17,8 +17,6 @@ MISTAKES = {
     "push of a ragged list": (lambda f, i: i.push([1, [2, 3], 4]), "ints"),
     "value of a wrong shape": (lambda f, i: setattr(f, "value", np.ones(7)), "shape"),
     "value of a wrong dtype": (lambda f, i: setattr(i, "value", np.ones(3)), "float64"),
-    "assign of a wrong shape": (lambda f, i: f.assign(np.ones(7), root=1), "shape"),
-    "assign from no worker": (lambda f, i: f.assign(np.ones(LARGE), root=RANKS), "root"),
     "name declared twice": (lambda f, i: psvar.shared(np.ones(LARGE), "floats"), "floats"),
     "name that is no string": (lambda f, i: psvar.shared(np.ones(3), 5), "name"),
     "same memory twice": (lambda f, i: psvar.shared(f.value, "alias"), "floats"),
@@ -32,13 +30,18 @@ MISTAKES = {
     "negative weight": (lambda f, i: psvar.sync(weight=-1), "weight"),
     "NaN weight": (lambda f, i: psvar.sync(weight=np.nan), "weight"),
     "weight that is no number": (lambda f, i: psvar.sync(weight="2"), "weight"),
+    "shared dict": (lambda f, i: psvar.shared({"a": np.ones(2)}, "d"), "dict.*psvar.share"),
+}
+# All workers make these.
+COLLECTIVE_MISTAKES = {
+    "assign of a wrong shape": (lambda f, i: f.assign(np.ones(7), root=1), "shape"),
+    "assign from no worker": (lambda f, i: f.assign(np.ones(LARGE), root=RANKS), "root"),
     "unknown op": (lambda f, i: psvar.allreduce(1, "product"), "op.*sum"),
-    "allreduce of text": (lambda f, i: psvar.allreduce("one"), "number.*str"),
+    "allreduce of text": (lambda f, i: psvar.allreduce("one"), "str.*numbers"),
     "allreduce of a dict with text": (
         lambda f, i: psvar.allreduce({"tag": "a"}),
         "'x/tag' is a str",
     ),
-    "shared dict": (lambda f, i: psvar.shared({"a": np.ones(2)}, "d"), "dict.*psvar.share"),
     "broadcast from no worker": (lambda f, i: psvar.broadcast(1, root=RANKS), "root"),
     "broadcast of a lambda": (lambda f, i: psvar.broadcast(lambda: 0, root=1), "not pickle"),
 }
@@ -48,10 +51,10 @@ def test_each_mistake_is_named_and_the_job_goes_on(job):
     floats, ints = psvar.shared(np.zeros(LARGE), "floats"), psvar.shared([0, 0, 0], "ints")
     psvar.barrier()
     add([floats, ints], 1)
-    if psvar.worker_id() == 1:
-        for mistake, message in MISTAKES.values():
-            with pytest.raises(psvar.UsageError, match=f"(?s){message}"):
-                mistake(floats, ints)
+    mistakes = (MISTAKES if psvar.worker_id() == 1 else {}) | COLLECTIVE_MISTAKES
+    for mistake, message in mistakes.values():
+        with pytest.raises(psvar.UsageError, match=f"(?s){message}"):
+            mistake(floats, ints)
     assert_all([floats, ints], 1)
     assert (psvar.stats()["steps"], psvar.stats()["bytes_sent"]) == (0, 0)
     psvar.sync(barrier=True)

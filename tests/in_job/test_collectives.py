@@ -57,6 +57,80 @@ def test_allreduce_of_a_dict_keeps_each_kind(job):
     assert psvar.allreduce({"a": np.ones(2)}, "mean")["a"].tolist() == [1, 1]
 
 
+def test_allreduce_gives_back_the_kinds_that_it_was_given(job):
+    n = job.workers
+    for mine, total in [
+        ([1, 0.5], [n, n / 2]),
+        ((True, [2, (3,)], None), (n, [2 * n, (3 * n,)], None)),
+        (np.float32(0.5), np.float32(n / 2)),
+        ([np.int8(100), np.bool_(True)], [np.int64(100 * n), np.int64(n)]),
+        ([np.ones(2, "f4"), 1], [np.full(2, n, "f4"), n]),
+        ([], []),
+    ]:
+        assert repr(psvar.allreduce(mine)) == repr(total)
+    assert repr(psvar.allreduce(np.int8(3), "mean")) == repr(np.float64(3))
+    assert repr(psvar.allreduce(np.int8(3), "max")) == repr(np.int8(3))
+    assert psvar.allreduce(0.5 if psvar.worker_id() else np.int8(1)) == (n + 1) / 2
+
+
+@pytest.mark.only(path="shared_memory")
+def test_lone_torch_tensors_stay_tensors(job):
+    torch = pytest.importorskip("torch")
+    for dtype in (torch.float32, torch.bfloat16, torch.int64):
+        mine = torch.ones(3, dtype=dtype)
+        torch.testing.assert_close(psvar.allreduce(mine), mine * job.workers)
+        torch.testing.assert_close(psvar.broadcast(mine), mine)
+    assert psvar.allreduce(torch.tensor(2**31 - 1, dtype=torch.int32)) == (2**31 - 1) * job.workers
+
+
+@pytest.mark.every_setup
+def test_an_integer_sum_is_widened_or_raises_before_it_wraps(job):
+    me, n = psvar.worker_id(), job.workers
+    for dtype in (np.int32, np.uint32):
+        assert psvar.allreduce(np.full(LARGE, 2 * 10**9, dtype)).tolist() == [2 * 10**9 * n] * LARGE
+    extremes = {np.int64: [2**63 - 1, -(2**63)], np.uint64: [2**64 - 1, 0]}
+    for dtype, ends in extremes.items():
+        outcomes = []
+        for others in ([0, 0], [0, 0], [0, 0], [1, 0], [0, 0]):  # a loop, which is replayed
+            mine = ends if me == 1 and len(outcomes) > 1 else others
+            try:
+                outcomes.append(psvar.allreduce(np.array(mine, dtype)).tolist())
+            except psvar.UsageError as error:
+                outcomes.append("does not fit" in str(error))
+        assert outcomes == [[0, 0], [0, 0], ends, True, ends]
+    with pytest.raises(psvar.UsageError, match="does not fit int64"):
+        psvar.allreduce({"n": 1, "a": np.array([-(2**63) if me else -1]), "f": np.ones(2)})
+
+
+@pytest.mark.every_setup
+def test_what_one_worker_refuses_raises_on_all_and_shifts_nothing(job):
+    variable, table = psvar.shared(np.zeros(2), "W"), psvar.table("E", (2,))
+    calls = {
+        "pickle": lambda x: psvar.broadcast(x, root=1),
+        "does not pickle": lambda x: psvar.allgather(x)[1],
+        "function": lambda x: psvar.allreduce(x, "max"),
+        "variable 'W'": lambda x: variable.assign(x, root=1) or variable.value,
+        "table 'E'": lambda x: table.assign([0, 1], x, root=1) or table.pull(),
+    }
+    for cause, call in calls.items():
+        for step in range(5):
+            good = np.full(2, float(step))
+            if step == 3:
+                with pytest.raises(psvar.UsageError, match=cause):
+                    call((lambda: 0) if psvar.worker_id() == 1 else good)
+            else:
+                assert_array_equal(call(good), good)
+
+
+def test_assign_refuses_rows_of_other_workers_that_it_would_drop(job):
+    me, table = psvar.worker_id(), psvar.table("E", (8,))
+    with pytest.raises(psvar.UsageError, match=r"worker 1 gave assign.* other rows.*each worker"):
+        table.assign([2 * me, 2 * me + 1], [1, 1])
+    assert not table.pull().any()
+    table.assign([[0, 1], None, [1, 0], []][me], [5, 6] if me == 0 else None)
+    assert table.pull([0, 1]).tolist() == [5, 6]
+
+
 def test_broadcast_of_whatever_pickles(job):
     settings = Namespace(out=Path("runs/1"), sizes={2, 3}, names=np.array(["a", None]))
     heard = psvar.broadcast(settings if psvar.worker_id() == 0 else None)

@@ -16,7 +16,9 @@ def test_allreduce_refuses_labels_and_takes_what_has_none(job, pd):
     for labelled in (counts, counts.to_frame(), [counts, counts]):
         with pytest.raises(psvar.UsageError, match=r"labels would be lost.*reindex"):
             psvar.allreduce(labelled)
-    assert psvar.allreduce(pd.Series([1, 2])).tolist() == [job.workers, 2 * job.workers]
+    pd.testing.assert_series_equal(
+        psvar.allreduce(pd.Series([1, 2])), job.workers * pd.Series([1, 2])
+    )
 
 
 def test_broadcast_keeps_a_frames_labels_and_its_integers(job, pd):
@@ -27,19 +29,6 @@ def test_broadcast_keeps_a_frames_labels_and_its_integers(job, pd):
             psvar.shared(frame, "frame")
     series = pd.Series({"cat": 3, "dog": 1})
     pd.testing.assert_series_equal(psvar.broadcast(series), series)
-    assert type(psvar.broadcast(pd.Series([1, 2]))) is np.ndarray
-
-
-def test_a_root_is_warned_that_the_others_take_its_next_value_for_a_refused_one(job, caplog):
-    if psvar.worker_id() == 0:
-        with pytest.raises(psvar.UsageError, match="does not pickle"):
-            psvar.broadcast(lambda: 0, name="settings")
-    assert psvar.broadcast(1, name="other") == 1
-    assert not caplog.messages
-    assert psvar.broadcast(0.1, name="settings") == 0.1
-    psvar.barrier()
-    warnings = sum("take this value for the refused one" in text for text in caplog.messages)
-    assert psvar.allreduce(warnings) == (job.workers > 1)
 
 
 def test_a_mask_is_kept_or_refused_however_deep_it_lies(job):

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from psvar._data.tasks import Operands
+from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._protocol.calls import ArraySpec, Call
 from simulator.violation import Violation
 
@@ -34,10 +34,14 @@ class AverageUser:
         device = self._device
         operands = device.operands(mine, result) if device else Operands({0: mine}, {0: result})
         call = Call("all_reduce" if op.needs_all else "average", op="mean", shape=(length,))
+        if op.has_arrays:
+            call = call._replace(leaves=(("tree", (length,), "float64"),))
+        if op.refuses:
+            call, operands = Call(call.kind, refusal="no"), NO_OPERANDS
         self._pending.append(pending := [None, (phase, number), weights, result])
 
         def usual():
-            specs, waits = (ArraySpec(length, "float64"),), op.kind == "average"
+            specs, waits = (ArraySpec(length, "float64"),) * (not op.refuses), op.kind == "average"
             pending[0] = yield from self._worker.average(call, specs, operands, op.weight, waits)
 
         return (
@@ -57,6 +61,10 @@ class AverageUser:
             self._device.hand_back()
         while self._pending:
             average, which, weights, result = self._pending.pop()
+            if bool(average and average.refusal) != (None in weights.values()):
+                raise Violation(f"worker {self._id} was told {average} of an average by {weights}")
+            if None in weights.values():
+                continue
             total = sum(weights.values())
             told = (average.absent, average.has_weight) if average else (0, True)
             if told != (workers - len(weights), total > 0):

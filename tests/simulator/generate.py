@@ -191,12 +191,15 @@ class _Author:
         """Those whose steps have run out are absent, once they get to a barrier or leave."""
         rng = self._rng
         needs_all = len(active) == len(self._programs) and rng.random() < 0.2
+        has_arrays = rng.random() < (0.5 if len(active) == len(self._programs) else 0.02)
+        refuser = rng.choice(active) if not needs_all and rng.random() < 0.1 else None
         kinds = rng.choice([["average"], ["start"], ["average", "start"]])
         for worker in active:
             weight = 1 if needs_all else rng.choice([0, 0.1, 1, 1, 1, 3])
             program = self._programs[worker]
             program += [Op("finish")] * (rng.random() < 0.2)
-            program.append(Op(rng.choice(kinds), weight=weight, needs_all=needs_all))
+            op = Op(rng.choice(kinds), weight=weight, needs_all=needs_all, has_arrays=has_arrays)
+            program.append(Op("start", weight=0, refuses=True) if worker == refuser else op)
 
     def _invent(self, active):
         rng, number = self._rng, len(self._roots)
@@ -266,6 +269,7 @@ class _Author:
             op = op._replace(names=(name,), rows=self._rows(name))
         elif kind == "set_rate":
             op = op._replace(names=self._some(with_rate), amount=rng.choice([64, 256, 1024]))
+        refuser = rng.randrange(4 * len(self._programs)) if kind == "allreduce" else None
         for worker, program in enumerate(self._programs):
             for name in op.names:
                 self._declare(worker, name)
@@ -273,7 +277,7 @@ class _Author:
                 names = self._some(self._dense(self._known[worker]))
                 program.append(Op("sync", names, weight=rng.choice(self._weights), barrier=True))
             else:
-                program.append(op)
+                program.append(op._replace(refuses=worker == refuser))
 
     def _dense(self, names):
         return [name for name in names if not self.variables[name].table]

@@ -3,6 +3,7 @@
 Worker w adds 16 ** w to each element, so the digits of a value count each worker's pushes.
 """
 
+import contextlib
 import math
 from collections import Counter
 
@@ -14,7 +15,7 @@ from psvar._engine.local_copy import Selection
 from psvar._engine.loop_worker import LoopWorker
 from psvar._engine.table_worker import TableWorker
 from psvar._engine.task_worker import TaskWorker
-from psvar._errors import Error
+from psvar._errors import Error, UsageError
 from psvar._protocol.calls import BARRIER, POLL, ArraySpec, Call
 from psvar._protocol.messages import Items
 from psvar._runtime.session import make_worker
@@ -193,10 +194,24 @@ class LossUser:
         if (total != ramp * sum(_BASE**worker for worker in sharers)).any():
             raise Violation(f"allreduce of the workers {sharers} gave {total}")
 
+    def _refused(self, op):
+        """Worker 1 refuses an average and an allreduce, whose arrays no later sum may take."""
+        averages = AverageWorker(self._rank, self._worker)
+        if self._id == 1:
+            yield from averages.average(Call("average", refusal="no"), (), NO_OPERANDS, 0, False)
+            yield from self._worker.collective(Call("allreduce", "total", refusal="no"))
+            return
+        mine, specs = np.ones(op.amount), (ArraySpec(op.amount, "float64"),)
+        yield from averages.average(
+            Call("average", op="mean"), specs, Operands({0: mine}, {0: mine})
+        )
+        with contextlib.suppress(UsageError):
+            yield from self._allreduce(op)
+
     def _average(self, op):
         mine = np.full(op.amount, float(_BASE**self._id))
         call, specs = (
-            Call("average", op="mean", shape=mine.shape),
+            Call("average", op="mean", leaves=(("tree", mine.shape, "float64"),)),
             (ArraySpec(len(mine), "float64"),),
         )
         averages = AverageWorker(self._rank, self._worker)

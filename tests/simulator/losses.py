@@ -134,6 +134,10 @@ def _random_lines(rng, names, workers, is_loop):
             [Op("push", name), Op("barrier")],
             [Op("allreduce", amount=length)],
             [Op("average", amount=length)],
+            [
+                Op("refused", amount=length + 1),
+                Op(rng.choice(["allreduce", "average"]), amount=length),
+            ],
             [Op("broadcast", amount=length, root=rng.randrange(workers))],
             [Op("tasks_loop")],
             [Op("barrier" if is_loop else "save")],

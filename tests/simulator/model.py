@@ -38,7 +38,8 @@ def room_for(program, name):
 
 
 def _agree(offers):
-    return len({(op.extra_size, op.needs_all) for op in offers.values()}) <= 1
+    forms = {(op.extra_size, op.has_arrays) for op in offers.values() if not op.refuses}
+    return len(forms) <= 1 and len({op.needs_all for op in offers.values()}) <= 1
 
 
 class Model:
@@ -96,7 +97,7 @@ class Model:
 
     def _is_complete(self, phase, number, begun):
         offers = self._offers((phase, number), begun)
-        may_lack = not any(op.needs_all for op in offers.values())
+        may_lack = not any(op.needs_all or op.has_arrays for op in offers.values())
         return _agree(offers) and all(
             worker in offers or (may_lack and positions[begun[worker]] >= (phase, PARKED))
             for worker, positions in enumerate(self._positions)

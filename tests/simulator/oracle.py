@@ -55,11 +55,22 @@ class Oracle:
         return self._model.lines[worker][self.begun[worker] - 1].reaches[0]
 
     def sharers(self, worker):
-        """Of the average that this worker has just begun: each worker's weight, and its number."""
+        """Of the average that this worker has just begun: each worker's weight, and its number.
+
+        One that refuses has None.
+        """
         for (_, number), offers in self._model.averages.items():
             if offers.get(worker, (None,))[0] == self.begun[worker] - 1:
-                return {other: op.weight for other, (_, op) in offers.items()}, number
+                return {
+                    w: None if op.refuses else op.weight for w, (_, op) in offers.items()
+                }, number
         raise AssertionError
+
+    def is_refused(self, worker):
+        """Whether the collective call that this worker has just begun must raise."""
+        phase = self.phase(worker)
+        calls = ([op for op in ops if op.meeting] for ops in self.scenario.programs)
+        return any(op.refuses for ops in calls for op in ops[phase : phase + 1])
 
     def passes_done(self, worker):
         return sum(op.kind == "gap" for op in self.scenario.programs[worker][: self.begun[worker]])

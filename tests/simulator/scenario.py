@@ -54,6 +54,8 @@ class Op(NamedTuple):
     extra_size: int = 0  # a declaration's departure from the variable's size
     rows: tuple[int, ...] = ()  # of a table
     needs_all: bool = False  # an average that nobody may miss, as in a process group
+    has_arrays: bool = False  # an average that only a lost worker may miss
+    refuses: bool = False  # the worker finds fault with its arguments
     topic: str = ""  # of a publish or a latest
 
     @property

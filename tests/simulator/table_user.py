@@ -89,7 +89,7 @@ class TableUser:
             if row in op.rows[place + 1 :]:
                 rows[place] = -1  # a repeated row's last value counts
         new = (ledger.keys_of(op.rows), rows) if op.root == self._id else None
-        return self._tables.assign(table, new, op.root)
+        return self._tables.assign(table, *new or (None, None), op.root)
 
     def _start_pulls(self, op):
         pulls = [(table, ledger.keys_of(op.rows)) for table, ledger in self._all_of(op)]

@@ -6,6 +6,7 @@ from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._engine.average_worker import AverageWorker
 from psvar._engine.local_copy import Selection
 from psvar._engine.loop_worker import LoopWorker
+from psvar._errors import UsageError
 from psvar._protocol.calls import BARRIER, POLL, ArraySpec, Call
 from psvar._protocol.events import Leave, Submit
 from psvar._protocol.messages import Failure
@@ -136,8 +137,9 @@ class User:
         if device:
             device.before_push(selection.copies)
         if not overlaps:
-            key = op.names if op.weight == 1 and not (op.barrier or device) else None
-            yield from self._replayed(key, None, worker.sync(selection, op.weight, op.barrier))
+            is_routine = op.weight == 1 and not (op.barrier or device or worker.unchanged(selection))
+            key, weight = op.names if is_routine else None, None if op.weight == 1 else op.weight
+            yield from self._replayed(key, None, worker.sync(selection, weight, op.barrier))
         else:
             yield from call(worker.start_sync(selection, op.weight))
             yield POLL
@@ -194,12 +196,25 @@ class User:
         """Its length varies, so that it follows the tree or takes several rounds."""
         return np.arange(1, _LENGTHS[self._oracle.phase(self._id) % len(_LENGTHS)] + 1)
 
-    def _allreduce(self, _):
+    def _allreduce(self, op):
         workers, ramp = len(self._oracle.scenario.programs), self._ramp()
         operands = Operands({0: ramp * 3**self._id}, {0: (total := np.empty_like(ramp))})
         call = Call("allreduce", "total", "sum", shape=ramp.shape, dtype="int64")
         usual = self._worker.collective(call, None, (ArraySpec(len(ramp), "int64"),), operands)
-        yield from self._replayed(len(ramp), operands, usual)
+        is_refused = self._oracle.is_refused(self._id)
+        if op.refuses:
+            self._repeatable = None
+            usual = self._worker.collective(Call("allreduce", "total", refusal="no"))
+        try:
+            yield from self._replayed(len(ramp), operands, usual)
+        except UsageError:
+            if is_refused:
+                return
+            raise
+        if op.refuses:
+            return
+        if is_refused:
+            raise Violation(f"a refused allreduce returned on worker {self._id}")
         if (total != ramp * (3**workers // 2)).any():
             raise Violation(f"allreduce gave worker {self._id} {total}")
 
