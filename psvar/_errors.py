@@ -6,7 +6,7 @@ from typing import TypeVar
 PREEMPTED_STATUS = 75
 
 
-class Error(Exception):
+class Error(RuntimeError):
     """The base of all psvar errors. Raised as it is when another worker has failed."""
 
     __module__ = "psvar"

@@ -8,6 +8,7 @@ a schedule: a function from the number of earlier updates to the next rate.
 import abc
 import math
 import numbers
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
@@ -46,7 +47,8 @@ def register(name: str, definition: _Definition) -> _Definition:
 def _check(
     owner: object, name: str, value: Any, below: float = math.inf, zero: bool = True
 ) -> None:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < below or not (zero or value):
+    is_float = isinstance(value, numbers.Real) and abs(value) <= sys.float_info.max
+    if not is_float or not 0 <= float(value) < below or not (zero or value):
         bounds = ("0 or more" if zero else "above 0") + (f", below {below}" if below == 1 else "")
         raise UsageError(
             f"{type(owner).__name__}: {name}={value!r} is not valid. Pass a number, {bounds}."

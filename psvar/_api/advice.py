@@ -1,17 +1,11 @@
 """Warns, once each, of loops that run without an error but don't do what their author meant."""
 
-import zlib
 from pathlib import Path
 
-import numpy as np
-
-from psvar._api.checks import has_changed
-from psvar._engine.local_copy import LocalCopy, Selection
-from psvar._protocol import wording
-from psvar._protocol.placement import numbers_in
 from psvar._protocol.specs import Spec
 from psvar._runtime import process, sites
 from psvar._runtime.session import Session
+
 
 class Advice:
     def __init__(self, session: Session) -> None:

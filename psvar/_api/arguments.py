@@ -1,6 +1,5 @@
 """Checks what users pass, and says what to pass instead."""
 
-import bisect
 import math
 import numbers
 from typing import Any
@@ -86,7 +85,7 @@ def change(delta: Any, grad: Any, shape: tuple[int, ...], dtype: DType, spec: Sp
         )
     array = fitting(grad, shape, dtype, "grad", spec.label)
     if dtype == np.float16 != array.dtype:
-        checks.refuse_half_overflow(array, f"grad for {spec.label}")
+        checks.refuse_overflow(array, spec)
     with np.errstate(all="ignore"):
         negated: Array = np.negative(array, np.empty(shape, dtype), dtype=dtype, casting="unsafe")
     return negated
@@ -160,38 +159,3 @@ def weight(value: Any) -> float:
             "size of this worker's batch."
         )
     return float(value)
-
-
-class Claims:
-    """The memory of the declared variables, sorted by address to find an overlap quickly."""
-
-    def __init__(self) -> None:
-        # Stretches of addresses that do not overlap. Interleaved arrays share a stretch.
-        self._starts: list[int] = []
-        self._ends: list[int] = []
-        self._arrays: list[list[tuple[str, Array]]] = []
-
-    def check(self, array: Array, name: str) -> None:
-        _, _, near = self._locate(array)
-        for other_name, other in (claim for claims in self._arrays[near] for claim in claims):
-            if np.shares_memory(array, other):
-                raise UsageError(
-                    f"the value of {name!r} uses the same memory as variable {other_name!r}, so "
-                    "its changes would count twice. Share it once, or pass a copy."
-                )
-
-    def add(self, array: Array, name: str) -> None:
-        start, end, near = self._locate(array)
-        self._starts[near] = [min([start, *self._starts[near]])]
-        self._ends[near] = [max([end, *self._ends[near]])]
-        earlier = [claim for claims in self._arrays[near] for claim in claims]
-        self._arrays[near] = [[*earlier, (name, array)]]
-
-    def _locate(self, array: Array) -> tuple[int, int, slice]:
-        reach = [
-            step * max(size - 1, 0) for step, size in zip(array.strides, array.shape, strict=True)
-        ]
-        start = array.ctypes.data + sum(part for part in reach if part < 0)
-        end = array.ctypes.data + sum(part for part in reach if part > 0) + array.itemsize
-        first = bisect.bisect_right(self._ends, start)
-        return start, end, slice(first, bisect.bisect_left(self._starts, end))

@@ -7,15 +7,13 @@ import numpy as np
 
 from psvar._data import arithmetic
 from psvar._data.dtypes import Array
-from psvar._engine.local_copy import LocalCopy
+from psvar._engine.local_copy import NARROW, LocalCopy
 from psvar._errors import UsageError
 from psvar._protocol import wording
 from psvar._protocol.placement import numbers_in
 from psvar._protocol.specs import Spec
 from psvar._runtime import process
 from psvar._runtime.session import Session
-
-_HALF_LIMIT = 65520  # from here on, float16 rounds to an infinity
 
 
 def check_finite(session: Session, spec: Spec, blocks: Iterable[Array]) -> None:
@@ -39,34 +37,34 @@ def check_finite_change(session: Session, copy: LocalCopy) -> None:
     check_finite(session, copy.spec, changes)
 
 
-def check_half_change(session: Session, copy: LocalCopy, delta: Array | None = None) -> None:
-    """A change travels as float16, where two values may lie further apart than the largest.
+def check_change_fits(session: Session, copy: LocalCopy, delta: Array | None = None) -> None:
+    """A change travels in the variable's dtype, whose values may lie further apart than that holds.
 
     It is `delta`, or else the one since the last pull. In sync mode it joins the step's pushes.
     """
     terms = [copy.value, copy.last] if delta is None else [delta]
     if session.options.mode == "sync" and session.worker.has_pushed(copy.number):
         terms.append(copy.outgoing)
-    if not copy.value.size or sum(map(_largest, terms)) < _HALF_LIMIT:
+    if not copy.value.size or sum(map(_largest, terms)) < NARROW[copy.spec.dtype]:
         return
     for first, *others in arithmetic.blocks(*terms):
         with np.errstate(all="ignore"):
-            change = first.astype(np.float32) - (others.pop(0) if delta is None else 0) + sum(others)
-        refuse_half_overflow(change, f"the change of {copy.spec.label}")
+            change = first.astype(float) - (others.pop(0) if delta is None else 0) + sum(others)
+        refuse_overflow(change, copy.spec)
 
 
-def refuse_half_overflow(array: Array, what: str) -> None:
-    if ((abs(array) >= _HALF_LIMIT) & np.isfinite(array)).any():
+def refuse_overflow(change: Array, spec: Spec) -> None:
+    if spec.dtype in NARROW and ((abs(change) >= NARROW[spec.dtype]) & np.isfinite(change)).any():
         raise UsageError(
-            f"{what} goes beyond 65504, and so would become an infinity in float16. Declare it as "
-            "float32, or set the new value with assign."
+            f"the change of {spec.label} goes beyond what {spec.dtype} holds. Declare it with a "
+            "wider dtype."
         )
 
 
 def _largest(array: Array) -> float:
     """In magnitude. float16 is compared by its bits, as numpy computes with it slowly."""
     if array.dtype != np.float16:
-        return float(abs(array).max())
+        return max(float(array.max()), -float(array.min()))
     bits = max(int(array.view(np.int16).max()), int(array.view(np.uint16).max()) & 0x7FFF)
     return float(np.array(bits, np.uint16).view(np.float16))
 

@@ -21,6 +21,7 @@ from psvar._runtime.session import Session
 
 Arguments = ParamSpec("Arguments")
 
+TOO_LARGE = MemoryError, OverflowError
 _CALLS_OF_OBSERVERS = "declare", "pull", "publish", "latest", "constant", "workers_left"
 
 
@@ -169,9 +170,15 @@ def _guarded(
                 # The call has acted, but may not have handed over its result or noted what is due.
                 if progress.calls != calls and session.is_healthy and context.is_live:
                     session.interrupt(error)
+                elif isinstance(error, TOO_LARGE) and session.is_healthy:
+                    raise too_large(error) from error
                 raise
 
     return call
+
+
+def too_large(error: BaseException) -> UsageError:
+    return UsageError(f"a size or a number in this call is too large: {str(error) or 'no memory'}")
 
 
 def _refuse_second_caller(context: Context) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from psvar._api import arguments
+from psvar._api.claims import Claims
 from psvar._data.tables.table import StoredTable
 from psvar._engine.device_copy import DeviceCopy
 from psvar._engine.local_copy import LocalCopy, Selection
@@ -55,13 +56,14 @@ class Declared:
     def __init__(self) -> None:
         self.copies: dict[str, LocalCopy] = {}
         self.tables: dict[str, StoredTable] = {}
+        self.labels: dict[str, list[Any]] = {}  # the axes of what has been given them
         self.constants: set[str] = set()
         self.hooks: dict[LocalCopy, Hooks] = {}
         self.device_hooks: dict[LocalCopy, DeviceHooks] = {}
         self.waiting: dict[str, WaitingRows] = {}  # by table
         # Called with the entries, before each save (False) and after each load (True).
         self.checkpoint_checks: list[Callable[[list[Any], bool], None]] = []
-        self.claims = arguments.Claims()
+        self.claims = Claims()
         self.optimizers: dict[int, tuple[Optimizer, dict[str, Any]]] = {}  # with their attributes
         self._with_rate: dict[str, int] = {}
         self._selections: dict[tuple[str, ...], Selection] = {}

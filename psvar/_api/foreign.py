@@ -55,13 +55,16 @@ def is_pandas(x: Any) -> bool:
     return pandas is not None and isinstance(x, pandas.Series | pandas.DataFrame)
 
 
-def has_labels(x: Any) -> bool:
-    """Whether it is a pandas or xarray object whose axes say more than the positions do."""
-    if is_pandas(x):
-        return not all(axis.equals(sys.modules["pandas"].RangeIndex(len(axis))) for axis in x.axes)
+def axes_of(x: Any) -> list[Any]:
+    """The pandas index of each axis of a pandas or xarray object."""
     if (xarray := sys.modules.get("xarray")) and isinstance(x, xarray.DataArray):
-        return bool(x.indexes)
-    return False
+        return [x.get_index(name) for name in x.dims]
+    return x.axes if is_pandas(x) else []
+
+
+def has_labels(x: Any) -> bool:
+    """Whether its axes say more than the positions do."""
+    return not all(axis.equals(sys.modules["pandas"].RangeIndex(len(axis))) for axis in axes_of(x))
 
 
 def _check_frame(frame: Any, what: str) -> None:

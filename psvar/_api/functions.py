@@ -231,17 +231,25 @@ def set_learning_rate(lr: float, *targets: SharedVariable | Table) -> None:
 
 
 @overload
-def sync(*variables: SharedVariable, weight: float | None = None, wait: Literal[False]) -> PendingSync: ...
+def sync(
+    *variables: SharedVariable, weight: float | None = None, wait: Literal[False]
+) -> PendingSync: ...
 
 
 @overload
 def sync(
-    *variables: SharedVariable, weight: float | None = None, barrier: bool = False, wait: bool = True
+    *variables: SharedVariable,
+    weight: float | None = None,
+    barrier: bool = False,
+    wait: bool = True,
 ) -> PendingSync | None: ...
 
 
 def sync(
-    *variables: SharedVariable, weight: float | None = None, barrier: bool = False, wait: bool = True
+    *variables: SharedVariable,
+    weight: float | None = None,
+    barrier: bool = False,
+    wait: bool = True,
 ) -> PendingSync | None:
     """Pushes each variable's change since its last pull, ends the step, and pulls.
 

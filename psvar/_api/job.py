@@ -15,6 +15,7 @@ from psvar._api import (
     checkpoint_calls,
     checks,
     collectives,
+    labels,
     many_tables,
     publishing,
     reducing,
@@ -197,6 +198,7 @@ class Job:
         spec = arguments.with_optimizer(spec, optimizer, session.rank.store.registry)
         spec = with_compression(spec, compress)
         session.budget.check(spec)
+        labels.check(context, spec, value)
         declared.add(context.run(session.worker.declare(spec, plain), "declare", name), optimizer)
         self._note_declared(spec)
         return SharedVariable(context, name, array)
@@ -206,7 +208,7 @@ class Job:
         self,
         name: str,
         shape: tuple[int | None, ...],
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
         *,
         init: ArrayLike | Distribution = 0,
         reduce: str = "sum",
@@ -219,13 +221,15 @@ class Job:
         context, session, declared = self._context, self._context.session, self._context.declared
         name, reduce = declared.new_name(name), arguments.reduce(reduce)
         sizes, is_open = table_arguments.shape(shape)
-        kind = table_arguments.dtype(dtype)
+        kind = table_arguments.dtype("float32" if dtype is None else dtype)
         spec = Spec(name, sizes, kind.name, kind.itemsize, reduce, is_table=True, open=is_open)
         start, array = table_arguments.init(init, spec)
+        if dtype is None and (session.worker.id == 0 or not isinstance(array, np.memmap)):
+            table_arguments.refuse_rounding(init if array is None else array, spec)
         spec, servers = spec._replace(init=start), len(session.membership.servers)
         spec = table_arguments.with_policy(spec, max_rows, evict, min_count, servers)
         spec = arguments.with_optimizer(spec, optimizer, session.rank.store.registry)
-        session.budget.check(spec)
+        session.budget.check(spec._replace(shape=(1, *sizes[1:])) if is_open else spec)
         blocks = () if array is None else table_arguments.stream(array, spec)
         declared.add(context.run(session.tables.declare(spec, blocks), "declare", name), optimizer)
         self._note_declared(spec)

@@ -9,12 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psvar._api import leaves
-from psvar._api.structure import flatten
+from psvar._api.structure import flatten, split_by_jax
 from psvar._api.variable import SharedVariable
 from psvar._data.dtypes import Array, dtype_named
 from psvar._errors import UsageError
+from psvar._protocol import wording
 from psvar._protocol.calls import Leaf
 from psvar._protocol.chunks import CACHE_LINE
+
+_OBJECT = "object"
+_ROOM_FOR_OBJECTS = 4096  # bytes, beyond four times what the first version needs
 
 
 class _Place(NamedTuple):
@@ -24,35 +28,61 @@ class _Place(NamedTuple):
 
 
 class Tree:
-    """Its leaves are ndarrays and tensors. Any other has been read into an ndarray."""
+    """Its leaves are ndarrays and tensors, or have been read into ndarrays.
+
+    Text and other objects are pickled together, and follow the arrays with their length in front.
+    """
 
     def __init__(self, tree: Any) -> None:
         self.given, self.rebuild = flatten(tree, "tree", _is_leaf)
         leaves.start_copies(self.given.values())
-        self.arrays = {path: _array_of(self.given[path], path) for path in sorted(self.given)}
-        self.forms: tuple[Leaf, ...] = tuple(
-            (path, tuple(array.shape), leaves.dtype_name(array.dtype))
-            for path, array in self.arrays.items()
+        self.objects = {path: leaf for path, leaf in self.given.items() if _is_object(leaf)}
+        paths = sorted(self.given.keys() - self.objects.keys())
+        self.arrays = {path: _array_of(self.given[path], path) for path in paths}
+        self.forms: tuple[Leaf, ...] = (
+            *((p, tuple(a.shape), leaves.dtype_name(a.dtype)) for p, a in self.arrays.items()),
+            *((path, (), _OBJECT) for path in sorted(self.objects)),
         )
+        self._array_bytes = sum(_padded(array.nbytes) for array in self.arrays.values())
+        self._pickled = b""
 
-    @property
-    def nbytes(self) -> int:
-        return sum(_padded(array.nbytes) for array in self.arrays.values())
+    def pickle_objects(self, nbytes: int | None) -> int:
+        """Returns the bytes of a version, which are `nbytes` once the first has set them."""
+        if not self.objects:
+            return self._array_bytes
+        try:
+            self._pickled = pickle.dumps(self.objects)
+        except Exception as error:  # a class's own methods may raise anything
+            raise UsageError(f"the tree holds what does not pickle: {error}") from None
+        needed = self._array_bytes + 8 + len(self._pickled)
+        if nbytes is not None and needed > nbytes:
+            raise UsageError(
+                f"{wording.some(list(map(repr, self.objects)), 3)} and the like have grown to "
+                f"{len(self._pickled)} bytes, and this name has room for "
+                f"{nbytes - self._array_bytes - 8}. Publish them under a new name."
+            )
+        return nbytes or _padded(needed + 3 * len(self._pickled) + _ROOM_FOR_OBJECTS)
 
     def structure(self) -> bytes:
         """Empty if it does not pickle. Readers then need `out`."""
         try:
-            return pickle.dumps(self.rebuild({path: _Place(path) for path in self.arrays}))
+            return pickle.dumps(self.rebuild({path: _Place(path) for path in self.given}))
         except Exception:  # a class's own methods may raise anything
             return b""
 
     def write_to(self, raw: Array) -> None:
         for array, place in self._places(raw):
             _copy(place, array)
+        if self.objects:
+            data = len(self._pickled).to_bytes(8, "little") + self._pickled
+            raw[self._array_bytes :][: len(data)] = np.frombuffer(data, np.uint8)
 
     def read_from(self, raw: Array) -> None:
         for array, place in self._places(raw):
             _copy(array, place)
+        if self.objects:
+            length, data = np.split(raw[self._array_bytes :], [8])
+            self._pickled = data[: int.from_bytes(length.data, "little")].tobytes()
 
     def _places(self, raw: Array) -> Iterator[tuple[Any, Any]]:
         start = 0
@@ -75,21 +105,29 @@ class Destination(Tree):
     def __init__(self, tree: Any) -> None:
         super().__init__(tree)
         self._tree = tree
-        self._replaced = [path for path, leaf in self.given.items() if not _is_writable(leaf)]
+        self._replaced = [path for path in self.arrays if not _is_writable(self.given[path])]
         for path in self._replaced:
             self.arrays[path] = np.empty_like(self.arrays[path])
 
     def result(self) -> Any:
-        if not self._replaced:
+        if not (self._replaced or self.objects):
             return self._tree
         new = {path: leaves.like(self.given[path], self.arrays[path]) for path in self._replaced}
-        return self.rebuild(self.given | new)
+        try:
+            return self.rebuild(
+                self.given | new | (pickle.loads(self._pickled) if self.objects else {})
+            )
+        except (AttributeError, ImportError) as error:
+            raise UsageError(f"the tree cannot be built here: {error}") from None
 
 
 def empty_tree(name: str, forms: Sequence[Leaf], structure: bytes) -> Any:
     """Of ndarrays."""
     try:
-        arrays = {path: np.empty(shape, dtype_named(dtype)) for path, shape, dtype in forms}
+        arrays = {
+            path: "" if dtype == _OBJECT else np.empty(shape, dtype_named(dtype))
+            for path, shape, dtype in forms
+        }
         places, rebuild = flatten(
             pickle.loads(structure), "tree", lambda node: type(node) is _Place
         )
@@ -113,7 +151,15 @@ def _padded(nbytes: int) -> int:
 
 
 def _is_leaf(node: Any) -> bool:
-    return leaves.is_leaf_or_tensor(node) or isinstance(node, SharedVariable)
+    return leaves.is_array_or_number(node) or _is_object(node)
+
+
+def _is_object(node: Any) -> bool:
+    """A model is none: its `state_dict()` is meant."""
+    if isinstance(node, str | bytes):
+        return True
+    is_known = node is None or isinstance(node, dict | list | tuple) or hasattr(node, "state_dict")
+    return not (is_known or leaves.is_array_or_number(node) or split_by_jax(node))
 
 
 def _is_writable(leaf: Any) -> bool:

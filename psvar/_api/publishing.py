@@ -78,11 +78,12 @@ def value_of_constant(value: Any, name: str) -> Any:
 def _publish(context: Context, tree: packing.Tree, name: str, call: str) -> int:
     session, known = context.session, context.session.rank.protocol.topics.by_name
     if not (topic := known.get(name)) or name not in session.rank.versions.slots:
-        claim = Claim(name, tree.nbytes, tree.forms, tree.structure(), sites.caller())
+        claim = Claim(name, tree.pickle_objects(None), tree.forms, tree.structure(), sites.caller())
         topic = context.run(session.versions.claim(claim), call, name)
     if topic.publisher != session.rank.number:
         raise _second_publisher(context, topic, "does too")
     _compare(context, topic, tree, "publishes it")
+    tree.pickle_objects(topic.nbytes)
     return context.run(session.versions.publish(topic, _as_copier(tree.write_to)), call, name)
 
 
@@ -105,7 +106,7 @@ def _name(name: Any) -> str:
 def _deadline(timeout: Any, least: float = 0.0) -> Callable[[], bool] | None:
     if timeout is None:
         return None
-    if not (isinstance(timeout, numbers.Real) and float(timeout) >= 0):
+    if not (isinstance(timeout, numbers.Real) and arguments.as_float(timeout, "timeout") >= 0):
         raise UsageError(f"timeout={timeout!r} is not valid. Pass seconds, or None for no limit.")
     end = time.monotonic() + max(float(timeout), least)
     return lambda: time.monotonic() >= end

@@ -38,6 +38,7 @@ def _allreduce(owner: OfJob, x: Any, op: str, name: str) -> Any:
     context = owner._context
     with refusing_on_all(context, "allreduce", name):
         tree = _Tree(x, op)
+        results = {path: np.empty(each.shape, each.dtype) for path, each in tree.sources.items()}
     call, scalars = Call("allreduce", name, op, leaves=tree.forms), tree.scalars
     may_wrap = any(_may_wrap(context, source, op) for source in tree.sources.values())
     values = (*scalars, may_wrap) if scalars or may_wrap else None
@@ -48,7 +49,6 @@ def _allreduce(owner: OfJob, x: Any, op: str, name: str) -> Any:
             _refuse_wrapped(context, name, operands, outcome.present.bit_count())
         return outcome
 
-    results = {path: np.empty(each.shape, each.dtype) for path, each in tree.sources.items()}
     outcome = reduce(Operands(_numbered(tree.sources), _numbered(results)))
     if type(x) is np.ndarray and x.dtype == results["x"].dtype:
         context.allow_replay((name, op, x.shape, x.dtype), reduce)

@@ -3,7 +3,7 @@
 from psvar._api import arguments, checks
 from psvar._api.context import Context, OfJob, exclusive
 from psvar._api.device_syncing import DeviceSync
-from psvar._engine.local_copy import NO_VARIABLES, Selection
+from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
 from psvar._errors import UsageError
 from psvar._runtime.interfaces import Label
 
@@ -81,7 +81,7 @@ def sync(
     context.refuse_split_update()
     may_stay = declared.device_hooks and wait and weight and not barrier
     on_device = DeviceSync(context, selection) if may_stay else None
-    needs_checks = declared.hooks or selection.halves or session.options.check_finite
+    needs_checks = declared.hooks or session.options.check_finite or _narrow(context, selection)
     if needs_checks or context.rebound:
         _prepare(context, on_device.rest if on_device else selection)
     if weight != 1:
@@ -109,13 +109,24 @@ def sync(
     return None
 
 
+def _narrow(context: Context, selection: Selection) -> list[LocalCopy]:
+    """The servers see it if a lone change to an int32 sum has wrapped, as their sum then does."""
+    return [
+        copy
+        for copy in selection.narrow
+        if copy.spec.dtype != "int32"
+        or copy.buffer.mean
+        or context.session.worker.has_pushed(copy.number)
+    ]
+
+
 def _prepare(context: Context, selection: Selection) -> None:
     session = context.session
     context.declared.before_push(selection)
     for copy in selection.copies if session.options.check_finite else ():
         checks.check_finite_change(session, copy)
-    for copy in selection.halves:
-        checks.check_half_change(session, copy)
+    for copy in _narrow(context, selection):
+        checks.check_change_fits(session, copy)
     while context.rebound:
         if not (copy := context.declared.copies[context.rebound.pop()]).has_changed:
             raise UsageError(
@@ -140,8 +151,8 @@ def _check_weight(context: Context, weight: float, selection: Selection) -> None
     if is_uncompared and (mask := session.worker.unweighted_sum(selection)):
         label = session.rank.store.directory.variables[mask.bit_length() - 1].spec.label
         raise UsageError(
-            f"weight={weight:g} would be ignored, as {label} has reduce='sum'. Leave weight out, or "
-            "declare it with reduce='mean'."
+            f"weight={weight:g} would be ignored, as {label} has reduce='sum'. Leave weight out, "
+            "or declare it with reduce='mean'."
         )
     if mode != "sync":
         has_pushed = context.session.worker.has_pushed

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from psvar._api import arguments, checks, table_arguments
+from psvar._api import arguments, checks, labels, table_arguments
 from psvar._api.context import Context, exclusive
 from psvar._api.refusals import refusing_on_all
 from psvar._data.dtypes import Array, DType, check_key_dtype, dtype_named
@@ -19,6 +19,7 @@ from psvar._protocol.specs import Spec
 from psvar._runtime import sites
 
 _BLOCK_BYTES = 16 << 20
+_HUGE_BYTES = 1 << 30
 
 
 class Prefetch:
@@ -72,6 +73,7 @@ class Table:
         self._context = context
         self._spec = spec
         self._dtype = dtype_named(spec.dtype)
+        self._row_bytes = spec.width * spec.itemsize
 
     @property
     def name(self) -> str:
@@ -170,6 +172,7 @@ class Table:
             if root == session.worker.id:
                 keys, shape = self._keys(rows)
                 new = self._as_rows(arguments.fitting(x, shape, self._dtype, "x", self._spec.label))
+                self._check_labels(rows, x)
             elif rows is not None:
                 with contextlib.suppress(UsageError):  # a placeholder names no rows
                     keys, _ = self._keys(rows)
@@ -214,19 +217,27 @@ class Table:
     def _keys(self, rows: Any) -> tuple[Array, tuple[int, ...]]:
         """The flat keys, and the shape of their rows."""
         keys = table_arguments.keys(rows, self._spec)
+        if (nbytes := keys.size * self._row_bytes) > _HUGE_BYTES:
+            np.empty(nbytes, np.uint8)  # fails here, where that does not end the job
         return keys.reshape(-1), keys.shape + self._spec.shape[1:]
 
     def _change(self, rows: Any, delta: Any, grad: Any) -> Push:
         session, (keys, shape) = self._context.session, self._keys(rows)
         change = self._as_rows(arguments.change(delta, grad, shape, self._dtype, self._spec))
+        if type(given := grad if delta is None else delta) is not np.ndarray:
+            self._check_labels(rows, given)
         if session.options.check_finite:
             checks.check_finite(session, self._spec, [change])
         return self._stored, keys, change
 
+    def _check_labels(self, rows: Any, x: Any) -> None:
+        labels.check_rows(self._spec, rows, x)
+        labels.check(self._context, self._spec, x)
+
     def _as_rows(self, array: Array) -> Array:
         if array.dtype != self._dtype:
             if self._dtype == np.float16:
-                checks.refuse_half_overflow(array, f"a value for {self._spec.label}")
+                checks.refuse_overflow(array, self._spec)
             with np.errstate(all="ignore"):
                 array = array.astype(self._dtype, order="C")
         return np.ascontiguousarray(array).reshape(-1, self._spec.width)
@@ -249,7 +260,9 @@ class Table:
         steps, pushed = state.steps, state.pushed & (directory.mean_mask | directory.optimizer_mask)
         answers = context.run(session.tables.ask_servers(self._stored, action), "pull", self.name)
         if state.steps != steps and session.options.mode == "sync":
-            context.split = checks.Split(state.steps, state.bytes_pulled, pushed, sites.caller_name())
+            context.split = checks.Split(
+                state.steps, state.bytes_pulled, pushed, sites.caller_name()
+            )
         return answers
 
     def _pull_all(self) -> Array:
@@ -261,5 +274,5 @@ class Table:
 
     def _blocks(self, rows: int) -> Iterator[slice]:
         """At least one, as a pull of no rows still ends a step."""
-        step = max(_BLOCK_BYTES // (self._spec.width * self._spec.itemsize + 32), 1)
+        step = max(_BLOCK_BYTES // (self._row_bytes + 32), 1)
         return (slice(start, start + step) for start in range(0, max(rows, 1), step))

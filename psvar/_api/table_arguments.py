@@ -53,7 +53,9 @@ def uniform(low: float, high: float, seed: int | None = None) -> Distribution:
 
 
 def _is_finite(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and math.isfinite(value)
+    return isinstance(value, numbers.Real) and math.isfinite(
+        arguments.as_float(value, "a parameter of init")
+    )
 
 
 def _seed(seed: Any) -> int | None:
@@ -137,15 +139,38 @@ def with_policy(spec: Spec, max_rows: Any, evict: Any, min_count: Any, servers: 
     return spec
 
 
+def refuse_rounding(init: Any, spec: Spec) -> None:
+    """For a table that is float32 only by default. A float may lose digits, but not its size."""
+    if isinstance(init, Distribution) or np.can_cast((array := np.atleast_1d(init)).dtype, "f4"):
+        return
+    for _, block in _blocks(array):
+        with np.errstate(all="ignore"):
+            rounded = block.astype(np.float32)
+            is_lost = ((rounded == 0) != (block == 0)) | (np.isinf(rounded) != np.isinf(block))
+            if block.dtype.kind in "iu":
+                is_lost = rounded.astype(block.dtype) != block
+        if is_lost.any():
+            raise UsageError(
+                f"init has {block[is_lost][0]}, which would become {rounded[is_lost][0]:.10g} in "
+                f"{spec.label}, which is float32 by default. Pass dtype={block.dtype.name!r}."
+            )
+
+
 def stream(array: Array, spec: Spec) -> Iterator[tuple[Array, Array]]:
-    """The array in blocks of (keys, rows). A memmap's pages are let go as they are read."""
+    """The array in blocks of (keys, rows)."""
+    for start, block in _blocks(array):
+        rows = np.array(block, dtype_named(spec.dtype), order="C")
+        yield np.arange(start, start + len(rows), dtype=np.uint64), rows.reshape(-1, spec.width)
+
+
+def _blocks(array: Array) -> Iterator[tuple[int, Array]]:
+    """Each with its first row. A memmap's pages are let go as they are read."""
     mapping = getattr(array, "_mmap", None) if getattr(array, "mode", "c") != "c" else None
-    step = max(_STREAM_BYTES // (spec.width * spec.itemsize + 32), 1)
+    step = max(_STREAM_BYTES // (array[:1].size * max(array.itemsize, 8) + 32), 1)
     for start in range(0, len(array), step):
-        rows = np.array(array[start : start + step], dtype_named(spec.dtype), order="C")
+        yield start, array[start : start + step]
         if mapping is not None:
             mapping.madvise(mmap.MADV_DONTNEED)
-        yield np.arange(start, start + len(rows), dtype=np.uint64), rows.reshape(-1, spec.width)
 
 
 def keys(rows: Any, spec: Spec) -> Array:

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, DTypeLike
 
-from psvar._api import arguments, checks, syncing
-from psvar._api.context import Context, exclusive
-from psvar._api.foreign import check_convertible
+from psvar._api import arguments, checks, labels, syncing
+from psvar._api.context import Context, beside_overlap, exclusive
+from psvar._api.foreign import axes_of, check_convertible
 from psvar._api.refusals import refusing_on_all
 from psvar._data import arithmetic
 from psvar._data.dtypes import Array, DType
+from psvar._engine.local_copy import NARROW
 
 
 def _unwrapped(x: Any) -> Any:
@@ -70,7 +71,9 @@ class SharedVariable(NDArrayOperatorsMixin):
     def value(self, x: ArrayLike) -> None:
         if x is not self._value:  # as after `W.value += d`
             label = f"variable {self._name!r}"
-            self._value[...] = arguments.fitting(x, self.shape, self.dtype, "the new value", label)
+            array = arguments.fitting(x, self.shape, self.dtype, "the new value", label)
+            self._note_operand(x)
+            self._value[...] = array
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -107,8 +110,10 @@ class SharedVariable(NDArrayOperatorsMixin):
         context, session = self._context, self._context.session
         copy = context.declared.copies[self._name]
         change = arguments.change(delta, grad, copy.value.shape, copy.buffer.dtype, copy.spec)
-        if copy.spec.dtype == "float16":
-            checks.check_half_change(session, copy, change)
+        if type(given := grad if delta is None else delta) is not np.ndarray:
+            labels.check(context, copy.spec, given)
+        if copy.spec.dtype in NARROW:
+            checks.check_change_fits(session, copy, change)
         if session.options.check_finite:
             rounded = (part.astype(copy.buffer.dtype) for (part,) in arithmetic.blocks(change))
             checks.check_finite(session, copy.spec, rounded)
@@ -147,8 +152,23 @@ class SharedVariable(NDArrayOperatorsMixin):
                 array = arguments.fitting(
                     x, copy.value.shape, copy.value.dtype, "x", copy.spec.label
                 )
+                labels.check(context, copy.spec, x)
         context.run(session.worker.assign(copy, array, root), "assign", self._name)
         context.declared.after_pull(context.declared.select((self._name,)))
+
+    def _note_operand(self, x: Any) -> None:
+        """Of a write to the local array."""
+        if (
+            type(x) is not np.ndarray
+            and axes_of(x)
+            and x.shape == self.shape
+            and self._context.is_live
+        ):
+            self._check_labels(x)
+
+    @beside_overlap
+    def _check_labels(self, x: Any) -> None:
+        labels.check(self._context, self._context.declared.copies[self._name].spec, x)
 
     def __getattr__(self, attribute: str) -> Any:
         if attribute.startswith("_"):
@@ -165,6 +185,8 @@ class SharedVariable(NDArrayOperatorsMixin):
         for operand in inputs if targets else ():
             if not isinstance(operand, np.ma.MaskedArray | list | tuple):
                 check_convertible(operand, f"the change of variable {self._name!r}")
+                if targets[0] is self:
+                    self._note_operand(operand)
         options = {name: _unwrapped(option) for name, option in options.items()}
         result = getattr(ufunc, method)(*_unwrapped(inputs), **options)
         for each in inputs if not targets else ():
@@ -182,6 +204,7 @@ class SharedVariable(NDArrayOperatorsMixin):
         return self._value[index]
 
     def __setitem__(self, index: Any, x: ArrayLike) -> None:
+        self._note_operand(x)
         self._value[index] = x
 
     def __len__(self) -> int:

@@ -67,6 +67,21 @@ def rebase(value: Array, old: Array, new: Array) -> None:
             target[...] = np.where(is_replaced, target, np.where(is_kept, base, base + change))
 
 
+def add(first: Array, second: Array, out: Array) -> Array:
+    """numpy lets integers wrap. For int32 that raises FloatingPointError here."""
+    if out.dtype == np.int32 and out.size:
+        lowest, highest = (int(end(first)) + int(end(second)) for end in (np.min, np.max))
+        if lowest < -(2**31) or highest >= 2**31:
+            refuse_wrap(first.astype(np.int64) + second)
+    np.add(first, second, out, casting="unsafe")
+    return out
+
+
+def refuse_wrap(exact: Array) -> None:
+    if (exact != exact.astype(np.int32)).any():
+        raise FloatingPointError
+
+
 def add_delta(out: Array, delta: Array) -> None:
     """Rounds the delta to the variable's type first, as a push that stands alone does."""
     for total, part in blocks(out, delta):
@@ -109,4 +124,4 @@ def apply_integer_mean(values: Array, total: Array, divisor: float, carry: Array
     whole = np.floor(carry + _CARRY_TOLERANCE)
     carry -= whole
     carry[carry < _CARRY_TOLERANCE] = 0
-    values += (quotient + whole).astype(values.dtype)
+    add(values, (quotient + whole).astype(values.dtype), values)

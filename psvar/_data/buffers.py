@@ -98,7 +98,7 @@ class FlatBuffer:
     def apply(self, start: int, total: Array, divisor: float, counts: bool = True) -> None:
         """Updates the values with the combined pushes. The rest of earlier ones does not count.
 
-        Raises FloatingPointError where they would cancel an infinity.
+        Raises FloatingPointError where they would cancel an infinity, or wrap.
         """
         stop = start + len(total)
         values = self.values[start:stop]

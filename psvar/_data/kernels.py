@@ -1,7 +1,7 @@
 """The executor's inner loops, in numpy. Any other backend must give the bits that these give.
 
-Arrays are flat and contiguous. A kernel that would make a NaN of infinities raises
-FloatingPointError.
+Arrays are flat and contiguous. A kernel that would make a NaN of infinities, or let an int32 wrap,
+raises FloatingPointError.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from psvar._data import float_errors
-from psvar._data.arithmetic import write_change
+from psvar._data.arithmetic import add, write_change
 from psvar._data.dtypes import Array, DType, as_real
 from psvar._data.memory import private
 
@@ -53,7 +53,7 @@ class Kernels:
         settings = float_errors.current()
         try:
             float_errors.raise_if_invalid()
-            np.add(total, term, total, casting="unsafe")
+            add(total, term, total)
         finally:
             float_errors.restore(settings)
 
@@ -80,7 +80,7 @@ class Kernels:
                     subtract(term, base, term := room)
                 if weight != 1:
                     np.multiply(as_real(term), weight, as_real(term := room))
-            total = term if total is None else np.add(total, term, out)
+            total = term if total is None else add(total, term, out)
         assert total is not None
         return total
 

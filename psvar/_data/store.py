@@ -60,12 +60,14 @@ class Store:
         """Names the variables of these spans that are not finite, or else all of them."""
         suspects: list[str] = []
         finite: list[str] = []
+        dtype = ""
         for segment, start, stop in spans:
             values = self.buffers[segment].values[start:stop]
+            dtype = values.dtype.name
             for number, _, part in self.directory.segments[segment].extents.within(start, stop):
                 label = self.directory.variables[number].spec.label
                 (finite if np.isfinite(values[part]).all() else suspects).append(label)
-        return undefined_sum(wording.some(suspects or finite, 3))
+        return undefined_sum(wording.some(suspects or finite, 3), dtype)
 
     def release(self) -> None:
         """Gives the memory back now, rather than when the garbage collector next runs."""

@@ -11,6 +11,9 @@ from psvar._data.tasks import Operands
 from psvar._protocol import wording
 from psvar._protocol.placement import Placed
 
+# The dtypes that a change may well outgrow, each with the least that it cannot hold.
+NARROW = {"float16": 65520, "int32": 2**31}
+
 
 class LocalCopy:
     """The user's array, beside this variable's part of each array of its flat buffer."""
@@ -48,7 +51,7 @@ class LocalCopy:
 class Selection:
     """The variables that one call names."""
 
-    __slots__ = ("arrays", "copies", "halves", "mask", "names", "nbytes", "operands", "stand_ins")
+    __slots__ = ("arrays", "copies", "mask", "names", "narrow", "nbytes", "operands", "stand_ins")
 
     def __init__(self, copies: Iterable[LocalCopy] = ()) -> None:
         self.copies = list(dict.fromkeys(copies))
@@ -58,7 +61,7 @@ class Selection:
         self.nbytes = sum(copy.value.nbytes for copy in self.copies)
         self.names = wording.some([copy.spec.name for copy in self.copies], 4)
         self.stand_ins = [copy for copy in self.copies if not copy.is_flat]
-        self.halves = [copy for copy in self.copies if copy.spec.dtype == "float16"]
+        self.narrow = [copy for copy in self.copies if copy.spec.dtype in NARROW]
 
     def gather(self) -> None:
         """Before a plan reads `arrays`."""

@@ -170,7 +170,9 @@ class Rank:
             self.protocol.topics.published,
             self.worker.version_waits * block.kind.startswith("version"),
         )
-        return Wait(block.kind, block.target, block.subject, clock, self.site(), *counts, *versions)
+        tallies = None if (begun := self.worker.tallies) is None else tuple(begun.copy().items())
+        goal = block.kind, block.target, block.subject
+        return Wait(*goal, clock, self.site(), *counts, *versions, tallies)
 
     def begin_wait(self, block: Block, since: float) -> None:
         self.tell(events.WaitBegan(self.describe_wait(block), since))

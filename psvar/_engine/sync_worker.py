@@ -111,13 +111,15 @@ class SyncWorker(Worker):
         is_idle = is_idle and not any(c.has_changed for c in state.among(selection.mask & means))
         if barrier and not weight:  # it closes a loop whose steps have ended in other ways
             missed = 0
+        if not (missed or self._steps.has_begun_on_device):  # where its means may have gone
+            missed = self.unweighted_sum(selection)
         return EndStep(
             0,
             1.0 if weight is None else weight,
             then_waits=barrier,
             unchanged=self.unchanged(selection),
             is_idle=is_idle,
-            unweighted=missed or self.unweighted_sum(selection),
+            unweighted=missed,
         )
 
     def _step_without_sync(self, then_waits: bool = False) -> EndStep:
@@ -134,7 +136,9 @@ class SyncWorker(Worker):
         finally:
             self.state.step_operands, self.state.to_pull = NO_OPERANDS, 0
 
-    def _end_step(self, step: EndStep, to_pull: Selection, operands: Operands = NO_OPERANDS) -> None:
+    def _end_step(
+        self, step: EndStep, to_pull: Selection, operands: Operands = NO_OPERANDS
+    ) -> None:
         state = self.state
         pushed = state.pushed if step.weight else state.pushed & ~self._directory.mean_mask
         state.step_operands, state.to_pull = operands, to_pull.mask

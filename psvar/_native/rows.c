@@ -15,32 +15,51 @@ INLINE void copy_row(char *to, const char *from, size_t bytes) {
 #define ADD_AS(type) \
     for (size_t i = 0; i < bytes / sizeof(type); i++) ((type *)to)[i] += ((const type *)from)[i]
 
-INLINE void add_row(char *restrict to, const char *restrict from, size_t bytes,
-                    enum number number) {
+INLINE uint32_t add_int32(any_u32 *restrict to, const any_u32 *restrict from, size_t count) {
+    uint32_t signs = 0;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t sum = to[i] + from[i];
+        signs |= (to[i] ^ sum) & (from[i] ^ sum);
+        to[i] = sum;
+    }
+    return signs >> 31;
+}
+
+// Returns whether an int32 has wrapped.
+INLINE uint32_t add_row(char *restrict to, const char *restrict from, size_t bytes,
+                        enum number number) {
+    if (number == I32) return add_int32((any_u32 *)to, (const any_u32 *)from, bytes / 4);
     if (number == F32)
         ADD_AS(any_f32);
     else if (number == F64)
         ADD_AS(any_f64);
-    else if (number == I32)
-        ADD_AS(any_u32);
     else
         ADD_AS(any_u64);
+    return 0;
 }
 
-static void copy_each(Picked to, Picked from) {
+static void refuse_wrap(Call *call, uint32_t has_wrapped) {
+    end_work(call);
+    if (has_wrapped) PyErr_SetNone(PyExc_FloatingPointError);
+}
+
+static uint32_t copy_each(Picked to, Picked from) {
     for (size_t i = 0; i < to.count; i++) {
         look_ahead(&to, i);
         look_ahead(&from, i);
         copy_row(to.at[i], from.at[i], to.bytes);
     }
+    return 0;
 }
 
-VECTORIZED static void add_each(Picked to, Picked from) {
+VECTORIZED static uint32_t add_each(Picked to, Picked from) {
+    uint32_t has_wrapped = 0;
     for (size_t i = 0; i < to.count; i++) {
         look_ahead(&to, i);
         look_ahead(&from, i);
-        add_row(to.at[i], from.at[i], to.bytes, to.number);
+        has_wrapped |= add_row(to.at[i], from.at[i], to.bytes, to.number);
     }
+    return has_wrapped;
 }
 
 static PyObject *combine_rows(PyObject *args, int access) {
@@ -52,7 +71,7 @@ static PyObject *combine_rows(PyObject *args, int access) {
     Picked from = pick_rows(&call, source, source_indices, access);
     require_alike(to, from);
     if (begin_work(&call, to.count * to.bytes))
-        (access & COMPUTES ? add_each : copy_each)(to, from);
+        refuse_wrap(&call, (access & COMPUTES ? add_each : copy_each)(to, from));
     return end_call(&call, to.count);
 }
 
@@ -90,7 +109,7 @@ static PyObject *repeat_rows(PyObject *Py_UNUSED(module), PyObject *args) {
 
 // Returns how many sums it has made, or SIZE_MAX if there is no room for all.
 VECTORIZED static size_t sum_each(Picked rows, Words first, Words places, Rows sums,
-                                  Words sources) {
+                                  Words sources, uint32_t *has_wrapped) {
     size_t made = 0;
     for (size_t i = 0; i < first.count; i++) sources.at[i] = first.at[i];
     for (size_t i = 0; i < rows.count; i++) {
@@ -102,7 +121,7 @@ VECTORIZED static size_t sum_each(Picked rows, Words first, Words places, Rows s
             sources.at[place] = rows.count + made++;
         }
         char *sum = sums.start + (sources.at[place] - rows.count) * sums.bytes;
-        add_row(sum, rows.at[i], sums.bytes, sums.number);
+        *has_wrapped |= add_row(sum, rows.at[i], sums.bytes, sums.number);
     }
     return made;
 }
@@ -121,9 +140,10 @@ static PyObject *sum_repeats(PyObject *Py_UNUSED(module), PyObject *args) {
             "the rows differ in width or dtype");
     require(sources.count == first.count, "each key needs a source");
     size_t made = 0;
+    uint32_t has_wrapped = 0;
     if (begin_work(&call, (places.count - first.count) * rows.bytes))
-        made = sum_each(rows, first, places, sums, sources);
-    end_work(&call);
+        made = sum_each(rows, first, places, sums, sources, &has_wrapped);
+    refuse_wrap(&call, has_wrapped);
     require(made != SIZE_MAX, "there is no room for the sums");
     return end_call(&call, made);
 }

@@ -26,9 +26,6 @@ class Path(enum.IntEnum):
 Leaf = tuple[str, tuple[int, ...], str]  # its path, shape and dtype
 
 
-_WITHOUT_OP = "average", "dist.barrier"  # as their callers see them
-
-
 class Call(NamedTuple):
     """A collective call."""
 
@@ -58,9 +55,10 @@ class Call(NamedTuple):
 
     def __str__(self) -> str:
         details = [f"name={self.name!r}"] if self.name else []
-        details += [f"op={self.op!r}"] if self.op and self.kind not in _WITHOUT_OP else []
+        details += [f"op={self.op!r}"] if self.op and self.kind != "average" else []
         details += [f"root={self.root}"] if self.root is not None else []
-        details += [f"shape={self.shape}, dtype={self.dtype}"] if self.dtype else []
+        details += [f"shape={self.shape}"] if self.dtype and self.shape is not None else []
+        details += [f"dtype={self.dtype}"] if self.dtype else []
         details += [f"lr={self.rate}"] if self.rate is not None else []
         return f"{self.kind}({', '.join(details)})"
 
@@ -88,8 +86,21 @@ BARRIER = Call("barrier")
 
 WaitKind = Literal[
     "step", "barrier", "average", "pass", "declaration", "leave", "servers", "serve", "checkpoint",
-    "version", "version or timeout",
+    "version", "version or timeout", "peers",
 ]  # fmt: skip
+
+
+class Peers(NamedTuple):
+    """The subject of a wait for other workers that goes past the protocol, as torch's do."""
+
+    call: str
+    ranks: tuple[int, ...]
+    # Each of them must begin more calls on this channel than the wait's target. Without one, the
+    # wait may end otherwise, or holds up only a side thread.
+    channel: str = ""
+
+    def __str__(self) -> str:
+        return self.call
 
 
 class Wait(NamedTuple):
@@ -99,13 +110,14 @@ class Wait(NamedTuple):
     # step: the clock that all must reach. barrier, average: how many came before it.
     # pass: how many are done. declaration: the root. version: the one that is too old.
     target: int
-    subject: Call | str | None  # the call, or the name of a variable or topic
+    subject: Call | Peers | str | None  # the call, or the name of a variable or topic
     clock: int
     site: str
     barriers: int = 0  # how many this worker has passed
     averages: int = 0  # how many it has begun or missed
     published: tuple[tuple[str, int], ...] = ()  # its topics, with their newest versions
     serial: int = 0  # of a wait for a version
+    tallies: tuple[tuple[str, int], ...] | None = None  # the calls begun on each channel, if known
 
 
 class Block(NamedTuple):
@@ -114,7 +126,7 @@ class Block(NamedTuple):
     ready: Callable[[], bool]
     kind: WaitKind = "servers"
     target: int = 0
-    subject: Call | str | None = None
+    subject: Call | Peers | str | None = None
     in_memory: bool = False  # whether it ends by a write to shared memory, not by a message
 
 

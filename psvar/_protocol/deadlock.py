@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from psvar._protocol import wording
-from psvar._protocol.calls import Call, Wait, clash
+from psvar._protocol.calls import Call, Peers, Wait, clash
 from psvar._protocol.membership import Membership
 from psvar._protocol.messages import Failure, Topic, Waiting
 from psvar._protocol.passes import Passes
@@ -42,7 +42,7 @@ class Decided(NamedTuple):
         if wait.kind == "declaration":
             is_constant = str(wait.subject).startswith(CONSTANT)
             return wait.subject in self.variables or (is_constant and wait.subject in self.topics)
-        return wait.kind not in ("leave", "version")
+        return wait.kind not in ("leave", "version", "peers")
 
 
 class Detector:
@@ -132,6 +132,11 @@ class _Graph:
             return newest <= wait.target and other.kind != "leave"
         if wait.kind != "leave" and all(map(self._membership.is_observer, self.ranks[other])):
             return False
+        if isinstance(peers := wait.subject, Peers):
+            if other.tallies is None or not peers.channel:
+                return False
+            is_behind = dict(other.tallies).get(peers.channel, 0) <= wait.target
+            return is_behind and not set(peers.ranks).isdisjoint(self.ranks[other])
         is_inactive = other.kind in ("barrier", "leave")
         if wait.kind == "average":
             assert isinstance(wait.subject, Call)
@@ -252,7 +257,7 @@ def _declaration_never_made(
             roots_wait = waits.get(root)
             if (
                 roots_wait is None
-                or roots_wait.kind in ("average", "version")  # which later checks look at
+                or roots_wait.kind in ("average", "peers", "version")  # which later checks look at
                 or (roots_wait.kind == "declaration" and root not in stuck)
                 or (roots_wait.kind == "step" and roots_wait.target <= lowest)
             ):
@@ -279,7 +284,7 @@ def _declaration_never_made(
 def _average_never_joined(
     membership: Membership, waits: dict[int, Wait], decided: Decided
 ) -> str | None:
-    if not (averagers := _of_kind(waits, "average")):
+    if not (averagers := _of_kind(waits, "average") | _of_kind(waits, "peers")):
         return None
     graph = _Graph(membership, waits, decided)
     stuck = graph.stuck()

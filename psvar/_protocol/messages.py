@@ -368,12 +368,21 @@ class NoVersion(NamedTuple):
 # Tasks
 
 
+class Trait(NamedTuple):
+    """An attribute of the objects among a loop's items, with checksums of its values."""
+
+    name: str
+    in_order: int
+    in_any_order: int
+
+
 class Items(NamedTuple):
     """What all workers must agree on about a loop's items."""
 
     name: str
     length: int
     checksum: int
+    traits: tuple[Trait, ...] = ()
 
 
 class TakeTicket(NamedTuple):

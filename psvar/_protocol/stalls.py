@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from psvar._protocol import wording
-from psvar._protocol.calls import Wait, WaitKind
+from psvar._protocol.calls import Peers, Wait, WaitKind
 from psvar._protocol.membership import Membership
 from psvar._protocol.messages import Status
 
@@ -13,7 +13,7 @@ Goal = tuple[WaitKind, int, object]
 
 
 def _goal(wait: Wait) -> Goal:
-    return wait.kind, wait.target, wait.subject if wait.kind == "version" else None
+    return wait.kind, wait.target, wait.subject if wait.kind in ("version", "peers") else None
 
 
 class Limits(NamedTuple):
@@ -135,6 +135,9 @@ class Answers:
 
     def _awaited_in(self, wait: Wait) -> list[int]:
         membership = self._membership
+        if isinstance(wait.subject, Peers):
+            there = {rank for rank, each in self._waits.items() if _goal(each) == _goal(wait)}
+            return [rank for rank in wait.subject.ranks if rank not in there]
         if wait.kind == "version" and wait.subject in self._publishers:
             return [self._publishers[str(wait.subject)]]
         if wait.kind == "version":

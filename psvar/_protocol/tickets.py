@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from psvar._protocol.messages import Failure, TakeTicket, Ticket
+from psvar._protocol import wording
+from psvar._protocol.messages import Failure, Items, TakeTicket, Ticket
 from psvar._protocol.outbox import Outbox
 
 
@@ -25,7 +26,7 @@ class Tickets:
 
     def on_take(self, worker: int, take: TakeTicket) -> None:
         loop = self._loops.setdefault(take.loop, _Loop(take, worker))
-        if take.items != loop.first.items:
+        if not _are_alike(take.items, loop.first.items):
             self._out.send_to_all(self._mismatch(loop, worker, take))
         elif loop.returned or loop.given < take.items.length:
             loop.held[worker] = loop.returned[-1] if loop.returned else loop.given
@@ -61,4 +62,16 @@ class Tickets:
             f"{theirs.length} {other}items at {take.site}. These calls match in their order, so "
             "every worker must make the same ones, with the same name and the same items."
         )
+        if ours[:3] == theirs[:3]:
+            names = wording.some(sorted({t.name for t in {*ours.traits} ^ {*theirs.traits}}), 3)
+            text += f" These objects differ in {names}. If they may, call tasks(len(items))."
         return Failure("MismatchError", text, worker)
+
+
+def _are_alike(ours: Items, theirs: Items) -> bool:
+    """Objects may differ in some traits, if another shows that they are in the same order."""
+    if ours[:3] != theirs[:3]:
+        return False
+    equal, in_any_order = {*ours.traits} & {*theirs.traits}, {t[::2] for t in theirs.traits}
+    are_shuffled = any(t[::2] in in_any_order for t in {*ours.traits} - equal)
+    return not are_shuffled and bool(equal or not (ours.traits or theirs.traits))

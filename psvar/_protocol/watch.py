@@ -41,6 +41,11 @@ class Watch:
         self._answers: dict[int, Status] = {}
         self._unanswered_since: dict[int, float] = {}
 
+    def set_timeout(self, seconds: float) -> None:
+        """As a script does through torch's process group."""
+        self._limits = self._limits._replace(timeout=seconds)
+        self._interval = min(self._interval, seconds / 8)
+
     def on_wait_began(self, _own: int, event: WaitBegan) -> None:
         self.wait, self._since = event
         self._told, self._reports, self._left_behind = self._only_serves, 0, False
@@ -48,6 +53,8 @@ class Watch:
         self._next_probe = max(self._next_probe, self._since + self._interval + self._head_start)
 
     def on_wait_ended(self, _own: int, _event: WaitEnded) -> None:
+        if self.wait and self.wait.kind == "peers" and self._told:  # no decision tells of its end
+            self._out.send(self._membership.coordinator, Waiting(self.wait._replace(kind="serve")))
         self.wait = self._probed_at = None
 
     def on_tick(self, now: float, has_failed: bool) -> None:

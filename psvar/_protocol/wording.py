@@ -78,7 +78,7 @@ def first_difference(ours: Call, theirs: Call) -> tuple[str, str]:
 def goal(wait: Wait) -> str:
     if wait.kind == "step":
         return f"waiting for all workers to reach step {wait.target}"
-    if wait.kind in ("barrier", "average"):
+    if wait.kind in ("barrier", "average", "peers"):
         return f"waiting in {wait.subject}"
     if wait.kind == "declaration":
         return f"waiting for worker {wait.target} to declare {wait.subject!r}"

@@ -83,6 +83,37 @@ class Driver:
             finally:
                 float_errors.restore(settings)
 
+    def wait_aside(self, block: Block) -> None:
+        """For what goes past the rank. Any thread may call it, also while another is in a call.
+
+        The service thread drives the rank meanwhile, and so reports the wait.
+        """
+        rank, watch, turn = self._rank, self._rank.protocol.watch, self._service.turn
+        began, since, own = time.monotonic(), self._process.now(), None
+        try:
+            while not block.ready():
+                if rank.protocol.failure:
+                    self._raise_failure()
+                if self.broken:
+                    raise Error("an earlier psvar call was interrupted, so this job cannot go on.")
+                waited = time.monotonic() - began
+                if waited > _TICK_SECONDS and not watch.wait and turn.acquire(blocking=False):
+                    try:
+                        rank.begin_wait(block, since)
+                        own = watch.wait
+                    finally:
+                        turn.release()
+                pause(waited)
+        finally:
+            self._waited_here += time.monotonic() - began
+            while own and watch.wait is own:  # a call's own wait replaces it
+                if turn.acquire(timeout=_TICK_SECONDS):
+                    try:
+                        if watch.wait is own:
+                            rank.end_wait()
+                    finally:
+                        turn.release()
+
     def replay(self, replay: Replay, operands: Operands | None) -> bool | None:
         """Returns True if the call is complete. Otherwise the caller makes it in the usual way.
 

@@ -1,5 +1,6 @@
 """Reads the options of a job: arguments first, then the environment, then the defaults."""
 
+import contextlib
 import enum
 import math
 import numbers
@@ -131,8 +132,10 @@ def _progress(text: str) -> float | None:
 def _seconds(value: Any, source: str) -> float:
     if value is None:
         return math.inf
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0:
-        return float(value)
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        with contextlib.suppress(OverflowError):
+            if float(value) > 0:
+                return float(value)
     raise UsageError(f"{source} is not valid. Use a number of seconds above 0, or None for never.")
 
 

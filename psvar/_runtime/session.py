@@ -76,6 +76,7 @@ class Session:
         exits.survive_if(self._driver.may_be_lost if self.membership.min_workers else bool)
         self.interrupt = self._driver.interrupt
         self.replay = self._driver.replay
+        self.wait_aside = self._driver.wait_aside
         self.is_monitored = self._monitor is not None
         if self._monitor:
             self._monitor.follow(self.stats if self.runs_script else None)

@@ -117,7 +117,9 @@ class SharedTree(Generic[Tree]):
             self._variables[path].value = array
         self._remember_form(leaves, rebuild)
 
-    def sync(self, tree: Tree | None = None, *, weight: float | None = None, barrier: bool = False) -> Tree:
+    def sync(
+        self, tree: Tree | None = None, *, weight: float | None = None, barrier: bool = False
+    ) -> Tree:
         """Takes this worker's new tree, syncs all leaves in one step, and returns the merged tree.
 
         Leave `tree` out if its arrays were changed in place. `weight` and `barrier` are those of

@@ -31,6 +31,34 @@ def test_broadcast_keeps_a_frames_labels_and_its_integers(job, pd):
     pd.testing.assert_series_equal(psvar.broadcast(series), series)
 
 
+def test_labels_that_differ_between_workers_or_pushes_are_refused(job, pd):
+    def counts(*words):
+        return pd.Series(words).value_counts().astype(float)
+
+    cats, dogs = counts("cat", "cat", "dog"), counts("dog", "dog", "cat")
+    named, bare = psvar.shared(0 * cats, "named"), psvar.shared(np.zeros(2), "bare")
+    table = psvar.table("E", (2, 2))
+    if psvar.worker_id() == 0:
+        bare.push(cats)
+        table.push([0], cats.to_frame().T)
+    psvar.barrier()
+    for variable in (named, bare):
+        for write in (variable.push, variable.__iadd__, variable.assign):
+            with pytest.raises(psvar.UsageError, match=r"other labels.*worker \d.*reindex"):
+                write(dogs)
+        with pytest.raises(psvar.UsageError, match="other labels"):
+            variable.value = dogs
+        variable.push(dogs.reindex(cats.index))
+    with pytest.raises(psvar.UsageError, match="other labels"):
+        table.push([0], dogs.to_frame().T)
+    numbers, ids = psvar.table("n", (2,)), counts(1, 1, 0)
+    with pytest.raises(psvar.UsageError, match=r"another order.*x.index"):
+        numbers.push([0, 1], ids)
+    numbers.push(ids.index, ids)
+    psvar.sync(barrier=True)
+    assert named.value.tolist() == numbers.pull().tolist() == [job.workers, 2 * job.workers]
+
+
 def test_a_mask_is_kept_or_refused_however_deep_it_lies(job):
     masked, variable = np.ma.array([1.0, 2.0], mask=[0, 1]), psvar.shared(np.zeros((1, 2)), "W")
     for call in (psvar.allreduce, variable.push):

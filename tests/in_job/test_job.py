@@ -236,7 +236,7 @@ def test_shutdown_warns_of_changes_that_were_never_synced(job, caplog):
 @pytest.mark.parametrize("in_place", [True, False])
 @pytest.mark.only(servers=None)
 def test_one_warning_if_the_first_syncs_find_nothing_changed(job, caplog, in_place):
-    W = psvar.shared(np.zeros(LARGE), "W")
+    psvar.shared(W := np.zeros(LARGE), "W")
     for _ in range(12):
         if in_place:
             W -= 1

@@ -76,16 +76,16 @@ def test_a_replay_keeps_no_array_of_its_caller(job, replaying):
 
 
 @pytest.mark.only(mode="sync", servers=None, path="shared_memory")
-def test_a_variable_that_is_replaced_between_replays_is_named(job, replaying, caplog, monkeypatch):
+def test_a_variable_that_is_replaced_between_replays_is_named(job, replaying, monkeypatch):
     small, large = counters()
     with monkeypatch.context() as patch:  # no replay hands over
         patch.setattr("psvar._runtime.driver._SECONDS_WITHOUT_POLL", TIME_LIMIT)
-        for step in range(6):
+        for _ in range(4):
             large += 1
-            if step == 3:
-                small = small + 1
             psvar.sync()
-    assert ("seems to have been replaced" in caplog.text) == (psvar.worker_id() == 0)
+    small = small + 1
+    with pytest.raises(psvar.UsageError, match="'n5' has been replaced"):
+        psvar.sync()
 
 
 @pytest.mark.only(mode="sync", servers=None, path="two_hosts")

@@ -3,11 +3,13 @@
 import argparse
 import collections
 import dataclasses
+import random
 import time
 
 import numpy as np
 import pytest
 from helpers import Signals
+from setups import LARGE
 
 import psvar
 
@@ -134,7 +136,7 @@ def test_bad_arguments_are_refused(job):
     calls = {
         "after=-1": lambda: psvar.latest(after=-1),
         "timeout='1'": lambda: psvar.latest(timeout="1"),
-        "is a str": lambda: psvar.publish({"note": "text"}),
+        "does not pickle": lambda: psvar.publish({"note": lambda: 0}),
         "count or a sequence, not {": lambda: psvar.tasks({1, 2}),
         "count or a sequence, not <gen": lambda: psvar.tasks(n for n in range(2)),
         "count or a sequence, not -1": lambda: psvar.tasks(-1),
@@ -244,3 +246,40 @@ def test_unequal_task_lists_name_both_sides(job, odd):
     ):
         list(psvar.tasks(odd if psvar.worker_id() == 1 else [1, 2, 3]))
         psvar.barrier()
+
+
+@pytest.mark.every_setup
+def test_a_version_carries_text_and_other_objects_of_changing_length(job):
+    def state(mode):
+        return {"w": np.full(LARGE, len(mode)), "extra": {"mode": mode, "seen": {len(mode)}}}
+
+    for version, mode in enumerate(["warm", "main" * 500]):
+        if psvar.worker_id() == 0:
+            psvar.publish(state(mode))
+        out = state("")
+        for _, tree in (psvar.latest(after=version), psvar.latest(after=version, out=out)):
+            assert (tree["extra"], tree["w"][-1]) == (state(mode)["extra"], len(mode))
+        assert tree["w"] is out["w"]
+        psvar.barrier()
+    if psvar.worker_id() == 0:
+        with pytest.raises(psvar.UsageError, match=r"'tree/extra/mode'.* have grown"):
+            psvar.publish(state("x" * 10_000))
+
+
+class Shard:
+    def __init__(self, number):
+        self.number, self.own_seed = number, random.SystemRandom().random()
+
+
+@pytest.mark.parametrize("make", [Shard, lambda n: [lambda: n], lambda n: frozenset([n, "x"])])
+def test_tasks_over_objects_need_one_order_but_may_hold_what_is_their_own(setup, make):
+    def main():
+        done, items = np.zeros(8), list(map(make, range(8)))
+        for item in psvar.tasks(items):
+            done[items.index(item)] += 1
+        assert psvar.allreduce(done).tolist() == [1] * 8
+        with pytest.raises(psvar.MismatchError, match="8 other items"):
+            list(psvar.tasks(items[:: -1 if psvar.worker_id() == 1 else 1]))
+            psvar.barrier()
+
+    setup.run(main)

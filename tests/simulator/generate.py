@@ -1,9 +1,10 @@
 """Makes a scenario from a source of randomness."""
 
+import dataclasses
 import math
 
 from psvar._protocol.options import Sizes
-from simulator.model import room_for
+from simulator.model import Model, room_for
 from simulator.scenario import Op, Scenario, Variable, make_membership
 from simulator.table_variants import with_table_variants
 
@@ -59,7 +60,18 @@ def generate(rng):
         devices=tuple(rng.choices(_DEVICES, k=workers * has_devices)),
         observers=tuple(author.observe(n, not has_mistakes) for n in range(observers)),
     )
-    return with_table_variants(scenario)
+    return _with_weights_that_apply(rng, with_table_variants(scenario))
+
+
+def _with_weights_that_apply(rng, scenario):
+    """Mostly. Weights that differ, and reach no mean, fail the job."""
+    if rng.random() < 0.3 and not (scenario.devices or scenario.observers):
+        return scenario
+    programs = list(map(list, scenario.programs))
+    for syncs in Model(scenario).unweighted.values():
+        for worker, index in syncs.items():
+            programs[worker][index] = programs[worker][index]._replace(weight=1)
+    return dataclasses.replace(scenario, programs=tuple(map(tuple, programs)))
 
 
 def _add_versions_and_tasks(rng, programs):

@@ -20,6 +20,7 @@ class Push(NamedTuple):
     step: tuple
     amount: int
     rows: tuple = ()
+    is_void: bool = False  # a sync of what has a rule, and no change
 
 
 class Line(NamedTuple):
@@ -53,10 +54,14 @@ class Model:
         self.deletes = defaultdict(list)  # by table, as pushes of amount 0
         self.rates = defaultdict(set)  # by name: (the phase that ends with a set_rate, the rate)
         self.weights = {}  # by worker and step
+        self.unweighted = defaultdict(dict)  # by step and worker: a sync whose weight is lost
+        self._idle = set()  # workers and steps: closing syncs with nothing for any mean
+        self._trained = set()  # the steps that a worker ends and goes on from
         self.assigns = defaultdict(set)  # by name: the phases that end with one
         self.averages = defaultdict(dict)  # by phase and number, and then by worker: (index, op)
         self._meetings = [[op.meeting for op in ops if op.meeting] for ops in self.programs]
         self.lines = [list(self._follow(worker)) for worker in range(len(self.programs))]
+        self._leave_out_the_idle()
         self._positions = [[START, *(line.reaches for line in lines)] for lines in self.lines]
         self._furthest = self._run_as_far_as_possible()
         self.errors = self._rightful_errors()  # if there are any, the job must fail
@@ -108,15 +113,21 @@ class Model:
 
     def _follow(self, worker):
         phase = clock = averages = 0
-        unsynced, open_step = {}, set()
+        unsynced, open_step, missed = {}, set(), set()
         for index, op in enumerate(self.programs[worker]):
             step = phase, clock
+            if op.kind == "sync":
+                self._note_sync(worker, index, step, unsynced, open_step, missed - open_step)
+                missed = set()
+            elif op.meeting or (op.kind in _PULLS and open_step.intersection(op.names)):
+                missed |= set(filter(self._is_mean, open_step))
             for name in op.names:
                 if op.kind == "change":
                     unsynced[name] += op.amount
                 elif op.kind in ("push", "sync"):
                     amount = op.amount if op.kind == "push" else unsynced[name]
-                    self._note_push(name, Push(worker, index, step, amount, op.rows))
+                    is_void = self.variables[name].rule and not (amount or name in open_step)
+                    self._note_push(name, Push(worker, index, step, amount, op.rows, is_void))
                     open_step.add(name)
                 elif op.kind == "delete":
                     self.deletes[name].append(Push(worker, index, step, 0, op.rows))
@@ -141,6 +152,7 @@ class Model:
                 waits = averages and op.kind != "start"
                 yield Line(step, START, step, (phase, averages - 1) if waits else None)
             elif op.kind == "sync" or (op.kind in _PULLS and open_step.intersection(op.names)):
+                self._trained.add(step)
                 clock, open_step = clock + 1, set()
                 needs = (phase, clock - self.lag) if clock > self.lag else START
                 yield Line((phase, clock), needs, (phase, clock))
@@ -148,6 +160,28 @@ class Model:
                 yield Line(step, START, step)
             for name in op.names if op.kind in _PULLS and op.rows else ():
                 self.visits[name].append(Push(worker, index, (phase, clock), 0, op.rows))
+
+    def _is_mean(self, name):
+        return self.variables[name].reduce == "mean"
+
+    def _note_sync(self, worker, index, step, unsynced, open_step, missed):
+        """`unsynced` has all that the worker has declared. A weight of 1 stands for none."""
+        op = self.programs[worker][index]
+        changed = open_step | {name for name in op.names if unsynced[name]}
+        tables = {name for name in unsynced if self.variables[name].table}
+        if op.barrier and op.weight == 1 and not any(map(self._is_mean, changed)):
+            self._idle.add((worker, step))
+        has_mean = any(map(self._is_mean, {*op.names, *open_step, *tables}))
+        if (changed and not has_mean) or (missed and not (op.barrier and op.weight in (0, 1))):
+            self.unweighted[step][worker] = index
+
+    def _leave_out_the_idle(self):
+        self.weights.update((key, 0) for key in self._idle if key[1] in self._trained)
+        for name, pushes in self.pushes.items():
+            if any(push.is_void for push in pushes):
+                real = [p for p in pushes if not (p.is_void or self.abstains(name, p))]
+                steps = {push.step for push in real if self.in_rounds}
+                pushes[:] = [push for push in pushes if not push.is_void or push.step in steps]
 
     def _note_push(self, name, push):
         self.pushes[name].append(push)
@@ -189,6 +223,11 @@ class Model:
             "leave" in kinds and len(kinds) > 1
         ):
             errors.add("DeadlockError")
+
+        for (phase, clock), syncs in self.unweighted.items():
+            weights = {self.programs[worker][index].weight for worker, index in syncs.items()}
+            if len(weights) > 1 and self.slowest(self._furthest) > (phase, clock):
+                errors.add("Error")
 
         roots, sizes = defaultdict(set), defaultdict(set)
         for _, op in self._declarations(self._furthest):

@@ -137,7 +137,9 @@ class User:
         if device:
             device.before_push(selection.copies)
         if not overlaps:
-            is_routine = op.weight == 1 and not (op.barrier or device or worker.unchanged(selection))
+            is_routine = op.weight == 1 and not (
+                op.barrier or device or worker.unchanged(selection)
+            )
             key, weight = op.names if is_routine else None, None if op.weight == 1 else op.weight
             yield from self._replayed(key, None, worker.sync(selection, weight, op.barrier))
         else:

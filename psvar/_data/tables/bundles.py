@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from psvar._data.dtypes import Array
+from psvar._data.errors import undefined_sum
 from psvar._data.tables.locks import ShardLock
 from psvar._data.tables.open_shard import OpenShard
 from psvar._data.tables.outbox import Staged
@@ -53,7 +54,7 @@ class Bundle:
         _, their_sizes, their_keys, parts = zip(*pushes, strict=True)
         route = self.route_of_runs(their_sizes, their_keys, servers=1)
         counts = np.bincount(route.places) if self._has_policy else None
-        totals = like.kernels.sum_rows(parts, route.first, route.places)
+        totals = like.sum_rows(parts, route.first, route.places)
         return route.sizes[0], route.keys, totals, counts
 
     def route_of_runs(
@@ -141,7 +142,11 @@ class BundledShards:
             divisor, lr = divisor if update.mean else 1, update.rate_after(0)
             update.fused.update_rows(arrays, slots, totals.cut(kept), divisor, lr)
         else:
-            like.kernels.add_rows(self._column(0), slots, totals.cut(kept))
+            try:
+                like.kernels.add_rows(self._column(0), slots, totals.cut(kept))
+            except FloatingPointError:
+                label = f"{like.spec.label}, or one that was pushed with it,"
+                raise undefined_sum(label, like.spec.dtype) from None
         like.kernels.add_rows(self._update_counts, None, self._ones)
 
     def _can_update_as_one(self, divisor: float) -> bool:

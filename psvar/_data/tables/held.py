@@ -82,5 +82,5 @@ def _merged(bundle: Bundle, pushes: list[tuple[Route, Array]]) -> tuple[Route, A
     routes, parts = zip(*pushes, strict=True)
     sizes = [each for route in routes for each in route.sizes]
     route = bundle.route_of_runs(sizes, [route.keys for route in routes], bundle.like.servers)
-    totals = bundle.like.kernels.sum_rows(parts, route.first, route.places)
+    totals = bundle.like.sum_rows(parts, route.first, route.places)
     return route, bundle.like.kernels.joined(totals)

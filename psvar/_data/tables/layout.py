@@ -1,10 +1,12 @@
 """What all shards of a table have in common."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from psvar._data.dtypes import Array, dtype_named
+from psvar._data.errors import undefined_sum
 from psvar._data.tables import row_kernels
 from psvar._data.tables.compiled_rows import CompiledRows
 from psvar._data.tables.row_kernels import mix
@@ -34,6 +36,13 @@ class TableLayout:
         self.columns += [(1, self.row_state_dtype)] * spec.row_slots
         self.columns += [(1, np.dtype(np.int64))] if update.optimizer else []
         self.row_bytes = sum(width * kind.itemsize for width, kind in self.columns)
+
+    def sum_rows(self, parts: Sequence[Array], first: Array, places: Array) -> row_kernels.Totals:
+        try:
+            totals: row_kernels.Totals = self.kernels.sum_rows(parts, first, places)
+        except FloatingPointError:
+            raise undefined_sum(self.spec.label, self.spec.dtype) from None
+        return totals
 
     def share_of(self, place: int) -> int | None:
         """Of `max_rows`."""

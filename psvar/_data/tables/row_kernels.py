@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from psvar._data import arithmetic
 from psvar._data.dtypes import Array
 
 EMPTY = -1
@@ -138,6 +139,9 @@ def sum_rows(parts: Sequence[Array], first: Array, places: Array) -> Totals:
         # `at` is several times faster on flat indices than on rows.
         flat = (places.take(repeats) * terms.shape[1]).repeat(terms.shape[1]).reshape(terms.shape)
         flat += np.arange(terms.shape[1])
+        if sums.dtype == np.int32:
+            np.add.at(exact := sums.astype(np.int64).reshape(-1), flat, terms.astype(np.int64))
+            arithmetic.refuse_wrap(exact)
         np.add.at(totals.reshape(-1), flat.reshape(-1), terms.reshape(-1))
     return Totals((sums,))
 
@@ -179,7 +183,7 @@ def add_rows(table: Array, slots: Array, totals: Totals) -> None:
     rows = joined(totals)
     for block in row_blocks(len(slots), table):
         sums = table.take(slots[block], axis=0)
-        sums += rows[block]
+        arithmetic.add(sums, rows[block], sums)
         put_rows(table, slots[block], sums)
 
 

@@ -94,7 +94,7 @@ class Shard(abc.ABC):
         try:
             self._update_slots(slots, totals, divisor)
         except FloatingPointError:
-            raise undefined_sum(self._table.spec.label) from None
+            raise undefined_sum(self._table.spec.label, self._table.spec.dtype) from None
 
     def _update_slots(self, slots: Array, totals: Totals, divisor: float) -> None:
         table, done = self._table, self.updates

@@ -157,4 +157,4 @@ class StoredTable(TableLayout):
         """
         keys, parts = zip(*pushes, strict=True)
         route = self.route(keys[0] if len(keys) == 1 else np.concatenate(keys), sizes)
-        return route, self.kernels.sum_rows(parts, route.first, route.places)
+        return route, self.sum_rows(parts, route.first, route.places)
