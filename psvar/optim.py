@@ -8,7 +8,6 @@ a schedule: a function from the number of earlier updates to the next rate.
 import abc
 import math
 import numbers
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
@@ -47,7 +46,7 @@ def register(name: str, definition: _Definition) -> _Definition:
 def _check(
     owner: object, name: str, value: Any, below: float = math.inf, zero: bool = True
 ) -> None:
-    is_float = isinstance(value, numbers.Real) and abs(value) <= sys.float_info.max
+    is_float = isinstance(value, numbers.Real) and value < 2**1023
     if not is_float or not 0 <= float(value) < below or not (zero or value):
         bounds = ("0 or more" if zero else "above 0") + (f", below {below}" if below == 1 else "")
         raise UsageError(

@@ -76,6 +76,7 @@ class _Generator:
         self._program = program
         self._shapes = SMALL_SHAPES + (LARGE_SHAPES * 2 if large else [])
         self._rough = rough
+        self._ends_no_sync = set()  # the workers whose last step another call has ended
         self._declared = [set() for _ in range(program.workers)]
 
     def generate(self):
@@ -117,12 +118,14 @@ class _Generator:
         calls += [Call("push", (name,), self._delta(name)) for name in pushed]
 
         if may_stay_open and self._chance(0.4):
+            self._ends_no_sync.add(worker)
             return calls
         if pushed and self._chance(0.3):
+            self._ends_no_sync.add(worker)
             return [*calls, Call("pull", (pushed[0],))]
         if self._chance(0.2):
             return [*calls, Call("step")]
-        return [*calls, Call("sync", self._some(names), weight=self._weight())]
+        return [*calls, Call("sync", self._some(names), weight=self._weight(worker))]
 
     def _close_phase(self, phase):
         kind = self._pick(["barrier", "allreduce", "assign", "sync"])
@@ -136,7 +139,7 @@ class _Generator:
         for worker, calls in enumerate(phase):
             if kind == "sync" and self._declared[worker]:
                 names = self._some(sorted(self._declared[worker]))
-                calls.append(Call("sync", names, weight=self._weight(), barrier=True))
+                calls.append(Call("sync", names, weight=self._weight(worker), barrier=True))
             else:
                 calls.append(Call("allreduce" if kind == "allreduce" else "barrier"))
 
@@ -165,8 +168,12 @@ class _Generator:
             real, imaginary = self._rng.integers(0, 4, (2, *shape))
         return np.array(real + 1j * imaginary if dtype.kind == "c" else real, dtype)
 
-    def _weight(self):
-        return self._pick([0, 1, 1, 2, 3]) if self._program.mode == "sync" else 1
+    def _weight(self, worker):
+        """Weights that differ, and reach no mean, would fail the job."""
+        has_mean = any(self._program.variables[n].reduce == "mean" for n in self._declared[worker])
+        applies = has_mean and worker not in self._ends_no_sync and self._program.mode == "sync"
+        self._ends_no_sync.discard(worker)
+        return self._pick([0, 1, 1, 2, 3]) if applies else 1
 
     def _chance(self, probability):
         return self._rng.random() < probability

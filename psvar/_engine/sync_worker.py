@@ -111,15 +111,13 @@ class SyncWorker(Worker):
         is_idle = is_idle and not any(c.has_changed for c in state.among(selection.mask & means))
         if barrier and not weight:  # it closes a loop whose steps have ended in other ways
             missed = 0
-        if not (missed or self._steps.has_begun_on_device):  # where its means may have gone
-            missed = self.unweighted_sum(selection)
         return EndStep(
             0,
             1.0 if weight is None else weight,
             then_waits=barrier,
             unchanged=self.unchanged(selection),
             is_idle=is_idle,
-            unweighted=missed,
+            unweighted=missed or self.unweighted_sum(selection),
         )
 
     def _step_without_sync(self, then_waits: bool = False) -> EndStep:

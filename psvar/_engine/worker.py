@@ -299,10 +299,8 @@ class Worker(abc.ABC):
         return sum(1 << copy.number for copy in self.state.among(mask) if not copy.has_changed)
 
     def unweighted_sum(self, selection: Selection) -> int:
-        """If a sync's weight would reach no mean: a sum that the worker has a change for."""
-        directory, state = self._directory, self.state
-        tables = state.declared & directory.table_mask
-        if (selection.mask | state.pushed | tables) & directory.mean_mask:
+        """If there is no mean that a weight could be for: a sum that the worker has changed."""
+        if (state := self.state).declared & self._directory.mean_mask:
             return 0
         changed = (1 << copy.number for copy in selection.copies if copy.has_changed)
         return state.pushed or next(changed, 0)

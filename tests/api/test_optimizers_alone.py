@@ -70,6 +70,7 @@ def test_neighbouring_variables_keep_their_own_rules_and_counts():
     first = psvar.shared(np.zeros(2), "first", optimizer=optim.SGD(tenfold))
     psvar.shared(np.zeros(0), "empty", optimizer=optim.SGD(7))
     second = psvar.shared(np.zeros(2), "second", optimizer=optim.SGD(lambda done: 2 + done))
+    first.push([0, 0])
     first.sync()
     first -= 1
     second -= 1

@@ -90,6 +90,7 @@ def train(case, comm):
     arrays = [LAYOUTS[each.layout](draw(case, rng, each)) for each in case.variables]
     for number, (array, each) in enumerate(zip(arrays, case.variables, strict=True)):
         psvar.shared(array, f"v{number}", reduce=each.reduce)
+    psvar.shared(0.0, "what takes the weights", reduce="mean")
     barrier(comm)  # or a late declaration would read the first push
     seen = []
     for _ in range(STEPS):

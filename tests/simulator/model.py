@@ -168,10 +168,9 @@ class Model:
         """`unsynced` has all that the worker has declared. A weight of 1 stands for none."""
         op = self.programs[worker][index]
         changed = open_step | {name for name in op.names if unsynced[name]}
-        tables = {name for name in unsynced if self.variables[name].table}
         if op.barrier and op.weight == 1 and not any(map(self._is_mean, changed)):
             self._idle.add((worker, step))
-        has_mean = any(map(self._is_mean, {*op.names, *open_step, *tables}))
+        has_mean = any(map(self._is_mean, unsynced))
         if (changed and not has_mean) or (missed and not (op.barrier and op.weight in (0, 1))):
             self.unweighted[step][worker] = index
 
