@@ -2,7 +2,6 @@
 
 import ctypes
 import itertools
-import pickle
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from psvar._data import messages as data_messages
 from psvar._data.dtypes import Array
 from psvar._data.network import Delivery, Pending, Transport
 from psvar._protocol import messages as control_messages
+from psvar._transport import frames
 
 # Open MPI counts a message's bytes in 32 bits.
 _LARGEST_PART = 1 << 30
@@ -110,6 +110,7 @@ class MpiTransport(Transport):
         self.receives: set[_Requests] = set()
         self.messages_sent = self.network_bytes_sent = self.network_bytes_received = 0
         self._comm = comm
+        self._writer = frames.Writer()
         self._compiled: Any = None
         self._is_remote = is_remote
         self._sends: list[MPI.Request] = []
@@ -121,7 +122,8 @@ class MpiTransport(Transport):
         self._sent_to = [[0, 0] for _ in is_remote]
         self._received = [0, 0]  # a receive of data counts once it is posted
         self._closing: MPI.Request | None = None
-        self._due = np.zeros(2, np.int64)
+        # mpi4py does not keep the buffers of a reduction alive.
+        self._all_sent, self._due = np.zeros((len(is_remote), 2), np.int64), np.zeros(2, np.int64)
 
     # Messages
 
@@ -134,7 +136,7 @@ class MpiTransport(Transport):
             else:
                 contents.append(array.nbytes)
                 parts += self._parts(array.view(np.uint8), rank)
-        frame = pickle.dumps((_TYPE_CODES[type(message)], tuple(message), contents), 5)
+        frame = self._writer.dumps((_TYPE_CODES[type(message)], tuple(message), contents))
         self._send(rank, frame, _FRAME_TAG, is_urgent=type(message) in _URGENT)
         for part in parts:
             self._send(rank, part, _PART_TAG)
@@ -224,7 +226,7 @@ class MpiTransport(Transport):
 
     def _open(self, rank: int, frame: bytearray) -> tuple[Delivery, list[MPI.Request]]:
         """Begins to receive the arrays that follow this frame."""
-        code, fields, buffers = pickle.loads(frame)
+        code, fields, buffers = frames.loads(frame)
         receives, nbytes = [], len(frame)
         for place, content in enumerate(buffers):
             if type(content) is int:
@@ -293,8 +295,8 @@ class MpiTransport(Transport):
         """Receives all that was ever sent here: a later job may get this communicator's id."""
         if self._closing is None:
             self._take_over_compiled()
-            sent_to = np.array(self._sent_to, np.int64)
-            self._closing = self._comm.Ireduce_scatter_block(sent_to, self._due)
+            self._all_sent[:] = self._sent_to
+            self._closing = self._comm.Ireduce_scatter_block(self._all_sent, self._due)
             for request in (request for each in self.receives for request in each.requests):
                 request.Cancel()
         while self.receive():

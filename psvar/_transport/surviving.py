@@ -4,7 +4,6 @@ Two facts shape it. A rank can crash in a rendezvous with a dead peer, so no mes
 worker is large enough to need one. And MPI may still touch the buffer of a failed request.
 """
 
-import pickle
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -16,7 +15,7 @@ from psvar._data.dtypes import Array
 from psvar._data.messages import Wrapped
 from psvar._data.network import Delivery
 from psvar._protocol.events import Died
-from psvar._transport import library
+from psvar._transport import frames, library
 from psvar._transport.mpi import MpiTransport
 
 _EAGER_BYTES = 56_000
@@ -105,7 +104,7 @@ class SurvivingTransport(MpiTransport):
         self._may_die = set(range(comm.size) if comm.rank in may_die else may_die)
 
     def send(self, rank: int, message: Any, arrays: Sequence[Array] = ()) -> None:
-        if len(pickled := pickle.dumps(message, 5)) > _EAGER_BYTES // 2:
+        if len(pickled := self._writer.dumps(message)) > _EAGER_BYTES // 2:
             message, arrays = Wrapped(), [np.frombuffer(pickled, np.uint8), *arrays]
         super().send(rank, message, arrays)
 
@@ -115,7 +114,7 @@ class SurvivingTransport(MpiTransport):
             del self._inboxes[rank]
         if delivery and type(delivery[1]) is Wrapped:
             sender, _, (pickled, *arrays) = delivery
-            return sender, pickle.loads(pickled), arrays
+            return sender, frames.loads(pickled), arrays
         if not delivery and self._guard.untold:
             if (rank := self._guard.untold.popleft()) in self._wards:
                 library.kill_with_children(self._wards[rank])

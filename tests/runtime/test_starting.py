@@ -103,6 +103,17 @@ def test_mpi_that_the_user_started_stays_theirs_to_use_and_to_finalize(tmp_path)
     assert (outcome.stdout, outcome.stderr) == ("2 4 2\n", "")
 
 
+def test_jobs_follow_each_other_in_the_same_processes(tmp_path):
+    """On free-threaded Python, which overwrites what is freed, this finds a buffer let go early."""
+    source = """
+        import sys, psvar
+
+        assert sum(psvar.run(lambda: psvar.allreduce(1), timeout=20) for _ in range(20)) == 40
+        assert sys.version_info < (3, 14) or not (sys.abiflags == "t" and sys._is_gil_enabled())
+    """
+    assert run_job(2, write_script(tmp_path, source)).check().stderr == ""
+
+
 def test_a_normal_exit_ends_the_open_step_and_keeps_serving(tmp_path):
     source = """
         import numpy as np
