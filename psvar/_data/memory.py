@@ -10,6 +10,8 @@ from psvar._protocol.placement import PAGE
 
 # A multiple of every platform's page size, as offsets of mappings must be.
 _ALIGNMENT = 64 << 10
+_CACHE_LINE = 64
+_LARGEST_SLAB = 256 << 20
 
 # An array's number of elements, its dtype, and how many bytes into a page it begins.
 #
@@ -86,12 +88,24 @@ class Allocator:
     def __init__(self, memory: Memory, start: int = 0) -> None:
         self.memory = memory
         self._end = start
+        self._slab = np.empty(0, np.uint8)  # what is left of the last
+        self._packed = 0
 
     def reserve(self, nbytes: int) -> int:
         """Returns the offset."""
         offset = self._end
         self._end += nbytes + -nbytes % _ALIGNMENT
         return offset
+
+    def pack(self, nbytes: int) -> Array:
+        """A piece of a larger mapping, as Linux allows a process only 65,530 of those."""
+        nbytes += -nbytes % _CACHE_LINE
+        if len(self._slab) < nbytes:
+            size = max(nbytes, min(self._packed, _LARGEST_SLAB))
+            self._slab = self.memory.map(self.reserve(size), size)
+        piece, self._slab = self._slab[:nbytes], self._slab[nbytes:]
+        self._packed += nbytes
+        return piece
 
     def allocate(self, placements: Sequence[Placement]) -> tuple[int, list[Array]]:
         """Returns the offset of the region, and its arrays."""

@@ -16,7 +16,7 @@ from psvar._protocol.placement import PAGE
 
 _NEWEST, _NEWEST_VERSION, _PINS = range(3)  # then a pin for each rank, and a version for each slot
 _SKEW = 1024
-_ALIGNMENT = 2 << 20
+_HUGE_PAGE = 2 << 20
 
 
 class Slots:
@@ -30,10 +30,13 @@ class Slots:
         self._count = count = len(neighbours) + hosts + 2
         self._pin = _PINS + neighbours.index(rank)
         self._versions = _PINS + len(neighbours)
-        self._stride = nbytes + PAGE + -(nbytes + PAGE) % _ALIGNMENT
+        self._stride = nbytes + PAGE + -(nbytes + PAGE) % _HUGE_PAGE
         cells = self._versions + count
-        self._cells = self._memory.map(allocator.reserve(8 * cells), 8 * cells).view(np.int64)
-        self._start = allocator.reserve(count * self._stride)
+        self._cells = allocator.pack(8 * cells).view(np.int64)
+        # A job may have many small topics. A large one's slots are mapped as they are needed.
+        is_small = nbytes + PAGE < _HUGE_PAGE
+        self._packed = allocator.pack(count * (nbytes + PAGE)) if is_small else None
+        self._start = 0 if is_small else allocator.reserve(count * self._stride)
         self._mapped: dict[int, Array] = {}
 
     @property
@@ -47,7 +50,11 @@ class Slots:
 
     def data(self, slot: int) -> Array:
         if slot not in self._mapped:
-            raw = self._memory.map(self._start + slot * self._stride, self._nbytes + PAGE)
+            room = self._nbytes + PAGE
+            if self._packed is None:
+                raw = self._memory.map(self._start + slot * self._stride, room)
+            else:
+                raw = self._packed[slot * room :]
             self._mapped[slot] = skewed(raw, self._nbytes, _SKEW)
         return self._mapped[slot]
 

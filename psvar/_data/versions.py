@@ -29,6 +29,7 @@ class Versions:
         self._rank = rank
         self._membership = membership
         self._neighbours = membership.neighbours_of[rank]
+        self._hosts = len(set(membership.neighbours_of))
         self._allocator = Allocator(memory, _FIRST_BYTE)
         self._transport = transport
         self._topics: dict[str, Topic] = {}
@@ -47,9 +48,8 @@ class Versions:
         return bool(self._arriving or self._leaving)
 
     def add(self, topic: Topic) -> None:
-        hosts = len(set(self._membership.neighbours_of))
         try:
-            slots = Slots(self._allocator, topic.nbytes, self._neighbours, self._rank, hosts)
+            slots = Slots(self._allocator, topic.nbytes, self._neighbours, self._rank, self._hosts)
         except OSError as error:
             raise self.no_room(topic, error) from None
         self.slots[topic.name], self._topics[topic.name] = slots, topic
@@ -58,7 +58,8 @@ class Versions:
     def no_room(self, topic: Topic, error: Exception) -> DataError:
         return DataError(
             f"{self._membership.describe(self._rank)} cannot make room for {topic.name!r} of "
-            f"{wording.size(topic.nbytes)}: {error}. Raise that limit (ulimit -f or -v)."
+            f"{wording.size(topic.nbytes)}: {error}. Publish fewer names, or raise "
+            "ulimit -f, ulimit -v or vm.max_map_count."
         )
 
     def bring(self, name: str, version: int) -> None:
@@ -100,6 +101,7 @@ class Versions:
         self._arriving.clear()
         self._leaving.clear()
         self._allocator.memory.close()
+        self._allocator = Allocator(self._allocator.memory)  # without its last mapping
 
     def _on_bring(self, _reader: int, message: Bring, _arrays: Sequence[Buffer]) -> None:
         """It may have overtaken the news of its topic."""
