@@ -1,12 +1,13 @@
 """Builds the compiled core where there is a compiler. All else is in pyproject.toml."""
 
 import sys
+import sysconfig
 from glob import glob
 
 from setuptools import Extension, setup
 
-# The stable ABI has had the buffer protocol since Python 3.11.
-IS_STABLE = sys.version_info >= (3, 11)
+# The stable ABI has had the buffer protocol since Python 3.11. Free-threaded builds have none.
+IS_STABLE = sys.version_info >= (3, 11) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 core = Extension(
     "psvar._native.core",

@@ -1,4 +1,7 @@
-"""The optional compiled core. Each of its loops has a twin in numpy, and gives that one's bits."""
+"""The optional compiled core. Each of its loops has a twin in numpy, and gives that one's bits.
+
+Only a NaN may differ, in its sign and payload, which follow the compiler's order of operands.
+"""
 
 import functools
 import importlib

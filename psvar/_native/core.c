@@ -138,6 +138,11 @@ static struct PyModuleDef definition = {
 
 PyMODINIT_FUNC PyInit_core(void) {
     PyObject *module = PyModule_Create(&definition);
+#if defined(Py_GIL_DISABLED) && PY_VERSION_HEX >= 0x030E0000
+    // One thread at a time drives a rank. Python 3.13 gets its GIL back, as a stall report reads
+    // the frames of a running thread, which could crash there.
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
     PyType_Spec *specs[] = {&network_spec, &reduction_spec, &transfer_spec};
     for (size_t i = 0; module && i < sizeof specs / sizeof *specs; i++)
         if (add_type(module, specs[i]) < 0) Py_CLEAR(module);
