@@ -6,6 +6,7 @@ import contextlib
 import fcntl
 import io
 import os
+import re
 import signal
 import socket
 import stat
@@ -13,6 +14,7 @@ import sys
 import termios
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any, NoReturn
@@ -25,6 +27,7 @@ from psvar._transport import library, notices, stuck_launcher
 ECHO_SECONDS = 2.5
 # A bug in the script usually strikes all ranks together. Rank 0 gets the time to speak alone.
 _HEAD_START_SECONDS = 0.5
+_TYPED = re.compile("<(stdin|console|python-input)")  # what Python's prompts give as the file
 _SYSTEM_EXIT_CODE: Any = SystemExit.__dict__["code"]
 
 
@@ -99,14 +102,23 @@ def at_exit(callback: Callable[[], None]) -> None:
 
 def _check_other_hook() -> None:
     """A hook that has replaced psvar's may have shown an exception."""
-    if is_guarded() and sys.excepthook is not _on_uncaught and hasattr(sys, "last_value"):
+    error = getattr(sys, "last_value", None)
+    if is_guarded() and sys.excepthook is not _on_uncaught and error and not _was_typed(error):
         abort(1, f"psvar: {_Guard.who} failed.")
+
+
+def _was_typed(error: BaseException) -> bool:
+    """Whether it comes of a line at a prompt, after which the process goes on."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    files += [error.filename or ""] if isinstance(error, SyntaxError) else []
+    return hasattr(sys, "ps1") and (not files or any(map(_TYPED.match, files)))
 
 
 def _on_thread_failure(failure: threading.ExceptHookArgs) -> None:
     error = failure.exc_value
     is_caller = threading.get_ident() == _Guard.calling_thread()
-    if is_caller and is_guarded() and error and not isinstance(error, SystemExit):
+    is_fatal = error and not isinstance(error, SystemExit) and not _was_typed(error)
+    if is_caller and is_guarded() and error and is_fatal:
         _on_uncaught(type(error), error, error.__traceback__)
     _Guard.previous_thread_hook(failure)
 
@@ -160,7 +172,7 @@ def _exit(code: object = None) -> NoReturn:
 
 
 def _on_uncaught(kind: type, error: BaseException, trace: TracebackType | None) -> None:
-    if not is_guarded():
+    if not is_guarded() or _was_typed(error):
         _Guard.previous_hook(kind, error, trace)
         return
     interrupted = isinstance(error, KeyboardInterrupt)

@@ -17,7 +17,7 @@ from psvar._errors import StallError
 from psvar._protocol import wording
 from psvar._protocol.options import Options
 from psvar._runtime import exits, process
-from psvar._transport import launcher, library, notices
+from psvar._transport import launcher, library, linux, notices, stuck_launcher
 
 _MARKER = "psvar-in-init"
 _LOOK_SECONDS = 0.5
@@ -38,7 +38,7 @@ def _launched_processes() -> dict[int, _Neighbour]:
             if folder.stat().st_uid != os.getuid():
                 continue
             if launch := launcher.detect_in(int(folder.name)):
-                parent = int((folder / "stat").read_text().rpartition(")")[2].split()[1])
+                parent = stuck_launcher.parent_of(int(folder.name))
                 found[int(folder.name)] = _Neighbour(parent, launch.rank)
     return found
 
@@ -83,8 +83,8 @@ class StartWatchdog:
         self._has_given_notice = False
 
     def __enter__(self) -> "StartWatchdog":
-        with contextlib.suppress(AttributeError, OSError):
-            self._marker = os.memfd_create(_MARKER)
+        with contextlib.suppress(OSError):
+            self._marker = linux.memfd_create(_MARKER)
         return self
 
     def __exit__(self, kind: type | None, *_: object) -> None:

@@ -16,7 +16,7 @@ from psvar._protocol.options import Options
 from psvar._runtime import exits
 from psvar._runtime.interfaces import Monitor, MonitorFactory
 from psvar._runtime.options import switch
-from psvar._runtime.process import pause
+from psvar._runtime.process import pause, warn
 from psvar._runtime.start_watchdog import StartWatchdog
 from psvar._transport import free_memory, launcher, library
 from psvar._transport.memory import PrivateMemory, SharedMemory
@@ -56,6 +56,8 @@ def guard_early() -> None:
             is_on = switch(os.environ, "PSVAR_MPI") is not False
             is_rank = is_on and launcher.detect_in(os.getppid()) is None
         exits.guard(launch.rank, is_rank=is_rank)
+        if is_rank:  # in case the script imports mpi4py next, which starts MPI
+            os.environ.update(launcher.settings_for_one_host(os.environ))
 
 
 def wants_mpi(comm: object) -> bool:
@@ -145,6 +147,7 @@ def _connect(
         }
     )
     _check_agreement(facts)
+    greeting.prepare_original()
     host_of = _hosts([each["host"] for each in facts], options.pretend_hosts)
     memory, shares = _share_memory(greeting, host_of, share)
     membership = Membership(
@@ -208,10 +211,21 @@ def _share_memory(
     greeting: "Handshake", host_of: Sequence[str], wanted: bool
 ) -> tuple[SharedMemory | None, list[bool]]:
     """A host's first rank makes the memory. Returns it, and which ranks could reach theirs."""
-    rank = greeting.comm.rank
-    maker = host_of.index(host_of[rank])
-    memory = SharedMemory.create() if wanted and rank == maker else None
+    rank, memory, problem = greeting.comm.rank, None, ""
+    maker, host = host_of.index(host_of[rank]), host_of[rank]
+    try:
+        memory = SharedMemory.create() if wanted and rank == maker else None
+    except OSError as error:
+        problem = f"rank {rank} on {host} cannot make a memfd ({error})"
     address = greeting.exchange(memory and memory.address)[maker]
-    if wanted and address and rank != maker:
-        memory = SharedMemory.open(address)
-    return memory, greeting.exchange(memory is not None)
+    try:
+        memory = SharedMemory.open(address) if wanted and address and rank != maker else memory
+    except OSError as error:
+        problem = f"rank {rank} on {host} cannot open the memory of rank {maker} ({error})"
+    outcomes = greeting.exchange((memory is not None, problem if host_of.count(host) > 1 else ""))
+    if rank == 0 and (first := next((text for _, text in outcomes if text), None)):
+        warn(
+            f"{first}, so that host's ranks send each other messages, which is slower. "
+            "PSVAR_SHARED_MEMORY=0 does so without this line."
+        )
+    return memory, [shares for shares, _ in outcomes]

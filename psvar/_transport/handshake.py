@@ -28,6 +28,15 @@ def world_ranks(comm: MPI.Intracomm) -> list[int]:
         world.Free()
 
 
+def _prepared(comm: MPI.Intracomm) -> MPI.Intracomm:
+    """mpi4py copies a communicator at its first lower-case reduction, and holds the GIL meanwhile.
+
+    Later that would silence the service thread, for which the other ranks may be waiting.
+    """
+    comm.allreduce(0)
+    return comm
+
+
 class Handshake:
     """Makes psvar's own copy of the communicator, and works on it.
 
@@ -35,6 +44,7 @@ class Handshake:
     """
 
     def __init__(self, comm: MPI.Intracomm, while_waiting: Callable[[float], None]) -> None:
+        self._original = comm
         self._while_waiting = while_waiting
         self.comm, request = comm.Idup()
         self._wait(request)
@@ -54,11 +64,14 @@ class Handshake:
         if len(ranks) == self.comm.size:
             comm, request = self.comm.Idup()
             self._wait(request)
-            return comm
+            return _prepared(comm)
         # MPI has no non-blocking split. All ranks have just answered, so this one is short.
         member = self.comm.rank in ranks
         split = self.comm.Split(0 if member else MPI.UNDEFINED, self.comm.rank)
-        return MPI.Intracomm(split) if member else None
+        return _prepared(MPI.Intracomm(split)) if member else None
+
+    def prepare_original(self) -> None:
+        _prepared(self._original)
 
     def _wait(self, request: MPI.Request) -> None:
         began = time.monotonic()

@@ -34,6 +34,18 @@ _SIGNS_WITHOUT_MPI = (
     ("a launcher for torch.distributed", "RANK", "WORLD_SIZE", "MASTER_ADDR"),
     ("horovodrun", "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_GLOO_RENDEZVOUS_ADDR"),
 )
+_RANKS_ON_THIS_HOST = {
+    "Open MPI": "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MVAPICH": "MV2_COMM_WORLD_LOCAL_SIZE",
+    "MPICH": "MPI_LOCALNRANKS",
+}
+# Open MPI 4 knows its shared memory only as vader. The others are for UCX and libfabric.
+_WITHOUT_NETWORK = {
+    "OMPI_MCA_btl": "self,vader",
+    "UCX_TLS": "^tcp",
+    "FI_TCP_IFACE": "lo",
+    "FI_SOCKETS_IFACE": "lo",
+}
 # What psvar's own process group gives as TORCHELASTIC_RUN_ID.
 OWN_RUN_ID = "psvar"
 
@@ -56,6 +68,26 @@ def fewest_ranks(launch: Launch, environ: Mapping[str, str]) -> int:
     """What is certain of the launch's size."""
     on_this_host = _number(environ, "PALS_LOCAL_SIZE") if launch.launcher == "Cray PALS" else 0
     return launch.size or max(launch.rank + 1, on_this_host)
+
+
+def is_fault_tolerant(environ: Mapping[str, str]) -> bool:
+    return environ.get("OMPI_MCA_mpi_ft_enable") in ("1", "true")
+
+
+def is_on_one_host(environ: Mapping[str, str]) -> bool:
+    if (launch := detect(environ)) is None:
+        return True
+    if launch.launcher == "Slurm":
+        return _number(environ, "SLURM_STEP_NUM_NODES") == 1 and "SLURM_HET_SIZE" not in environ
+    return _number(environ, _RANKS_ON_THIS_HOST.get(launch.launcher, "")) == launch.size
+
+
+def settings_for_one_host(environ: Mapping[str, str]) -> dict[str, str]:
+    """Variables that keep MPI off the network, if the job needs none and the user has set none."""
+    settings = dict(_WITHOUT_NETWORK) if is_on_one_host(environ) else {}
+    if is_fault_tolerant(environ):  # which needs TCP
+        settings.pop("OMPI_MCA_btl", None)
+    return {name: value for name, value in settings.items() if name not in environ}
 
 
 def detect_without_mpi(environ: Mapping[str, str]) -> Launch | None:

@@ -7,11 +7,11 @@ import signal
 import stat
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from psvar._errors import LaunchError, UsageError
-from psvar._transport import early_signal, launcher, stuck_launcher
+from psvar._transport import early_signal, launcher, loopback, stuck_launcher
 from psvar._transport.launcher import Launch
 
 # MVAPICH binds each rank to a core by default, and then supports no threads. Version 3 has renamed
@@ -66,13 +66,17 @@ def start() -> Any:
     mpi = load()
     vendor = mpi.get_vendor()[0]
     takes_sigusr1 = vendor != "Open MPI"
+    launch = launcher.detect(os.environ)
+    if launch and launch.rank == 0 and launcher.is_on_one_host(os.environ):
+        loopback.close_ports_of_launcher()
     if not mpi.Is_initialized():
         if takes_sigusr1:
             early_signal.stay_fatal()
         if vendor.startswith("MVAPICH"):
             for name, value in MVAPICH_SETTINGS.items():
                 os.environ.setdefault(name, value)
-        with stuck_launcher.watching_if_killed():  # as it will be if another rank fails now
+        # It will be killed if another rank fails now.
+        with stuck_launcher.watching_if_killed(), _off_the_network():
             _init_thread(mpi)
         _State.started_by_psvar = True
         for comm in (mpi.COMM_SELF, mpi.COMM_WORLD):
@@ -80,6 +84,19 @@ def start() -> Any:
     if takes_sigusr1:
         early_signal.keep()
     return mpi
+
+
+@contextlib.contextmanager
+def _off_the_network() -> Iterator[None]:
+    """For a job on one host. One that this process launches later may need the network."""
+    os.environ.update(settings := launcher.settings_for_one_host(os.environ))
+    try:
+        is_alone = launcher.is_on_one_host(os.environ)
+        with loopback.closing_new_ports() if is_alone else contextlib.nullcontext():
+            yield
+    finally:
+        for name in settings:
+            del os.environ[name]
 
 
 def _init_thread(mpi: Any) -> None:
@@ -176,7 +193,7 @@ def prepare_fault_tolerance() -> None:
 
 
 def _is_fault_tolerant() -> bool:
-    return os.environ.get("OMPI_MCA_mpi_ft_enable") in ("1", "true")  # noqa: SIM112
+    return launcher.is_fault_tolerant(os.environ)
 
 
 def check_fault_tolerance() -> None:

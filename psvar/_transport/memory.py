@@ -1,6 +1,5 @@
 """A group's memory: a file that the ranks of a host share, or one rank's own."""
 
-import contextlib
 import os
 import platform
 import secrets
@@ -12,7 +11,7 @@ import numpy as np
 
 from psvar._data.dtypes import Array
 from psvar._data.memory import Lock
-from psvar._transport import free_memory, mapping
+from psvar._transport import free_memory, linux, mapping
 from psvar._transport.spin_locks import LOCK_BYTES, SpinLocks
 
 Address = tuple[int, int, str]  # process, file descriptor, the file's name
@@ -62,21 +61,17 @@ class SharedMemory(PrivateMemory):
         self._locks: SpinLocks | None = SpinLocks(descriptor, is_new)
 
     @classmethod
-    def create(cls) -> "SharedMemory | None":
+    def create(cls) -> "SharedMemory":
         name = f"psvar-{secrets.token_hex(16)}"
-        with contextlib.suppress(AttributeError, OSError):  # memfd is Linux's own
-            return cls(os.memfd_create(name), name, is_new=True)
-        return None
+        return cls(linux.memfd_create(name), name, is_new=True)
 
     @classmethod
-    def open(cls, address: Address) -> "SharedMemory | None":
+    def open(cls, address: Address) -> "SharedMemory":
         process, descriptor, name = address
         path = f"/proc/{process}/fd/{descriptor}"
-        with contextlib.suppress(OSError):
-            # In another container the same path may lead to an unrelated file.
-            if name in os.readlink(path):
-                return cls(os.open(path, os.O_RDWR), name, is_new=False)
-        return None
+        if name not in os.readlink(path):
+            raise OSError(f"{path} is another file here, as in a container of its own")
+        return cls(os.open(path, os.O_RDWR), name, is_new=False)
 
     def map(self, offset: int, nbytes: int) -> Array:
         offset += LOCK_BYTES

@@ -14,7 +14,13 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-_NAMES = (b"mpirun", b"mpiexec", b"prterun", b"orterun")
+if __name__ == "__main__":  # An import of psvar would load numpy.
+    sys.path.append(os.path.dirname(__file__))
+    import linux  # type: ignore[import-not-found]
+else:
+    from psvar._transport import linux
+
+NAMES = (b"mpirun", b"mpiexec", b"prterun", b"orterun")
 _GRACE_SECONDS = 8.0
 # A shell waits for the end of its input, so that a watchdog that is never needed costs no Python.
 _AT_END_OF_INPUT = ["/bin/sh", "-c", 'read -r _; exec "$@"', "psvar-watchdog"]
@@ -40,10 +46,11 @@ def watching_if_killed() -> Iterator[None]:
 def _start_watchdog(stdin: int) -> "subprocess.Popen[bytes] | None":
     if "OMPI_COMM_WORLD_RANK" not in os.environ or not sys.executable:
         return None
-    with contextlib.suppress(AttributeError, OSError), contextlib.ExitStack() as opened:
+    with contextlib.suppress(OSError), contextlib.ExitStack() as opened:
         handles = []
         for pid in _launcher_and_wrapper():
-            handles.append(os.pidfd_open(pid))  # unlike an id, it can never name another process
+            # Unlike an id, it can never name another process.
+            handles.append(linux.call(linux.PIDFD_OPEN, pid, 0))
             opened.callback(os.close, handles[-1])
         if handles:
             script = [sys.executable, "-I", "-S", __file__, *map(str, [_GRACE_SECONDS, *handles])]
@@ -65,12 +72,20 @@ def _launcher_and_wrapper() -> list[int]:
     """
     pid = os.getppid()
     wrapper: list[int] = []
-    while Path(f"/proc/{pid}/comm").read_bytes().strip().removesuffix(b".openmpi") not in _NAMES:
+    while name_of(pid) not in NAMES:
         if b"OMPI_COMM_WORLD_RANK=" not in Path(f"/proc/{pid}/environ").read_bytes():
             return []
         wrapper = [pid]
-        pid = int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
+        pid = parent_of(pid)
     return [pid, *wrapper]
+
+
+def name_of(pid: int) -> bytes:
+    return Path(f"/proc/{pid}/comm").read_bytes().strip().removesuffix(b".openmpi")
+
+
+def parent_of(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
 
 
 def _any_ends(handles: list[int], seconds: float | None) -> bool:
@@ -88,7 +103,7 @@ def _end_unless_it_ends(grace: float, launcher: int, *wrapper: int) -> None:
     for patience, number in steps:
         if _any_ends([launcher], patience):
             return
-        signal.pidfd_send_signal(launcher, number)
+        linux.call(linux.PIDFD_SEND_SIGNAL, launcher, number, 0, 0)
 
 
 if __name__ == "__main__":
