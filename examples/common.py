@@ -1,17 +1,16 @@
-"""What the applications share: options, opening files, splitting the work, showing progress."""
+"""What the applications share: options, opening files, and the training loop."""
 
 import argparse
 import bz2
 import contextlib
+import csv
 import gzip
-import io
-import json
 import lzma
 import math
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO, TypeVar
 
@@ -25,7 +24,7 @@ Array = NDArray[Any]
 Item = TypeVar("Item")
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-MARKED_ENCODINGS = ("utf-8-sig", "utf-16", "utf-32")  # A byte order mark outweighs --encoding.
+SEPARATORS = ",;\t| "
 
 
 class InputError(Exception):
@@ -51,6 +50,14 @@ not_negative = number(float, "a number of 0 or more", lambda value: 0 <= value <
 fraction = number(float, "a number above 0 and below 1", lambda value: 0 < value < 1)
 
 
+def known_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a known encoding") from None
+    return name
+
+
 def parser_for(summary: str, epochs: int, batch: int, held_out: float) -> argparse.ArgumentParser:
     """A parser with the options that every application has."""
     parser = argparse.ArgumentParser(
@@ -62,33 +69,39 @@ def parser_for(summary: str, epochs: int, batch: int, held_out: float) -> argpar
     add("--batch", type=count, default=batch, help="examples in a step, of all workers together")
     add("--held-out", type=fraction, default=held_out, help="share of the data kept for the score")
     add("--seed", type=natural, default=0, help="of everything that is random")
-    add("--encoding", help="of files that are not UTF-8, UTF-16 or UTF-32")
+    add("--encoding", type=known_encoding, help="of files that are not UTF-8")
+    add_checkpoint_options(parser)
     return parser
+
+
+def add_checkpoint_options(parser: argparse.ArgumentParser, every: int = 100) -> None:
+    add = parser.add_argument
+    add("--checkpoints", type=Path, metavar="FOLDER", help="save there, and resume from there")
+    add("--every", type=count, default=every, help="steps between checkpoints")
 
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     """Opens a text file, compressed or not. Any failure to read it becomes an InputError."""
+    opener, name = OPENERS.get(path.suffix.lower(), open), encoding or "UTF-8"
     try:
-        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as raw:
-            start = raw.peek(1024)
-            found = json.detect_encoding(start)
-            encoding = found if encoding is None or found in MARKED_ENCODINGS else encoding
-            try:
-                text = io.TextIOWrapper(raw, encoding)
-            except LookupError:
-                raise InputError(f"--encoding {encoding} is not a known encoding.") from None
-            if "\0" in start.decode(encoding, errors="ignore"):
-                raise InputError(
-                    f"{path} holds NUL characters, read as {encoding}. Export it as plain text."
-                )
-            yield text
+        with opener(path, "rt", encoding=encoding or "utf-8-sig") as file:
+            if "\0" in file.buffer.peek(1024).decode(name, errors="ignore"):
+                raise UnicodeError
+            yield file
     except UnicodeError:
         raise InputError(
-            f"{path} is not {encoding} text. Name its encoding, as in --encoding cp1252."
+            f"{path} is not {name} text. Name its encoding, as in --encoding cp1252 or utf-16."
         ) from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None
+
+
+def separator_in(line: str) -> str:
+    try:
+        return csv.Sniffer().sniff(line, SEPARATORS).delimiter
+    except csv.Error:  # It has a single cell.
+        return ","
 
 
 def check_destination(path: Path, inputs: Sequence[Path]) -> None:
@@ -127,48 +140,40 @@ def split(examples: int, held_out: float, seed: int) -> tuple[Array, Array]:
     return np.sort(order[kept:]), np.sort(order[:kept])
 
 
-def my_batches(indices: Array, batch: int, seed: Sequence[int]) -> list[Array]:
-    """This worker's part of each batch. The batches don't depend on the number of workers."""
-    order = np.random.default_rng(seed).permutation(indices)
-    me, workers = psvar.worker_id(), psvar.num_workers()
-    return [order[start : start + batch][me::workers] for start in range(0, len(order), batch)]
-
-
 def save_arrays(path: Path, **arrays: Any) -> None:
     with path.open("wb") as file:  # Given a name, numpy would add ".npz" to it.
         np.savez(file, **arrays)
 
 
-class Progress:
-    """Worker 0's bar over all epochs, with the mean training loss of the last one."""
+class Training:
+    """The loop over all epochs. Worker 0 shows a bar, with the mean loss of the last epoch."""
 
-    def __init__(self, epochs: int) -> None:
-        layout = "{l_bar}{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
-        self._bar = tqdm(total=epochs, bar_format=layout, disable=psvar.worker_id() != 0)
-        self._epochs, self._ended = epochs, 0
+    def __init__(self, size: int, batch: int, args: argparse.Namespace) -> None:
+        self.batches = psvar.batches(size, batch, epochs=args.epochs, seed=args.seed)
+        self.steps_in_epoch = len(self.batches) // args.epochs
+        self._args = args
         self._loss_and_examples = np.zeros(2)
 
-    def over(self, batches: Sequence[Item]) -> Iterator[Item]:
-        for done, batch in enumerate(batches, 1):
-            yield batch
-            self._bar.update(self._ended + done / len(batches) - self._bar.n)
+    def steps(self, items: Iterable[Any] = (), **entries: Any) -> Iterator[tuple[int, Any]]:
+        """Numbers the batches that are left, or `items` if there is one for each batch.
 
-    def over_epochs(self, indices: Array, batch: int, seed: int) -> Iterator[Array]:
-        """This worker's part of every batch of the run."""
-        for epoch in range(self._epochs):
-            yield from self.over(my_batches(indices, batch, (seed, epoch)))
-            self.end_epoch()
+        End psvar's step within each: a checkpoint keeps open pushes only for as many workers.
+        """
+        args, steps = self._args, enumerate(items or self.batches)
+        if args.checkpoints:
+            steps = psvar.resumable(steps, args.checkpoints, every=args.every, **entries)
+        layout = "{l_bar}{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
+        is_quiet = psvar.worker_id() != 0
+        with tqdm(total=args.epochs, bar_format=layout, miniters=0, disable=is_quiet) as bar:
+            for step, item in steps:
+                yield step, item
+                if (step + 1) % self.steps_in_epoch == 0:
+                    # A barrier: in every mode, later pulls see all that the epoch has pushed.
+                    loss, examples = psvar.allreduce(self._loss_and_examples)
+                    self._loss_and_examples[:] = 0
+                    bar.set_postfix(loss=f"{loss / (examples or 1):.4f}", refresh=False)
+                bar.n = (step + 1) / self.steps_in_epoch
+                bar.update(0)
 
     def add(self, loss: float, examples: float) -> None:
         self._loss_and_examples += loss, examples
-
-    def end_epoch(self) -> None:
-        """A barrier: in every mode, later pulls see all that the epoch has pushed."""
-        loss, examples = psvar.allreduce(self._loss_and_examples)
-        self._loss_and_examples[:] = 0
-        self._ended += 1
-        if examples:
-            self._bar.set_postfix(loss=f"{loss / examples:.4f}", refresh=False)
-        if self._ended == self._epochs:
-            self._bar.n = self._epochs
-            self._bar.close()

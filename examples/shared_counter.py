@@ -2,7 +2,7 @@
 
 python examples/shared_counter.py
 psvar run -n 4 examples/shared_counter.py
-mpirun -hostfile hostfiles/three-hosts -npernode 2 python examples/shared_counter.py
+mpirun -x PATH -hostfile hostfiles/three-hosts -npernode 2 python examples/shared_counter.py
 """
 
 import numpy as np

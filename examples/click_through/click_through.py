@@ -63,18 +63,20 @@ def main(args: argparse.Namespace) -> None:
     model, labels = Model(clicks, args), torch.from_numpy(clicks.labels)
     optimizer = torch.optim.Adam(model.head.parameters(), 0.003)
 
-    progress = common.Progress(args.epochs)
-    for batch in progress.over_epochs(training, args.batch, args.seed):
+    loop = common.Training(len(training), args.batch, args)
+    for _, rows in loop.steps(state={"model": model, "optimizer": optimizer}):
+        batch = training[rows]
         optimizer.zero_grad()
         scores = model(clicks.take(batch))
         loss = nn.functional.binary_cross_entropy_with_logits(
             scores, labels[batch], reduction="sum"
         )
-        (loss * psvar.num_workers() / args.batch).backward()  # The workers' mean is the batch's.
+        workers = len(psvar.live_workers())
+        (loss * workers / args.batch).backward()  # The workers' mean is the batch's.
         psvar.torch.average_gradients(model.head)
         optimizer.step()
         psvar.step()  # One update of all tables.
-        progress.add(loss.item(), len(batch))
+        loop.add(loss.item(), len(batch))
 
     if psvar.worker_id() == psvar.live_workers()[0]:
         with torch.no_grad():  # Which makes no rows.

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from common import Array, InputError, open_text
+from common import Array, InputError, open_text, separator_in
 
 import psvar
 
-SEPARATORS = ",;\t"
 MOST_TITLE_LINES = 100
 LABEL_WORDS = {"false": 0, "no": 0, "true": 1, "yes": 1}
 
@@ -91,15 +90,13 @@ def read_rows(path: Path, file: Iterator[str], label: str) -> Iterator[list[str]
 def find_header(path: Path, file: Iterator[str], label: str) -> tuple[int, str, list[str]]:
     """The first line that names the label among other columns: its number, separator and names."""
     for number, line in enumerate(itertools.islice(file, MOST_TITLE_LINES), 1):
-        for separator in SEPARATORS:
-            cells = next(
-                csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), []
-            )
-            names = [cell.strip() for cell in cells]
-            while names and not names[-1]:
-                names.pop()
-            if len(names) > 1 and label.casefold() in map(str.casefold, names):
-                return number, separator, names
+        separator = separator_in(line := line[:100_000])
+        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+        names = [cell.strip() for cell in cells]
+        while names and not names[-1]:
+            names.pop()
+        if len(names) > 1 and label.casefold() in map(str.casefold, names):
+            return number, separator, names
     raise InputError(
         f"{path} has no header with a column {label!r} and others, separated by commas, semicolons "
         "or tabs. Name the column of labels with --label."

@@ -59,14 +59,6 @@ def starting_weights(pixels: int) -> Weights:
     }
 
 
-def batches(examples: int, epochs: int) -> Iterator[Array]:
-    """The indices of each batch, the same on every worker."""
-    for epoch in range(epochs):
-        order = np.random.default_rng(epoch).permutation(examples)
-        for start in range(0, examples, BATCH_SIZE):
-            yield order[start : start + BATCH_SIZE]
-
-
 def forward(weights: Weights, images: Array) -> tuple[Array, Array]:
     """Returns the hidden layer and the log-probability of each digit."""
     hidden = np.tanh(images @ weights["W1"] + weights["b1"])
@@ -74,8 +66,8 @@ def forward(weights: Weights, images: Array) -> tuple[Array, Array]:
     return hidden, scores - np.logaddexp.reduce(scores, axis=1, keepdims=True)
 
 
-def descend(weights: Weights, images: Array, labels: Array) -> float:
-    """Takes these examples' share of one gradient step, in place. Returns their summed loss."""
+def descend(weights: Weights, images: Array, labels: Array) -> None:
+    """Takes these examples' share of one gradient step, in place."""
     hidden, log_probability = forward(weights, images)
     truth = np.eye(10, dtype=np.float32)[labels]
     d_scores = (np.exp(log_probability) - truth) * (LEARNING_RATE / BATCH_SIZE)
@@ -84,33 +76,37 @@ def descend(weights: Weights, images: Array, labels: Array) -> float:
     weights["b1"] -= d_hidden.sum(axis=0)
     weights["W2"] -= hidden.T @ d_scores
     weights["b2"] -= d_scores.sum(axis=0)
-    return -float((log_probability * truth).sum())
+
+
+def mean_loss(weights: Weights, images: Array, labels: Array) -> float:
+    """The workers share the work."""
+    mine = np.arange(psvar.worker_id(), len(labels), psvar.num_workers())
+    loss = -forward(weights, images[mine])[1][np.arange(len(mine)), labels[mine]].sum()
+    total, examples = psvar.allreduce([float(loss), len(mine)])
+    return float(total / examples)
 
 
 def train(weights: Weights, images: Array, labels: Array, args: argparse.Namespace) -> Losses:
     """Trains `weights` in place, together with the other workers."""
     for name, array in weights.items():
         psvar.shared(array, name, compress=args.compress)  # A sync writes into this very array.
-    me, workers = psvar.worker_id(), psvar.num_workers()
+    batches = psvar.batches(len(labels), BATCH_SIZE, epochs=args.epochs)  # This worker's parts.
     count = math.ceil(len(labels) / BATCH_SIZE)  # Of batches in an epoch.
-    steps: Iterator[tuple[int, Array]] = enumerate(batches(len(labels), args.epochs), 1)
-    if args.checkpoints:
-        steps = psvar.resumable(steps, args.checkpoints, every=args.every)
-
     losses: Losses = {}
-    loss, seen = 0.0, 0
-    with tqdm(total=args.epochs, unit="epoch", disable=me != 0) as progress:
-        for step, batch in steps:
-            if step > 1 and not (losses or seen) and me == 0:
+    steps: Iterator[tuple[int, Array]] = enumerate(batches, 1)
+    if args.checkpoints:
+        steps = psvar.resumable(steps, args.checkpoints, every=args.every, state={"losses": losses})
+
+    with tqdm(total=args.epochs, unit="epoch", disable=psvar.worker_id() != 0) as progress:
+        for done, (step, rows) in enumerate(steps):
+            if step > 1 and not done and psvar.worker_id() == 0:
                 print(f"going on from step {step - 1}")
-            mine = batch[me::workers]
-            loss, seen = loss + descend(weights, images[mine], labels[mine]), seen + len(batch)
+            descend(weights, images[rows], labels[rows])
             psvar.sync()
             if step % count == 0:
-                losses[step // count] = psvar.allreduce(loss) / seen
-                progress.set_postfix(loss=f"{losses[step // count]:.4f}", refresh=False)
+                losses[step // count] = loss = mean_loss(weights, images, labels)
+                progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
                 progress.update(step // count - progress.n)
-                loss, seen = 0.0, 0
     psvar.sync(barrier=True)  # In every mode, all workers now hold the final weights.
     return losses
 

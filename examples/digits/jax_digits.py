@@ -3,7 +3,7 @@
     python examples/digits/jax_digits.py
     psvar run -n 4 examples/digits/jax_digits.py
 
-Each worker takes the gradient of its own batch, and all run Adam on the mean of those.
+Each worker takes the gradient of its part of a batch, and all run Adam on the mean of those.
 It needs the extras [examples] and [jax], and takes its data from digits.py.
 """
 
@@ -20,7 +20,7 @@ import psvar
 
 Params = dict[str, Any]
 
-BATCH_SIZE = 32  # Of each worker.
+BATCH_SIZE = 64  # Of all workers together.
 OPTIMIZER = optax.adam(0.01)
 
 
@@ -40,31 +40,29 @@ def update(model: dict[str, Any], grads: Params) -> dict[str, Any]:
     return {"params": optax.apply_updates(model["params"], updates), "adam": adam}
 
 
-def main(count: int, checkpoints: str | None) -> None:
+def main(args: argparse.Namespace) -> None:
     images, labels, test_images, test_labels = load("digits")
-    me, workers = psvar.worker_id(), psvar.num_workers()
-    mine, rng = np.arange(me, len(labels), workers), np.random.default_rng(me)
-
     params = jax.device_put(starting_weights(pixels=images.shape[1]))  # The same on every worker.
     model = {"params": params, "adam": OPTIMIZER.init(params)}
-    steps: Iterable[int] = range(count)
-    if checkpoints:
-        steps = psvar.resumable(
-            steps, checkpoints, every=100, state={"model": model}, local={"rng": rng}
-        )
-    for _ in steps:
-        batch = rng.choice(mine, BATCH_SIZE)
-        grads = psvar.average(gradient(model["params"], images[batch], labels[batch]))
-        model.update(update(model, grads))
 
-    if me == 0:
+    batches: Iterable[Any] = psvar.batches(len(labels), BATCH_SIZE, epochs=args.epochs)
+    if args.checkpoints:
+        state = {"model": model}
+        batches = psvar.resumable(batches, args.checkpoints, every=args.every, state=state)
+    for rows in batches:
+        grads = gradient(model["params"], images[rows], labels[rows])
+        model.update(update(model, psvar.average(grads, weight=len(rows))))
+
+    if psvar.worker_id() == 0:
         guesses = np.argmax(np.asarray(jax.jit(scores)(model["params"], test_images)), axis=1)
-        print(f"held-out accuracy {np.mean(guesses == test_labels):.1%} with {workers} workers")
+        accuracy = np.mean(guesses == test_labels)
+        print(f"held-out accuracy {accuracy:.1%} with {psvar.num_workers()} workers")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Trains a small network with JAX and optax.")
-    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--epochs", type=int, default=10)
     parser.add_argument("--checkpoints", metavar="FOLDER", help="save there, and resume from there")
+    parser.add_argument("--every", type=int, default=100, help="steps between checkpoints")
     args = parser.parse_args()
-    psvar.run(lambda: main(args.steps, args.checkpoints))
+    psvar.run(lambda: main(args))

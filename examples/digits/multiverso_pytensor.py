@@ -10,10 +10,11 @@ import multiverso as mv
 import numpy as np
 import pytensor
 import pytensor.tensor as pt
-from digits import batches, load
+from digits import load
 from multiverso.theano_ext import sharedvar
 
-EPOCHS = 10
+EPOCHS = 20
+BATCH_SIZE = 64
 LEARNING_RATE = 0.02  # For each example, as the servers add up the workers' changes.
 
 mv.init()
@@ -27,7 +28,8 @@ updates = [(each, each - np.float32(LEARNING_RATE) * pytensor.grad(loss, each)) 
 train = pytensor.function([x, truth], updates=updates)
 
 for epoch in range(EPOCHS):
-    for batch in batches(len(labels), epoch):
+    order = np.random.default_rng(epoch).permutation(len(labels))
+    for batch in np.array_split(order, len(order) // BATCH_SIZE):
         mine = batch[mv.worker_id() :: mv.workers_num()]
         train(images[mine], np.eye(10, dtype=np.float32)[labels[mine]])
         sharedvar.sync_all_mv_shared_vars()

@@ -18,6 +18,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import DataLoader, TensorDataset
 
 import psvar.torch
 
@@ -33,27 +34,25 @@ def network() -> nn.Module:
     )
 
 
-def main(epochs: int, checkpoints: Path | None) -> None:
+def main(args: argparse.Namespace) -> None:
     torch.manual_seed(0)
     device = psvar.torch.device()  # psvar
     digits = load_digits()
     images = torch.tensor(digits.images[:, None] / 16, dtype=torch.float32, device=device)
     labels = torch.tensor(digits.target, device=device)
     training, held_out = map(torch.tensor, common.split(len(labels), held_out=0.2, seed=0))
-    me, workers = psvar.worker_id(), psvar.num_workers()  # psvar
 
     model = network().to(device)  # The seed gives every worker the same.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    orders = (training[torch.randperm(len(training))] for _ in range(epochs))
-    batches = (batch for order in orders for batch in order.split(BATCH_SIZE))
-    if checkpoints:
-        state = {"model": model, "optimizer": optimizer, "shuffling": torch.default_generator}
-        batches = psvar.resumable(batches, checkpoints, every=100, state=state)  # psvar
-    for batch in batches:
-        mine = batch[me::workers]  # psvar
+    batches = psvar.batches(len(training), BATCH_SIZE, epochs=args.epochs)  # psvar
+    loader = DataLoader(TensorDataset(images[training], labels[training]), batch_sampler=batches)
+    if args.checkpoints:
+        state = {"model": model, "optimizer": optimizer}
+        loader = psvar.resumable(loader, args.checkpoints, every=args.every, state=state)  # psvar
+    for inputs, answers in loader:
         optimizer.zero_grad()
-        cross_entropy(model(images[mine]), labels[mine]).backward()
-        psvar.torch.average_gradients(model, weight=len(mine))  # psvar
+        cross_entropy(model(inputs), answers).backward()
+        psvar.torch.average_gradients(model, weight=len(inputs))  # psvar
         optimizer.step()
 
     if psvar.worker_id() == 0:
@@ -66,6 +65,6 @@ def main(epochs: int, checkpoints: Path | None) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--epochs", type=common.count, default=10)
-    parser.add_argument("--checkpoints", type=Path, help="save there, and resume from there")
+    common.add_checkpoint_options(parser)
     args = parser.parse_args()
-    psvar.run(lambda: main(args.epochs, args.checkpoints))
+    psvar.run(lambda: main(args))

@@ -9,7 +9,6 @@ It needs the extras [examples] and [torch], and the package transformers.
 """
 
 import argparse
-import math
 import sys
 from pathlib import Path
 
@@ -50,32 +49,25 @@ def main(args: argparse.Namespace) -> None:
         answers = torch.tensor([numbers[labels[i]] for i in batch], device=device)
         return model(**tokens.to(device)).logits, answers
 
-    total = args.epochs * math.ceil(len(training) / args.batch)
+    loop = common.Training(len(training), args.batch, args)
+    total = len(loop.batches)
     optimizer = torch.optim.AdamW(model.parameters(), args.lr)
     schedule = transformers.get_linear_schedule_with_warmup(
         optimizer, round(WARM_UP_SHARE * total), total
     )
-    progress = common.Progress(args.epochs)
-    batches = progress.over_epochs(training, args.batch, args.seed)
-    if args.checkpoints:
-        state = {"model": model, "optimizer": optimizer, "schedule": schedule}
-        dropout = (
-            torch.cuda.default_generators[device.index]
-            if device.type == "cuda"
-            else torch.default_generator
-        )
-        batches = psvar.resumable(
-            batches, args.checkpoints, every=args.every, state=state, local={"dropout": dropout}
-        )
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule}
+    # psvar saves the generator of the CPU unasked.
+    local = (
+        {"dropout": torch.cuda.default_generators[device.index]} if device.type == "cuda" else {}
+    )
 
     model.train()
-    for batch in batches:
+    for _, rows in loop.steps(state=state, local=local):
         optimizer.zero_grad()
-        if len(batch):  # An epoch's last batch may leave a worker nothing.
-            loss = torch.nn.functional.cross_entropy(*outputs(batch))
-            loss.backward()
-            progress.add(loss.item() * len(batch), len(batch))
-        psvar.torch.average_gradients(model, weight=len(batch))
+        loss = torch.nn.functional.cross_entropy(*outputs(training[rows]))
+        loss.backward()
+        loop.add(loss.item() * len(rows), len(rows))
+        psvar.torch.average_gradients(model, weight=len(rows))
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
@@ -100,7 +92,5 @@ if __name__ == "__main__":
     add("texts", type=Path, help="a file with a label and a text on each line")
     add("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="a name, or a folder")
     add("--lr", type=common.positive, default=2e-4, help="AdamW's highest learning rate")
-    add("--checkpoints", type=Path, metavar="FOLDER", help="save there, and resume from there")
-    add("--every", type=common.count, default=100, help="steps between checkpoints")
     args = parser.parse_args()
     psvar.run(lambda: main(args))

@@ -83,12 +83,10 @@ def main(args: argparse.Namespace) -> None:
     training, held_out = common.prepare(lambda: read(args), inputs, args.save)
     model = Model(args)
 
-    progress = common.Progress(args.epochs)
-    for epoch in range(args.epochs):
-        batches = common.my_batches(np.arange(len(training)), args.batch, (args.seed, epoch))
-        for batch in progress.over(batches):
-            progress.add(model.descend(training.take(batch)), len(batch))
-        progress.end_epoch()
+    loop = common.Training(len(training), args.batch, args)
+    for _, rows in loop.steps():
+        loop.add(model.descend(training.take(rows)), len(rows))
+        psvar.step()
 
     if psvar.worker_id() == psvar.live_workers()[0]:
         report(model, len(training), held_out, args.save)

@@ -87,18 +87,16 @@ def gradient(errors: Array, own: Array, other: Array, l2: float) -> Array:
 
 def main(args: argparse.Namespace) -> None:
     def read() -> tuple[Ratings, Array, Array]:
-        ratings = read_ratings(args.ratings, args.columns, args.encoding)
+        ratings = read_ratings(args.ratings, args.columns, args.encoding, args.separator)
         return ratings, *common.split(len(ratings.values), args.held_out, args.seed)
 
     ratings, training, held_out = common.prepare(read, [args.ratings], args.save)
     model = Model(ratings, training, args)
 
-    progress = common.Progress(args.epochs)
-    batches = progress.over_epochs(training, args.batch, args.seed)
-    if args.checkpoints:
-        batches = psvar.resumable(batches, args.checkpoints, every=args.every)
-    for batch in batches:
-        progress.add(model.descend(batch), len(batch))
+    loop = common.Training(len(training), args.batch, args)
+    for _, rows in loop.steps():
+        loop.add(model.descend(training[rows]), len(rows))
+        psvar.step()
 
     if psvar.worker_id() == psvar.live_workers()[0]:
         users, items = len(ratings.user_ids), len(ratings.item_ids)
@@ -117,10 +115,9 @@ if __name__ == "__main__":
     add = parser.add_argument
     add("ratings", type=Path, help="a CSV file or the like")
     add("--columns", nargs=3, metavar=("USER", "ITEM", "RATING"), help="names, or numbers from 1")
+    add("--separator", help="between columns, if it is not plain from the first row, such as ::")
     add("--factors", type=common.count, default=32, help="for each user and item")
     add("--lr", type=common.positive, default=0.1, help="Adagrad's learning rate")
     add("--l2", type=common.not_negative, default=0.12, help="penalty on large rows")
-    add("--checkpoints", type=Path, metavar="FOLDER", help="save there, and resume from there")
-    add("--every", type=common.count, default=100, help="steps between checkpoints")
     args = parser.parse_args()
     psvar.run(lambda: main(args))

@@ -1,26 +1,23 @@
 """Reads a table of ratings, as databases, spreadsheets and MovieLens write it."""
 
-import contextlib
-import csv
 import io
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import Array, InputError, open_text
+from common import Array, InputError, open_text, separator_in
 
-SEPARATORS = "\t;,|"  # Or else runs of spaces and tabs.
 USUAL_NAMES = {
     "user": r"(user|customer|reviewer)(id)?|uid",
     "item": r"(item|movie|product|book|song)(id)?|iid|isbn|asin",
     "rating": r"(rating|score|star)s?",
 }
-SAMPLE_LINES = 100
+MOST_TITLE_LINES = 100
+CURES = "Remove any title above the table, or name what is between its columns with --separator."
 # 1,234 is a thousand or a little over one, and nothing in a file says which.
 DECIMAL_COMMA = r"^([+-]?\d*),(\d{1,2}|\d{4,})$"
 
@@ -35,14 +32,19 @@ class Ratings:
 
 
 def read_ratings(
-    path: Path, columns: Sequence[str] | None = None, encoding: str | None = None
+    path: Path,
+    columns: Sequence[str] | None = None,
+    encoding: str | None = None,
+    separator: str | None = None,
 ) -> Ratings:
     """`columns` gives the user, item and rating, each by name or by number from 1."""
-    table = read_cells(path, encoding)
+    table = read_cells(path, encoding, separator)
     places = find_columns(path, list(table.iloc[0]), columns)
     first = list(table.iloc[0, places])
     if is_name(first[2]) if columns else is_header(first):
         table = table[(table != table.iloc[0]).any(axis=1)]  # Joined files repeat their header.
+    elif len(table) > 1 and table.iloc[0, -1] and not table.iloc[1:, -1].any():
+        raise InputError(f"{path}, line {table.index[0]}: more fields than in any other line.")
     if table.empty:
         raise InputError(f"{path} has a header but no ratings.")
     users, items, ratings = (table.iloc[:, place] for place in places)
@@ -70,18 +72,24 @@ def number_ids(cells: pd.Series) -> tuple[Array, Array]:
     return places, np.array(list(ids))
 
 
-def read_cells(path: Path, encoding: str | None) -> pd.DataFrame:
+def read_cells(path: Path, encoding: str | None, separator: str | None) -> pd.DataFrame:
     """The table as text, by line number, without titles, comments and empty rows."""
     with open_text(path, encoding) as file:
         text = re.sub(r"(?m)^[ \t]+$|^#( .*)?$", "", file.read())
-    if re.search(r"(?m)^[^,;\t]+::[^,;\t]+::", text[:1000]):  # The larger MovieLens sets.
-        text = text.replace("::", "\t")
-    separator, width, titles = find_layout(path, text)
+    if "\0" in text:  # pandas would cut a cell there.
+        raise InputError(f"{path} holds NUL characters. Export it as plain text.")
+    lines = islice(io.StringIO(text), MOST_TITLE_LINES)
+    layouts = ((n, line, separator or separator_in(line)) for n, line in enumerate(lines))
+    starts = ((n, between) for n, line, between in layouts if starts_table(line.split(between)))
+    titles, between = next(starts, (0, ""))
+    if not between:
+        raise InputError(f"{path} has no table of user, item and rating. {CURES}")
     try:
         table = pd.read_csv(
             io.StringIO(text),
-            sep=r"\s+" if separator == " " else separator,
-            names=range(width),
+            sep=r"\s+" if between == " " else between if len(between) == 1 else re.escape(between),
+            engine="c" if len(between) == 1 else "python",
+            header=None,
             skiprows=titles,
             dtype=str,
             keep_default_na=False,
@@ -89,54 +97,16 @@ def read_cells(path: Path, encoding: str | None) -> pd.DataFrame:
             skipinitialspace=True,
         )
     except pd.errors.ParserError as error:
-        raise InputError(f"{path} is not a regular table. {str(error).strip()}") from None
+        raise InputError(f"{path} is not a regular table. {str(error).strip()}. {CURES}") from None
     table.index += titles + 1
     table = table.fillna("").apply(lambda column: column.str.strip())
     return table[(table != "").any(axis=1)]
 
 
-def find_layout(path: Path, text: str) -> tuple[str, int, int]:
-    """The separator, the number of columns, and the lines above the table."""
-    lines = ((number, line.strip(" \n")) for number, line in enumerate(io.StringIO(text)))
-    sample = dict(islice(((number, line) for number, line in lines if line), SAMPLE_LINES))
-    separator = sniff(sample.values())
-    rows = {}
-    for number, line in sample.items():
-        line = line.replace("\t", " ").strip() if separator == " " else line
-        with contextlib.suppress(csv.Error):
-            rows[number] = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    full = [len(row) for row in rows.values() if sum(map(bool, row)) >= 3]
-    if 2 * len(full) <= sum(map(any, rows.values())):
-        raise InputError(
-            f"{path} has no table of user, item and rating, separated by commas, semicolons, tabs, "
-            "bars or spaces."
-        )
-    width = Counter(full).most_common(1)[0][0]
-    first = next(number for number in rows if starts_table(rows[number], width))
-    if len(rows[first]) > width and not is_name(rows[first][2]):
-        raise InputError(
-            f"{path}, line {first + 1}: {len(rows[first])} fields, where most lines have {width}."
-        )
-    return separator, len(rows[first]), first
-
-
-def sniff(lines: Iterable[str]) -> str:
-    """Among the separators that give most lines three columns, the one that is regular."""
-    bare = [re.sub(r'"[^"]*"|["\']', "x", line) for line in lines]
-    possible = [one for one in SEPARATORS if 2 * sum(x.count(one) > 1 for x in bare) > len(bare)]
-    sniffer = csv.Sniffer()
-    sniffer.preferred = [*possible, " "]
-    with contextlib.suppress(csv.Error):  # Rows of unequal length have none.
-        return sniffer.sniff("\n".join(bare), "".join(possible)).delimiter
-    return sniffer.preferred[0]
-
-
-def starts_table(row: list[str], width: int) -> bool:
+def starts_table(row: list[str]) -> bool:
     """A title fills few cells. A first rating that is incomplete must not pass for one."""
-    filled = [cell for cell in row if cell.strip()]
-    if len(filled) >= 3 and len(row) >= width:
-        return True
-    return len(filled) >= 2 and not all(map(is_name, filled))
+    filled = [cell for cell in row if cell.strip(' \n"')]
+    return len(filled) >= 3 or (len(filled) == 2 and not all(map(is_name, filled)))
 
 
 def find_columns(path: Path, first_row: list[str], asked: Sequence[str] | None) -> list[int]:
@@ -158,7 +128,7 @@ def find_columns(path: Path, first_row: list[str], asked: Sequence[str] | None) 
         if len(found) != 1 or found[0] in places:
             raise InputError(
                 f"{path}: cannot tell which of {first_row} is the {role}. Give "
-                "--columns USER ITEM RATING, by name or by number from 1."
+                f"--columns USER ITEM RATING, by name or by number from 1. {CURES}"
             )
         places += found
     return places

@@ -68,9 +68,12 @@ def gradient(weights: Array, batch: dict[str, Array]) -> Array:
 
 def learn(env: Any, actors: int, args: argparse.Namespace) -> None:
     weights = psvar.shared(np.zeros(shape_of(env)), "weights", optimizer=psvar.optim.Adam(RATE))
+    updates = trange(args.updates, unit="update")
+    if args.checkpoints:
+        updates = psvar.resumable(updates, args.checkpoints, every=args.every)
     psvar.publish(weights)
     seen = [0] * actors
-    for update in trange(args.updates, unit="update"):
+    for update in updates:
         actor = update % actors
         if not (found := psvar.latest(f"rollout {actor}", after=seen[actor])):
             sys.exit(f"actor {actor} has left")

@@ -11,7 +11,7 @@ import numpy as np
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # For common.py.
 
-from common import Array, InputError, check_destination, count, natural
+from common import Array, InputError, add_checkpoint_options, check_destination, count, natural
 
 __all__ = ["Array", "Episode", "count", "make", "parser_for", "play", "plot", "shape_of"]
 
@@ -29,6 +29,7 @@ def parser_for(summary: str) -> argparse.ArgumentParser:
     parser.add_argument("--env", default="CartPole-v1", help="a task with discrete actions")
     parser.add_argument("--plot", type=_plot_file, metavar="FILE", help="draw the returns here")
     parser.add_argument("--seed", type=natural, default=0, help="of everything that is random")
+    add_checkpoint_options(parser, every=10)
     return parser
 
 

@@ -6,11 +6,12 @@ the next one. The result does not depend on who that is, nor on the number of wo
     psvar run -n 4 examples/reinforcement/evolution_strategies.py --plot returns.png
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from environments import Array, count, make, parser_for, play, plot, shape_of
-from tqdm import trange
+from tqdm import tqdm
 
 import psvar
 
@@ -55,9 +56,12 @@ def main() -> None:
     with psvar.init():
         table_rng = np.random.default_rng([args.seed, 1])
         noise = psvar.constant(lambda: table_rng.standard_normal(NOISE_ELEMENTS, "f4"), "noise")
-        for _ in (
-            bar := trange(args.generations, unit="generation", disable=psvar.worker_id() > 0)
-        ):
+        bar = tqdm(range(args.generations), unit="generation", disable=psvar.worker_id() > 0)
+        generations: Iterable[int] = bar
+        if args.checkpoints:
+            state = {"weights": weights, "sums": statistics.sums, "history": history, "rng": rng}
+            generations = psvar.resumable(bar, args.checkpoints, every=args.every, state=state)
+        for _ in generations:
             starts = rng.integers(len(noise) - weights.size, size=args.pairs)
             directions = np.stack(
                 [noise[start:][: weights.size].reshape(shape) for start in starts]

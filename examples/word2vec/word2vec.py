@@ -9,8 +9,8 @@ and the next batch's rows are prefetched while this one computes.
 """
 
 import argparse
+import functools
 import sys
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from pathlib import Path
@@ -58,14 +58,16 @@ class Sampler:
         nearness = np.maximum(self.window + 1 - distance, 0) / self.window
         self.nearness = (nearness * (distance > 0)).astype(np.float32)
 
+    def length(self, text: Text) -> int:
+        """How many words `thin` leaves, or a few less."""
+        return max(round(np.minimum(self.keep, 1)[text.words].sum(dtype=float)), 1)
+
     def thin(self, text: Text, epoch: int) -> Text:
         """Drops some of the most frequent words, the same on every worker."""
-        chances = np.random.default_rng([self.seed, epoch, 1]).random(len(text), np.float32)
-        return text.take(chances < self.keep[text.words])
-
-    def my_starts(self, text: Text, epoch: int) -> list[Array]:
-        starts = np.arange(0, len(text), RUN_WORDS)
-        return common.my_batches(starts, self.runs_in_batch, (self.seed, epoch, 2))
+        draws = np.random.default_rng([self.seed, epoch, 1]).random(len(text), np.float32)
+        draws /= self.keep[text.words]
+        last = self.length(text) - 1  # The limit is about 1, and gives all epochs as many runs.
+        return text.take(draws <= np.partition(draws, last)[last])
 
     def batch(self, text: Text, starts: Array) -> Batch:
         places = starts[:, None] + self.span
@@ -91,14 +93,8 @@ class Model:
         self.vectors = psvar.table("vectors", shape, init=start, optimizer=adagrad)
         self.contexts = psvar.table("contexts", shape, optimizer=adagrad)
 
-    def with_rows(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, Array, Array]]:
-        """Yields each batch and its rows, once those of the next batch are on their way."""
-        requests = (
-            (batch, self.vectors.prefetch(batch.centres), self.contexts.prefetch(batch.targets))
-            for batch in batches
-        )
-        for (batch, centres, targets), _ in pairwise(chain(requests, [None])):
-            yield batch, centres.result(), targets.result()
+    def prefetch(self, batch: Batch) -> tuple[Batch, psvar.Prefetch, psvar.Prefetch]:
+        return batch, self.vectors.prefetch(batch.centres), self.contexts.prefetch(batch.targets)
 
     def descend(self, batch: Batch, centres: Array, targets: Array) -> float:
         """Pushes the gradients of this batch. Returns its summed loss."""
@@ -132,12 +128,29 @@ def loss_and_slopes(batch: Batch, centres: Array, targets: Array) -> tuple[float
     return float(loss), batch.weights * signs * odds_of_error / (1 + odds_of_error)
 
 
+def train(model: Model, sampler: Sampler, text: Text, args: argparse.Namespace) -> None:
+    loop = common.Training(-(-sampler.length(text) // RUN_WORDS), sampler.runs_in_batch, args)
+    thinned = functools.lru_cache(1)(functools.partial(sampler.thin, text))
+
+    def prefetch(step: int, runs: Array) -> tuple[Batch, psvar.Prefetch, psvar.Prefetch]:
+        return model.prefetch(sampler.batch(thinned(step // loop.steps_in_epoch), runs * RUN_WORDS))
+
+    coming, with_next = None, pairwise(chain(loop.batches, [None]))
+    for step, (runs, next_runs) in loop.steps(with_next, local={"noise": sampler.rng}):
+        batch, centres, targets = coming or prefetch(step, runs)
+        coming = None if next_runs is None else prefetch(step + 1, next_runs)
+        loop.add(model.descend(batch, centres.result(), targets.result()), batch.pairs())
+        psvar.step()
+
+
 def held_out_loss(model: Model, sampler: Sampler, held_out: Text) -> float:
     """The mean loss of a pair and its noise words. The workers share the work."""
     text = sampler.thin(held_out, epoch=0)
-    batches = (sampler.batch(text, starts) for starts in sampler.my_starts(text, epoch=0))
+    mine = np.arange(0, len(text), RUN_WORDS)[psvar.worker_id() :: psvar.num_workers()]
     totals = np.zeros(2)
-    for batch, centres, targets in model.with_rows(batches):
+    for first in range(0, len(mine), sampler.runs_in_batch):
+        batch = sampler.batch(text, mine[first : first + sampler.runs_in_batch])
+        centres, targets = model.vectors.pull(batch.centres), model.contexts.pull(batch.targets)
         totals += loss_and_slopes(batch, centres, targets)[0], batch.pairs()
     loss, pairs = psvar.allreduce(totals)
     return loss / pairs if pairs else np.nan
@@ -161,16 +174,7 @@ def read(args: argparse.Namespace) -> tuple[list[str], Text, Array]:
 def main(args: argparse.Namespace) -> None:
     vocabulary, text, held_out = common.prepare(lambda: read(args), [args.text], args.save)
     sampler, model = Sampler(text, args), Model(len(vocabulary), args)
-    training = text.take(~held_out)
-
-    progress = common.Progress(args.epochs)
-    for epoch in range(args.epochs):
-        thinned = sampler.thin(training, epoch)
-        all_starts = progress.over(sampler.my_starts(thinned, epoch))
-        batches = (sampler.batch(thinned, starts) for starts in all_starts)
-        for batch, centres, targets in model.with_rows(batches):
-            progress.add(model.descend(batch, centres, targets), batch.pairs())
-        progress.end_epoch()
+    train(model, sampler, text.take(~held_out), args)
 
     loss = held_out_loss(model, sampler, text.take(held_out))
     if psvar.worker_id() == psvar.live_workers()[0]:

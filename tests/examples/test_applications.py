@@ -5,14 +5,11 @@ import gzip
 import importlib
 import re
 import shlex
-import shutil
 import sys
 
 import numpy as np
 import pytest
 from launching import ROOT, run, run_in_cluster, run_job
-
-import psvar
 
 # Slow imports are inside the tests, as every process of a parallel run imports this file.
 pytestmark = pytest.mark.long
@@ -55,8 +52,7 @@ def test_matrix_factorization_on_movielens(tmp_path):
     ratings.to_csv(tmp_path / "ratings.csv", index=False)
     job = "matrix_factorization.py", tmp_path / "ratings.csv", "--epochs", "4", "--save"
 
-    checkpoints = "--checkpoints", tmp_path / "run", "--every", 25  # of 80 steps
-    rmse = alone(*job, tmp_path / "one.npz", *checkpoints)
+    rmse = alone(*job, tmp_path / "one.npz")
     assert rmse <= 0.92
     with np.load(tmp_path / "one.npz") as file:
         saved = dict(file)
@@ -71,12 +67,6 @@ def test_matrix_factorization_on_movielens(tmp_path):
     with np.load(tmp_path / "four.npz") as file:
         for name in ("user_biases", "user_factors", "item_biases", "item_factors"):
             np.testing.assert_allclose(file[name], saved[name], atol=1e-3, err_msg=name)
-
-    shutil.rmtree(tmp_path / "run" / "step-000000080")
-    assert psvar.read_checkpoint(tmp_path / "run").step == 75
-    alone(*job, tmp_path / "resumed.npz", *checkpoints)
-    with np.load(tmp_path / "resumed.npz") as file:
-        np.testing.assert_equal(dict(file), saved)
 
 
 def write_january_flights(training, test):
@@ -189,8 +179,6 @@ def as_people_save_it(text):
     return {
         "clean": text,
         "byte order mark": text.encode("utf-8-sig"),
-        "utf-16": text.encode("utf-16"),
-        "utf-16, no mark": text.encode("utf-16-le"),
         "crlf": text.replace("\n", "\r\n"),
         "cr": text.replace("\n", "\r"),
         "blank lines": "\n" + text.replace("\n", "\n \n\n"),
@@ -213,17 +201,16 @@ def triples(ratings):
 
 @cases(
     as_people_save_it(RATINGS)
-    | {repr(mark): RATINGS.replace(",", mark) for mark in [";", "\t", "|", "  ", ", ", "::"]}
+    | {repr(mark): RATINGS.replace(",", mark) for mark in [";", "\t", "|", "  ", ", "]}
     | {
         "no header": ROWS,
         "no header, timestamps": ROWS.replace("\n", ",1260759144\n"),
-        "spaces, then a tab": ROWS.replace(",", " ").replace("\n", "\t100\n"),
-        "a tab, then spaces": ROWS.replace("7,", "7\t").replace("é,", "é\t").replace(",", " "),
         "unequal rows": "user;item;rating;note\n7;31;2.5\n7;NA;3;a, b, c, d\nzoé;031;-4.5\n",
         "lists": "user,item,rating,tags\n7,31,2.5,a;b;c\n7,NA,3,a;b;c;d\nzoé,031,-4.5,a;b;c\n",
         "decimal comma": RATINGS.replace(",", ";").replace(".", ","),
         "quoted": re.sub(r"[^,\n]+", r'"\g<0>"', RATINGS),
         "title and comment": "Ratings of May,,\n,,\n# by id, then film, then score\n" + RATINGS,
+        "plain title": "MovieLens ratings, May 2024\n" + RATINGS.replace(",", ";"),
         "joined files": RATINGS.replace("zoé", HEADER + "zoé"),
         "ids as floats": RATINGS.replace("7,", "7.0,"),
         "other order": 'Rating,Item ID,2024,user_id\n2.5,31,"a, b",7\n3,NA,,7\n-4.5,031,c,zoé\n',
@@ -231,6 +218,28 @@ def triples(ratings):
 )
 def test_ordinary_ratings_files_read_alike(tmp_path, content):
     ratings = ratings_file.read_ratings(written(tmp_path, content))
+    assert triples(ratings) == [("7", "31", 2.5), ("7", "NA", 3), ("zoé", "031", -4.5)]
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "separator"),
+    [
+        (RATINGS.encode("utf-16"), "utf-16", None),
+        (RATINGS.encode("utf-16-le"), "utf-16-le", None),
+        (ROWS.replace(",", "::"), None, "::"),
+        (ROWS.replace(",", " ").replace("\n", "\t100\n"), None, " "),
+        (ROWS.replace(",", ";").replace(".", ","), None, ";"),
+        ("Ratings of May\n" + RATINGS, None, ","),
+    ],
+    ids=["utf-16", "no mark", "::", "spaces and a tab", "decimal comma, no header", "three words"],
+)
+def test_other_ratings_files_name_the_option_that_reads_them(
+    tmp_path, content, encoding, separator
+):
+    path = written(tmp_path, content)
+    with pytest.raises(common.InputError, match="--encoding" if encoding else "--separator"):
+        ratings_file.read_ratings(path)
+    ratings = ratings_file.read_ratings(path, None, encoding, separator)
     assert triples(ratings) == [("7", "31", 2.5), ("7", "NA", 3), ("zoé", "031", -4.5)]
 
 
@@ -253,9 +262,9 @@ def test_columns_by_name_or_number(tmp_path, columns):
         ("8,31,\n" + ROWS, "line 1: the rating is ''"),
         (RATINGS + "Total,,1\n", "line 5: the item is ''"),
         (RATINGS + "8,31,2,5\n", "Expected 3 fields in line 5"),
-        ("8,31,2,5\n" + ROWS, "line 1: 4 fields, where most lines have 3"),
-        (RATINGS.encode("cp1252"), "is not utf-8 text.*--encoding"),
-        (RATINGS + "\0" * 9, "NUL characters"),
+        ("8,31,2,5\n" + ROWS, "line 1: more fields than in any other"),
+        (RATINGS.encode("cp1252"), "is not UTF-8 text.*--encoding"),
+        (RATINGS + ROWS * 300 + "\0" * 9, "NUL characters"),
         ("8,31,n/a\n" + ROWS, "line 1: the rating is 'n/a'"),
     ],
 )
@@ -329,12 +338,6 @@ def test_ordinary_texts_read_alike(tmp_path, content):
     assert text.lines.tolist() == [0, 0, 0, 0, 1, 1, 1]
 
 
-@pytest.mark.parametrize(("saved", "named"), [("utf-16", "cp1252"), ("utf-16-le", "utf-16-le")])
-def test_a_mark_outweighs_the_named_encoding_and_that_outweighs_a_guess(tmp_path, saved, named):
-    with common.open_text(written(tmp_path, "一 二".encode(saved)), named) as file:
-        assert file.read() == "一 二"
-
-
 def test_verbatim_text_is_split_at_spaces_only(tmp_path):
     vocabulary, _ = text_file.read_text(written(tmp_path, "New_York isn't"), 1, verbatim=True)
     assert vocabulary == ["New_York", "isn't"]
@@ -347,10 +350,11 @@ def test_verbatim_text_is_split_at_spaces_only(tmp_path):
         ("each word once\n", "text", "Lower --min-count"),
         ("one\ntwo\n" * 500, "text", "no line of .* has two words"),
         ("one two\n" * 5, "text", "is too short"),
+        (TEXT.encode("utf-16-le"), "text", "--encoding cp1252 or utf-16"),
         (TEXT, "text.gz", "cannot read .*Not a gzipped file"),
         (gzip.compress(TEXT.encode(), mtime=0)[:-9], "text.gz", "cannot read .*ended before"),
     ],
-    ids=["empty", "rare", "list", "short", "not packed", "cut off"],
+    ids=["empty", "rare", "list", "short", "utf-16", "not packed", "cut off"],
 )
 def test_a_bad_text_is_refused_with_the_cause(tmp_path, content, name, message):
     path = written(tmp_path, content, name)

@@ -1,7 +1,6 @@
 """The click-through example: a run on real data, and the files that it reads."""
 
 import importlib
-import os
 import re
 import shlex
 import sys
@@ -9,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 from launching import ROOT, run, run_job
+from packages import need
 
 import psvar
 
@@ -23,8 +23,7 @@ with pytest.MonkeyPatch.context() as patch:
 
 @pytest.mark.one_mpi
 def test_a_tenth_of_the_rows_still_learns_on_movielens(tmp_path):
-    if not importlib.util.find_spec("torch"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("torch is not installed")
+    need("torch")
     prepare = ROOT / "benchmarks" / "applications.py", "clicks", "--prepare", "--data", tmp_path
     run([sys.executable, *prepare]).check()
     options = shlex.split("--bags genres words --max-rows 530 --evict lfu --batch 1024 --save")

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from launching import ROOT, run, run_job
 
+import psvar
+
 COUNTER, DIGITS = (
     ROOT / "examples" / "shared_counter.py",
     ROOT / "examples" / "digits" / "digits.py",
@@ -45,8 +47,9 @@ def test_digits_in_sync_mode_matches_one_process_on_the_joined_batches(tmp_path,
     digits = runpy.run_path(str(DIGITS))
     images, labels, _, _ = digits["load"]("digits")
     expected = digits["starting_weights"](images.shape[1])
-    for batch in digits["batches"](len(labels), epochs=30):
-        digits["descend"](expected, images[batch], labels[batch])
+    with psvar.init():
+        for rows in psvar.batches(len(labels), digits["BATCH_SIZE"], epochs=30):
+            digits["descend"](expected, images[rows], labels[rows])
 
     with np.load(tmp_path / "weights.npz") as trained:
         for name, weights in expected.items():

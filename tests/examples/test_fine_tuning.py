@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from launching import ROOT, run, run_in_cluster
+from packages import need
 
 pytestmark = pytest.mark.long
 FOLDER = ROOT / "examples" / "fine_tuning"
@@ -32,9 +33,7 @@ print(*(each["label"] for each in classify(["a moving , wonderful film", "silly 
 
 
 def test_it_learns_resumes_to_the_same_bits_and_its_folder_loads(tmp_path):
-    for package in ("torch", "transformers"):
-        if not importlib.util.find_spec(package):
-            pytest.importorskip(package)
+    need("torch", "transformers")
     gensim = Path(importlib.util.find_spec("gensim").origin).parent
     shutil.copy(gensim / "test" / "test_data" / "pang_lee_polarity.cor", tmp_path / "reviews.txt")
     # The test cluster has no way out.
@@ -61,7 +60,7 @@ def test_it_learns_resumes_to_the_same_bits_and_its_folder_loads(tmp_path):
 
 def test_a_file_is_read_as_it_is_saved_or_its_line_is_named(tmp_path):
     path = tmp_path / "texts.txt"
-    path.write_bytes('__label__a  naïve, "yes"\r\n\r\n__label__b\tno \r\n'.encode("utf-16"))
+    path.write_bytes('__label__a  naïve, "yes"\r\n\r\n__label__b\tno \r\n'.encode("utf-8-sig"))
     assert labelled_file.read_labelled(path) == (["a", "b"], ['naïve, "yes"', "no"])
     for text, cause in [
         ("__label__a x\npos,y\n", "line 2: expected one label"),

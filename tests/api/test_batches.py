@@ -1,0 +1,79 @@
+"""`psvar.batches`. The examples' tests resume it on real jobs."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import psvar
+from psvar._api.batches import Batches
+
+
+def of_worker(me, workers, *arguments, live=None, epochs=2, shuffle=True, seed=0):
+    job = SimpleNamespace(
+        worker_id=lambda: me,
+        num_workers=lambda: workers,
+        live_workers=lambda: live or list(range(workers)),
+        is_observer=lambda: False,
+    )
+    return Batches(job, *arguments, epochs, shuffle, seed)
+
+
+@pytest.mark.parametrize(("size", "batch"), [(1, 1), (2, 9), (65, 64), (100, 7), (1437, 64)])
+def test_a_batch_is_the_same_on_any_number_of_workers_and_an_epoch_has_each_sample(size, batch):
+    whole, count = list(of_worker(0, 1, size, batch)), -(-size // batch)
+    assert len(whole) == len(of_worker(0, 1, size, batch)) == 2 * count
+    for epoch in whole[:count], whole[count:]:
+        assert_array_equal(np.sort(np.concatenate(epoch)), np.arange(size), strict=True)
+    smallest, largest = min(map(len, whole)), max(map(len, whole))
+    assert largest <= min(smallest + 1, batch)
+    for workers in {min(3, smallest), smallest}:
+        everyone = [of_worker(me, workers, size, batch) for me in range(workers)]
+        for rows, *parts in zip(whole, *everyone, strict=True):
+            assert_array_equal(np.concatenate(parts), rows)
+            assert np.ptp([*map(len, parts)]) <= 1
+    with pytest.raises(psvar.UsageError, match=f"as few as {smallest} sample"):
+        of_worker(0, smallest + 1, size, batch)
+
+
+def test_survivors_split_a_batch_evenly_and_keep_their_own_parts():
+    for size, count in itertools.product(range(5, 19), range(1, 5)):
+        for live in map(list, itertools.combinations(range(5), count)):
+            parts = [next(iter(of_worker(me, 5, size, size, live=live))) for me in live]
+            assert sorted(np.concatenate(parts)) == list(range(size))
+            assert np.ptp([*map(len, parts)]) <= 1
+            for me, part in zip(live, parts, strict=True):
+                assert {*next(iter(of_worker(me, 5, size, size)))} <= {*part}
+
+
+def test_every_order_is_as_likely_and_seeds_and_epochs_give_others():
+    pairs = [rows[:2] @ [5, 1] for rows in of_worker(0, 1, 5, 5, epochs=2000)]
+    counts = np.unique(pairs, return_counts=True)[1]
+    assert len(counts) == 20 and 65 < counts.min() < counts.max() < 135
+    orders = {(*rows,) for seed in range(3) for rows in of_worker(0, 1, 99, 99, seed=seed)}
+    assert len(orders) == 6
+
+
+def test_the_order_stays_as_it_is_since_checkpoints_depend_on_it():
+    orders = [rows.tolist() for rows in of_worker(0, 1, 7, 7, seed=3)]
+    assert orders == [[1, 5, 3, 2, 0, 4, 6], [4, 6, 3, 2, 1, 5, 0]]
+
+
+def test_it_starts_anywhere_in_more_samples_than_fit_the_memory():
+    batches = of_worker(0, 1, 10**11, 1000)
+    batches.start_at(len(batches) - 2)
+    rows = np.concatenate(list(batches))
+    assert len({*rows}) == 2000
+    assert 0 <= rows.min() < 10**9 < 99 * 10**9 < rows.max() < 10**11
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{"size": 0}, {"size": [1, 2]}, {"batch_size": 2.0}, {"epochs": -1}, {"seed": None}],
+    ids=str,
+)
+def test_a_bad_argument_is_named(arguments):
+    with psvar.init(), pytest.raises(psvar.UsageError, match=f"^{next(iter(arguments))}="):
+        psvar.batches(**{"size": 9, "batch_size": 3} | arguments)
