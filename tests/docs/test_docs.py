@@ -294,12 +294,12 @@ def test_the_tutorials_job_gives_the_loss_of_one_process(example, tutorial, loss
 
 @runs(find("tutorial", language="py"))
 def test_the_tutorials_job_resumes(example, tutorial, loss_without_psvar):
-    script = TUTORIAL[1].replace("for step in range(50):\n", example.text)
-    write_script(tutorial, script.replace("range(50)", "range(25)"))
+    script = TUTORIAL[1].replace("for rows in batches:\n", example.text)
+    write_script(tutorial, script.replace("epochs=4", "epochs=2"))
     assert shell("python train.py", tutorial).stdout != loss_without_psvar
-    assert psvar.read_checkpoint(tutorial / "run1").step == 25
+    assert psvar.read_checkpoint(tutorial / "run1").step == 40
     write_script(tutorial, script)
-    assert shell("python train.py", tutorial).stdout == loss_without_psvar
+    assert shell("psvar run -n 3 train.py", tutorial).stdout == loss_without_psvar
 
 
 @thorough
