@@ -89,11 +89,11 @@ def _publish(context: Context, tree: packing.Tree, name: str, call: str) -> int:
 
 def _warn_if_misspelt(context: Context, name: str) -> None:
     known = context.session.rank.protocol.topics.by_name
-    others = [repr(other) for other in known if not other.startswith(CONSTANT)]
+    others = [other for other in known if not other.startswith(CONSTANT)]
     if others and name not in known:
         process.warn(
             f"latest({name!r}) at {sites.caller()} gave None, as no rank has published that name. "
-            f"The job has {', '.join(others)}."
+            f"The job has {wording.names(others, like=name)}."
         )
 
 

@@ -32,6 +32,7 @@ class Progress:
         self.traffic = _Counter(now)
         # Reads are compared only in a step that somebody has had to ask about.
         self._asked_at_step = -1
+        self._calls_at_probe = 0
         self._checksums: set[int] = set()
 
     def note_read(self, number: int, *arrays: Array) -> None:
@@ -53,7 +54,10 @@ class Progress:
         doing = "pushes or declares" if write < step / 2 else "pulls" if read < step / 2 else ""
         return step, min(step, write, new_read), traffic, doing
 
-    def on_probe(self) -> None:
+    def on_probe(self, is_free: bool) -> None:
+        """`is_free`: an observer after the workers have left, whose own work is progress too."""
+        self.new_reads.count += is_free and self.calls == self._calls_at_probe
+        self._calls_at_probe = self.calls
         if self._asked_at_step != self.steps.count:
             self._asked_at_step = self.steps.count
             self._checksums.clear()

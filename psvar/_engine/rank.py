@@ -441,7 +441,8 @@ class Rank:
 
     def _describe_activity(self, action: actions.DescribeActivity) -> None:
         now, site = self._surroundings.now(), self._surroundings.site()
-        self.progress.on_probe()
+        is_done = self.protocol.collectives.have_workers_left and not self.protocol.watch.wait
+        self.progress.on_probe(is_free=is_done and self.membership.is_observer(self.number))
         seen = self.progress.look(now)
         watches_hosts = action.prober == self.number and self.options.host_timeout < math.inf
         facts = *seen, self.checkpoints.doing, watches_hosts and self._surroundings.has_dead_link()

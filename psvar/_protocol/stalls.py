@@ -195,7 +195,8 @@ class Answers:
         }
         causes = dict.fromkeys(
             sorted(self._silent),
-            "does not answer (frozen, cut off, or in one long call that holds Python's GIL)",
+            "does not answer (frozen, cut off, or in one long call that holds Python's GIL, as "
+            "mpi4py's first allreduce on a new communicator does unless MPI4PY_RC_FAST_REDUCE=0)",
         )
         running = {rank for ranks in self._awaited.values() for rank in ranks} - set(self._waits)
         for rank in sorted(running, key=lambda rank: (self._answers[rank].clock, rank)):

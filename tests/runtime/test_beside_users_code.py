@@ -1,5 +1,6 @@
 """A job beside what users also do: their own MPI calls, a prompt, and very many names."""
 
+import re
 import sys
 
 import pytest
@@ -27,6 +28,14 @@ def test_a_worker_serves_during_its_first_lower_case_allreduce(script):
     assert job.run(2, env=env).check().stdout.split() == ["2"] * 4
     with_psvar_run = [sys.executable, "-m", "psvar", "run", "-n", 2, job.path, "own"]
     assert run(with_psvar_run, env=env).check().stdout.split() == ["2"] * 6
+
+
+@pytest.mark.one_mpi
+def test_where_it_cannot_the_report_gives_the_cure(script):
+    job = script(FIRST_REDUCTION.replace("timeout=20", "timeout=2"))
+    outcome = job.run(2, "own", env={"PSVAR_PRETEND_HOSTS": 1})
+    assert outcome.status != 0
+    assert re.search("worker 0 .*mpi4py's first allreduce.*FAST_REDUCE=0", outcome.stderr)
 
 
 TYPED = """\

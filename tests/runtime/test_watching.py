@@ -134,6 +134,24 @@ def test_an_observer_may_wait_for_a_slow_observer_while_the_workers_train(script
     assert "still waiting" not in job.run(3).check().stderr
 
 
+@pytest.mark.one_mpi
+def test_an_observer_may_work_beyond_the_timeout_once_the_workers_have_left(script):
+    job = script(
+        """
+        psvar.init(observers=1, timeout=2, warn_after=1)
+        if psvar.is_observer():
+            psvar.latest()
+            time.sleep(4.5)  # evaluates
+            print("evaluated")
+        else:
+            psvar.publish(0)
+        """
+    )
+    outcome = job.run(2).check()
+    assert outcome.stdout == "evaluated\n"
+    assert re.search(rf"observer 1 on .*{job.site('evaluates')}", outcome.stderr)
+
+
 def test_reading_the_same_version_again_and_again_is_no_progress(script):
     job = script(
         """
