@@ -14,7 +14,7 @@ MLP_BYTES = 4 * sum((inputs + 1) * outputs for inputs, outputs in pairwise(MLP_L
 Kind = Literal[
     "sync", "allreduce", "link", "training cost", "training speed", "stragglers", "pull",
     "tenfold", "exact sums", "simulated messages", "simulated bytes", "idle", "memory", "copies",
-    "flat memory", "save", "load", "checkpoint memory", "overlap", "tracing",
+    "flat memory", "save", "load", "read", "checkpoint memory", "overlap", "tracing",
     "average", "gradients", "version copies", "version link", "readers", "tasks", "constant",
     "loss", "surviving", "save pause", "cut host",
 ]  # fmt: skip
@@ -77,6 +77,7 @@ class Case:
             With `in_place` it is an average.
     flat memory: at most this share of the growth that counts as flat
     save, load: at most this many times as slow as numpy's, with `fsync`
+    read:   `read_checkpoint` is at most this many times as slow as `np.load`
     save pause: a periodic save holds the training up for at most this many plain copies
     cut host: at most this many seconds from cutting a host off to the first step after the restart
     checkpoint memory: at most this share of what a save and a load may add to a rank
@@ -96,6 +97,7 @@ class Case:
     rounds: int = 5  # In one turn of one contender.
     numpy_only: bool = False  # Whether the C extension is turned off.
     in_table: bool = False
+    is_open: bool = False  # Whether that table has hashed keys.
     in_place: bool = False
     is_cached: bool = False  # Whether the files that are loaded lie in the page cache.
     servers: int | None = None
@@ -140,6 +142,7 @@ GIGABIT_PAIR = Layout(hosts=2, per_host=1, link="1gbit")
 GIGABIT_CLUSTER = Layout(hosts=3, per_host=2, link="1gbit")
 TENFOLD = 12  # A cost in proportion gives 10, so noise alone would miss that every other time.
 CHECKPOINT_BYTES = 512 * MiB
+CACHED_OPEN_TABLE = {"in_table": True, "is_open": True, "is_cached": True}
 
 # For each size, the rounds that make a turn last about a tenth of a second, and at least 3.
 ROUNDS = {
@@ -236,6 +239,8 @@ GROUPS: dict[str, list[Case]] = {
         Case("load", "load", PAIR, CHECKPOINT_BYTES, target=2),
         Case("load-table", "load", PAIR, CHECKPOINT_BYTES, target=2, in_table=True),
         Case("load-cached", "load", PAIR, CHECKPOINT_BYTES, target=2, is_cached=True),
+        Case("load-open", "load", PAIR, CHECKPOINT_BYTES, 10, **CACHED_OPEN_TABLE),
+        Case("read-open", "read", PAIR, CHECKPOINT_BYTES, 3, **CACHED_OPEN_TABLE),
     ],
     "lost-workers": [
         Case("loss", "loss", Layout(2, 3), MiB, target=1),

@@ -100,7 +100,8 @@ def _holder(case: Measured) -> str:
 
 def _checkpoints(case: Measured) -> Rows:
     source = " from the page cache" if case["is_cached"] else " from the disk"
-    label = f"{case['kind'].title()} a {_holder(case)}" + source * (case["kind"] == "load")
+    holder = "an open table" if case.get("is_open") else f"a {_holder(case)}"
+    label = f"{case['kind'].title()} {holder}" + source * (case["kind"] != "save")
     times = (_time(case, name) for name in case["seconds_by_turn"])
     yield [label, case["model"], *times, digits(1 / case["figure"])]
 

@@ -43,6 +43,7 @@ MEASURES = {
     "surviving": "ranks.measure_losses:surviving",
     "save": "ranks.measure_checkpoints:save",
     "load": "ranks.measure_checkpoints:load",
+    "read": "ranks.measure_checkpoints:load",
     "checkpoint memory": "ranks.measure_checkpoints:memory",
     "save pause": "ranks.measure_checkpoints:pause",
     "cut host": "ranks.measure_checkpoints:cut_host",

@@ -43,7 +43,7 @@ TIME = "<=", "{:.2f}× time"
 TARGETS = {
     **dict.fromkeys(["sync", "allreduce", "row speed", "training speed"], (">=", "{:.2f}×")),
     **dict.fromkeys(["average", "gradients"], (">=", "{:.2f}×")),
-    **dict.fromkeys(["row cost", "save", "load", "stragglers", "tracing"], TIME),
+    **dict.fromkeys(["row cost", "save", "load", "read", "stragglers", "tracing"], TIME),
     **dict.fromkeys(["bounded", "many tables", "bags", "surviving"], TIME),
     **dict.fromkeys(["tenfold", "simulated messages", "simulated bytes"], ("<=", "{:.2f}×")),
     **dict.fromkeys(["overlap", "link", "version link"], (">=", "{:.1%}")),

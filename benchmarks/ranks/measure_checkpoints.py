@@ -22,6 +22,12 @@ ALLOWED_BYTES = 128 * MiB
 ROW_WIDTH = 64
 
 
+def keys_of(case: Case) -> np.ndarray:
+    count = case.variable_bytes // 4 // ROW_WIDTH
+    hashed = np.random.default_rng(1).integers(-(2**63), 2**63, count)
+    return hashed if case.is_open else np.arange(count)
+
+
 @contextlib.contextmanager
 def model_in_folder(case: Case) -> Iterator[tuple[np.ndarray, Path, Callable[[], None]]]:
     """Yields the values, a folder, and a check that the job holds those values."""
@@ -29,9 +35,13 @@ def model_in_folder(case: Case) -> Iterator[tuple[np.ndarray, Path, Callable[[],
     with tempfile.TemporaryDirectory() as folder, psvar.init():
         if case.in_table:
             rows = values.reshape(-1, ROW_WIDTH)
-            table = psvar.table("E", rows.shape, init=rows)
-            some = slice(None, None, 4099)
-            holds = lambda: np.array_equal(table.pull(range(len(rows))[some]), rows[some])  # noqa: E731
+            keys, some = keys_of(case), slice(None, None, 4099)
+            if case.is_open:
+                table = psvar.table("E", (None, ROW_WIDTH))
+                table.assign(keys, rows)
+            else:
+                table = psvar.table("E", rows.shape, init=rows)
+            holds = lambda: np.array_equal(table.pull(keys[some]), rows[some])  # noqa: E731
         else:
             variable = psvar.shared(values.copy(), "W")
             holds = lambda: np.array_equal(variable.value, values)  # noqa: E731
@@ -93,15 +103,22 @@ def save(case: Case, turns: int) -> Result:
 
 
 def load(case: Case, turns: int) -> Result:
+    def read(path: Path) -> np.ndarray:
+        return psvar.read_checkpoint(path)["E"]
+
+    ours = read if case.kind == "read" else psvar.load
     seconds: dict[str, list[float]] = {"psvar": [], "np.load": []}
     with model_in_folder(case) as (values, folder, check):
         psvar.save(folder / "saved")
         timed(lambda: numpy_save(folder / "peer.npy", values), alone=True)
         for _ in range(turns):
             set_cache(folder, case.is_cached)
-            seconds["psvar"].append(timed(lambda: psvar.load(folder / "saved")))
+            seconds["psvar"].append(timed(lambda: ours(folder / "saved"), alone=ours is read))
             seconds["np.load"].append(timed(lambda: np.load(folder / "peer.npy"), alone=True))
         check()
+        if ours is read:
+            by_key = values.reshape(-1, ROW_WIDTH)[keys_of(case).argsort()]
+            np.testing.assert_array_equal(read(folder / "saved")[::4099], by_key[::4099])
     return compared(seconds)
 
 
