@@ -99,7 +99,6 @@ def test_localhost_beside_other_hosts_takes_this_machines_name(read, monkeypatch
 @pytest.mark.parametrize(
     ("line", "slots", "warns"),
     [
-        ("node1:2222", 2222, True),
         ("ada@[fd00::2]:22", 22, True),
         ("node1 slots=2222", 2222, False),
         ("node1:128", 128, False),
@@ -108,6 +107,11 @@ def test_localhost_beside_other_hosts_takes_this_machines_name(read, monkeypatch
 def test_a_number_that_may_be_meant_as_a_port(read, capsys, line, slots, warns):
     assert read(line)[0].slots == slots
     assert (f"line 1: {line!r} gives the host {slots} slots" in capsys.readouterr().err) == warns
+
+
+def test_a_number_that_can_only_be_a_port(read):
+    with pytest.raises(CommandError, match=r"line 1: 'node1:2222'.*ssh's port.*slots=N"):
+        read("node1:2222")
 
 
 def test_a_file_past_the_limit_is_refused_unread():

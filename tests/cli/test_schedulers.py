@@ -43,6 +43,9 @@ def test_each_format(allocate, variable, text):
         ("PBS_NODEFILE", "\n"),
         ("LSB_MCPU_HOSTS", "n1 2 n2"),
         ("PE_HOSTFILE", "n1\n"),
+        ("PBS_NODEFILE", "n1\n-oPort=1\n"),
+        ("LSB_MCPU_HOSTS", "n1;true 2"),
+        ("PE_HOSTFILE", "$n1 1 all.q\n"),
     ],
 )
 def test_an_allocation_that_cannot_be_read_is_no_reason_to_take_one_host(allocate, variable, text):

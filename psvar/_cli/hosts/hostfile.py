@@ -15,6 +15,8 @@ from psvar._cli.hosts.placement import LOOPBACK_NAMES, Host
 
 _LARGEST_MIB = 16
 _LONGEST_LINE = 10_000
+_MOST_AFTER_A_COLON = 1000
+_IF_A_PORT = "If you meant ssh's port, set that in ~/.ssh/config. If not, write slots=N."
 # Launchers hand these names to ssh and to a shell: no leading "-", and nothing a shell reads.
 _HOST_NAME = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,252}")
 _USER_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
@@ -36,11 +38,8 @@ def read_hostfile(path: Path) -> list[Host]:
         where = f"{path}, line {number}: {entry[:80]!r}"
         with _blaming(where):
             host = _parse_entry(entry)
-        if _looks_like_a_port(entry, host):
-            say(
-                f"psvar: warning: {where} gives the host {host.slots} slots. If you meant ssh's "
-                f"port, set that in ~/.ssh/config. If not, write slots={host.slots}."
-            )
+        if re.search(r": ?222?( |$)", entry):
+            say(f"psvar: warning: {where} gives the host {host.slots} slots. {_IF_A_PORT}")
         most = host.max_slots and host.max_slots * repeats
         lines[where] = replace(host, slots=host.slots * repeats, max_slots=most)
     if not lines:
@@ -87,11 +86,6 @@ def _read_text(path: Path) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
-def _looks_like_a_port(entry: str, host: Host) -> bool:
-    follows_a_colon = re.search(rf": ?0*{host.slots}( |$)", entry)
-    return bool(follows_a_colon) and (host.slots in (22, 222) or host.slots > 1000)
-
-
 @contextlib.contextmanager
 def _blaming(where: str) -> Iterator[None]:
     try:
@@ -108,6 +102,8 @@ def _parse_entry(entry: str) -> Host:
     if at:
         pairs.append(("user", user))
     if count is not None:
+        if _parse_count(count) > _MOST_AFTER_A_COLON:
+            raise ValueError(f"that would be {count} slots. {_IF_A_PORT}")
         pairs.append(("slots", count))
     settings: dict[str, str] = {}
     for key, value in pairs:
@@ -136,8 +132,7 @@ def _parse_setting(word: str) -> tuple[str, str]:
 
 
 def _make_host(name: str, settings: dict[str, str]) -> Host:
-    if not _is_host_name(name):
-        raise ValueError(f"{name[:80]!r} is not a host name or an IP address")
+    check_host_name(name)
     user = settings.get("user")
     if user is not None and not _USER_NAME.fullmatch(user):
         raise ValueError(f"{user!r} is not a user name")
@@ -146,6 +141,11 @@ def _make_host(name: str, settings: dict[str, str]) -> Host:
     if most is not None and slots > most:
         raise ValueError("slots is more than max_slots")
     return Host(name, slots, most, user)
+
+
+def check_host_name(name: str) -> None:
+    if not _is_host_name(name.lower()) or not name.isascii():
+        raise ValueError(f"{name[:80]!r} is not a host name or an IP address")
 
 
 def _is_host_name(name: str) -> bool:

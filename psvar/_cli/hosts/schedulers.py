@@ -7,6 +7,7 @@ from pathlib import Path
 
 from psvar._cli.errors import CommandError
 from psvar._cli.hosts import slurm
+from psvar._cli.hosts.hostfile import check_host_name
 from psvar._cli.hosts.placement import Host
 
 _Slots = Iterable[tuple[str, str]]  # a host may come several times
@@ -49,6 +50,7 @@ def allocated_hosts() -> list[Host]:
     slots: Counter[str] = Counter()
     try:
         for name, count in read(os.environ[variable]):
+            check_host_name(name)
             slots[name] += int(count)
         if not +slots:
             raise ValueError("it names no host")
