@@ -46,5 +46,6 @@ def draw(rows: Sequence[Row], title: str, fixed_work: bool) -> Any:
         axes.set(xlabel="ranks per host (--npernode)", xticks=settings)
         axes.grid(alpha=0.3)
     left_out = [f"npernode {row.npernode} {row.result}" for row in rows if row.result != "passed"]
+    title = title.replace("$", r"\$")  # or it would be read as a formula
     figure.suptitle(f"{title} ({', '.join(left_out)})" if left_out else title)
     return figure
