@@ -43,17 +43,6 @@ def read_reports(folder):
     return [json.loads(path.read_text()) for path in sorted(folder.glob("worker*.json"))]
 
 
-def real_ssh(folder):
-    """A setting for a shell command, with which the cluster's ssh passes on no environment."""
-    ssh = folder / "ssh"
-    ssh.write_text(
-        '#!/bin/sh\nexec env -i HOME="$HOME" PATH=/usr/bin:/bin CLUSTER_DIR="$CLUSTER_DIR" '
-        'TEST_JOB_MARK="$TEST_JOB_MARK" "$CLUSTER_DIR/bin/ssh" "$@"\n'
-    )
-    ssh.chmod(0o755)
-    return f"PATH={folder}:$PATH"
-
-
 def add_bridge(name="docker0", address="172.17.0.1/16"):
     """A shell command that gives node1 and node2 a bridge. $i in `address` is the host's number."""
     return (

@@ -1,4 +1,4 @@
-"""A job that resumes saves and stops on SIGUSR1, and on SIGTERM within a time limit."""
+"""A job with a resumable loop saves and stops on SIGUSR1, and on SIGTERM within a time limit."""
 
 import _thread
 import os

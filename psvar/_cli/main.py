@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from psvar._cli import export, inspect, run
 from psvar._cli.doctor import command as doctor
-from psvar._cli.errors import CommandError
+from psvar._cli.errors import CommandError, JobError
 from psvar._cli.scale import command as scale
 from psvar._errors import CheckpointError, UsageError
 from psvar._transport import launcher
@@ -27,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (CommandError, CheckpointError, UsageError) as error:
         print(f"psvar {args.subcommand}: error: {error}", file=sys.stderr)
         return 2
+    except JobError as error:
+        print(f"psvar {args.subcommand}: {error}", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
 

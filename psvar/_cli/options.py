@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from psvar._cli.errors import CommandError
-from psvar._cli.hosts import schedulers
+from psvar._cli.hosts import environment, schedulers
 from psvar._cli.hosts.hostfile import read_hostfile
 from psvar._cli.hosts.placement import Host, this_machine
 
@@ -45,6 +45,14 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
         help="how far a worker may run ahead in stale mode",
     )
     parser.add_argument(
+        "-x",
+        dest="variables",
+        action="append",
+        default=[],
+        metavar="NAME[=VALUE]",
+        help="send this variable to other hosts too, though it is a secret or describes this host",
+    )
+    parser.add_argument(
         "-m", dest="is_module", action="store_true", help="run a module, as `python -m` does"
     )
     # One remainder: with the script as a positional of its own, argparse would drop a "--".
@@ -73,7 +81,23 @@ def chosen_hosts(args: argparse.Namespace) -> list[Host]:
 
 def job_settings(args: argparse.Namespace) -> dict[str, str]:
     given = {name: getattr(args, name) for name in ("mode", "staleness", "servers")}
-    return {f"PSVAR_{name.upper()}": str(v) for name, v in given.items() if v is not None}
+    settings = {f"PSVAR_{name.upper()}": str(v) for name, v in given.items() if v is not None}
+    return dict(word.split("=", 1) for word in args.variables if "=" in word) | settings
+
+
+def export_variables(args: argparse.Namespace) -> list[str]:
+    """Returns the names that -x gives. Their values hold for the checks of the hosts too."""
+    names = []
+    for word in args.variables:
+        name, has_value, value = word.partition("=")
+        if not environment.NAME.fullmatch(name):
+            raise CommandError("-x takes the name of one variable, as in `-x K` or `-x K=16`.")
+        if has_value:
+            os.environ[name] = value
+        elif name not in os.environ:
+            raise CommandError(f"-x {name}: no such variable is set. Export it, or give a value.")
+        names.append(name)
+    return names
 
 
 def chosen_script(args: argparse.Namespace) -> list[str]:

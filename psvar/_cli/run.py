@@ -4,14 +4,16 @@ import argparse
 import os
 import signal
 import socket
+import sys
 from dataclasses import replace
+from importlib.util import find_spec
 
 from psvar._cli import options
 from psvar._cli.errors import CommandError
 from psvar._cli.hosts.placement import Layout, place, place_on_fewer
 from psvar._cli.launch.command_line import Launch
 from psvar._cli.launch.launcher import find_launcher
-from psvar._cli.launch.preflight import check_hosts, other_way_in
+from psvar._cli.launch.preflight import check_hosts, name_secrets, other_way_in
 from psvar._cli.launch.restarts import run_once, run_with_restarts
 from psvar._cli.launch.signals import stop_without_a_job
 from psvar._trace import destination
@@ -34,6 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_host_options(parser)
     options.add_job_options(parser)
     parser.add_argument(
+        "--torch", action="store_true", help="run a script that was written for torchrun, unchanged"
+    )
+    parser.add_argument(
         "--observers",
         type=options.whole_number,
         metavar="N",
@@ -55,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--grace",
         type=options.seconds,
         metavar="SECONDS",
-        help="how long a job that resumes may take to save after SIGTERM (default: 25)",
+        help="how long the job may take to save after SIGTERM (default: 25)",
     )
     parser.add_argument(
         "--max-restarts",
@@ -85,9 +90,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGUSR1, stop_without_a_job)
+    sent = options.export_variables(args)
     script = options.chosen_script(args)
     if not script:
         raise CommandError("name the script to run, as in `psvar run -n 4 train.py`.")
+    if args.torch and not find_spec("torch"):
+        raise CommandError(f"--torch needs PyTorch: `{sys.executable} -m pip install torch`.")
     hosts = options.chosen_hosts(args)
     layout = place(hosts, args.ranks, args.npernode)
     if args.min_hosts:
@@ -98,20 +106,21 @@ def execute(args: argparse.Namespace) -> int:
             settings[f"PSVAR_{name.upper()}"] = str(value)
     if args.max_restarts and not os.environ.get("PSVAR_HOST_TIMEOUT"):
         settings.setdefault("PSVAR_HOST_TIMEOUT", _HOST_SECONDS_WITH_RESTARTS)
-    launch = Launch(find_launcher(), layout, script, settings, args.interface)
+    launch = Launch(find_launcher(), layout, script, settings, args.interface, sent, args.torch)
+    name_secrets(hosts if args.min_hosts else list(layout), sent, "run")
     if args.dry_run:
         print(launch.as_shell_text())
         return 0
 
     def on_usable_hosts() -> Layout:
-        usable = check_hosts(hosts, launch.launcher, args.interface, args.min_hosts or 1)
+        usable = check_hosts(hosts, launch.launcher, args.interface, script, args.min_hosts or 1)
         return place_on_fewer(usable, args.ranks, args.npernode)
 
     # Unless the user allows for it, a host that is missing from the start may be a typing mistake.
     if args.min_hosts:
         launch = replace(launch, layout=on_usable_hosts())
     else:
-        check_hosts(list(layout), launch.launcher, args.interface)
+        check_hosts(list(layout), launch.launcher, args.interface, script)
     if args.max_restarts:
         return run_with_restarts(launch, args.max_restarts, on_usable_hosts)
     return run_once(launch)

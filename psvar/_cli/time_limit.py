@@ -34,7 +34,9 @@ def run_limited(
     env: Mapping[str, str] | None = None,
     stdin: IO[bytes] | None = None,
     on_tick: Callable[[float], None] | None = None,
+    on_lines: Callable[[str], None] | None = None,
 ) -> Ending:
+    """`on_lines` gets what it writes to either stream, soon after, in whole lines."""
     # Files, because a pipe stays open for as long as any grandchild lives.
     with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
         started = time.monotonic()
@@ -49,8 +51,11 @@ def run_limited(
             )
         except OSError as error:
             return Ending(127, 0.0, "", f"cannot start {command[0]}: {error.strerror}")
+        followers = [_Follower(stream, on_lines) for stream in (out, err) if on_lines]
         try:
             while process.poll() is None and (seconds := time.monotonic() - started) < limit:
+                for follower in followers:
+                    follower.show_new()
                 if on_tick:
                     on_tick(seconds)
                 with contextlib.suppress(subprocess.TimeoutExpired):
@@ -58,7 +63,23 @@ def run_limited(
             status, seconds = process.returncode, time.monotonic() - started
         finally:
             _end(process)
+            for follower in followers:
+                follower.show_new(is_last=True)
         return Ending(status, seconds, _read(out), _read(err))
+
+
+@dataclass
+class _Follower:
+    stream: IO[bytes]
+    show: Callable[[str], None]
+    shown: int = 0
+
+    def show_new(self, *, is_last: bool = False) -> None:
+        file = self.stream.fileno()  # whose position the writer shares
+        new = os.pread(file, os.fstat(file).st_size - self.shown, self.shown)
+        if lines := new if is_last else new[: new.rfind(b"\n") + 1]:
+            self.shown += len(lines)
+            self.show(_as_text(lines))
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
@@ -74,4 +95,8 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 def _read(stream: IO[bytes]) -> str:
     stream.seek(0)
-    return stream.read().decode(errors="replace")
+    return _as_text(stream.read())
+
+
+def _as_text(output: bytes) -> str:
+    return output.replace(b"\0", b"").decode(errors="replace")  # Open MPI ends its messages so

@@ -27,11 +27,12 @@ from types import ModuleType
 from typing import NoReturn
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+TORCH = "--torch"  # before the program's name
 _own_main = sys.modules["__main__"]  # kept alive while the program's takes its place
 _rank_pid = os.getpid()  # a forked child fails on its own
 
 
-def run(words: list[str]) -> None:
+def run(words: list[str], *, as_torchrun: bool = False) -> None:
     """`words` are what would follow `python`. `sys.path` must have no entry for a script yet."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Under a launcher this is a pipe, and a job would print nothing for minutes. Whole
@@ -45,6 +46,8 @@ def run(words: list[str]) -> None:
     start = _prepare_module(words[1], words[2:]) if words[0] == "-m" else _prepare_script(words)
     _keep_psvar_importable()
     try:
+        if as_torchrun:
+            importlib.import_module("psvar.torch._distributed").stand_in_for_torchrun()
         start()
     except BaseException as error:
         failure = error
@@ -119,18 +122,25 @@ def _arm_abort() -> Callable[[SystemExit], SystemExit]:
     return lambda error: error if isinstance(error, Preempted) else exits.watched(error)
 
 
-def _load_alone(name: str) -> ModuleType:
-    """A module of `_transport`, without the package around it."""
-    path = os.path.join(_PACKAGE, "_transport", f"{name}.py")
+def _load_alone(folder: str, name: str) -> ModuleType:
+    """A module of psvar's, without the package around it."""
+    path = os.path.join(_PACKAGE, folder, f"{name}.py")
     module = ModuleType(name)
     importlib.machinery.SourceFileLoader(name, path).exec_module(module)
     return module
 
 
 if __name__ == "__main__":
-    if _launch := _load_alone("launcher").detect(os.environ):
-        _load_alone("notices").open_channel(_launch.rank)
+    if _launch := (_launcher := _load_alone("_transport", "launcher")).detect(os.environ):
+        # Now, as the program may start MPI itself, by importing mpi4py.
+        os.environ.update(_launcher.settings_for_one_host(os.environ))
+        # Its fast reductions hold the GIL in a communicator's first, and so stop psvar's thread.
+        # All ranks must agree on this, which is certain only here.
+        os.environ.setdefault("MPI4PY_RC_FAST_REDUCE", "0")
+        _notices = _load_alone("_transport", "notices")
+        _load_alone("_runtime", "supervised").attach(_notices, _launch.rank)
     if __spec__ is None:  # so that the program's own modules win over these, as under Python
         for _name in sys.modules.keys() - _LOADED_BY_PYTHON:
             del sys.modules[_name]
-    run(sys.argv[1:])
+    _as_torchrun = sys.argv[1] == TORCH
+    run(sys.argv[1 + _as_torchrun :], as_torchrun=_as_torchrun)

@@ -1,7 +1,7 @@
 """Sees to it that a SIGUSR1 is not lost before the program listens for it.
 
 As it starts, MPICH takes that signal for itself, and then only calls the handler that it has found.
-With none, a scheduler's one warning would do nothing between `init` and `resume`.
+With none, a scheduler's one warning would do nothing between `init` and a resumable loop.
 """
 
 import _thread

@@ -12,24 +12,27 @@ import os
 WANTED = "_PSVAR_NOTICES_WANTED"  # set by a command that reads them
 MARK = b"\x1epsvar "
 
-STARTED = "started"
+STARTED = "started"  # The detail is the process's id, its start time and its host.
+JOINED = "joined"  # psvar, MPI or a process group
 WAITING = "waiting"  # in `init`. The detail has a bit for each awaited rank, or is empty for all.
 DONE_WAITING = "done-waiting"
 SAVES_ON_SIGNAL = "saves-on-signal"
 SAVES_NO_MORE = "saves-no-more"
+HANDLES_SIGTERM = "handles-sigterm"  # with a handler of the program's own
+HANDLES_NO_MORE = "handles-no-more"
 EXITED = "exited"  # The detail is the host.
 
 _CHANNEL = "_PSVAR_NOTICES"
 
 
-def open_channel(rank: int) -> None:
+def open_channel(rank: int) -> bool:
     """On a copy of stderr, as many scripts redirect that of all ranks but one."""
-    if os.environ.pop(WANTED, None):
+    if is_wanted := bool(os.environ.pop(WANTED, None)):
         copy = os.dup(2)
         os.environ[_CHANNEL] = f"{os.getpid()} {rank} {copy} {os.fstat(copy).st_ino}"
         os.register_at_fork(after_in_child=_close_channel)
         atexit.register(send_exit)  # the first, so it runs after the script's threads and handlers
-        send(STARTED)
+    return is_wanted
 
 
 def send(kind: str, detail: str = "") -> None:
@@ -38,6 +41,17 @@ def send(kind: str, detail: str = "") -> None:
         if pid == os.getpid():
             with contextlib.suppress(OSError):
                 os.write(descriptor, MARK + f"{kind} {rank} {detail}\n".encode())
+
+
+def send_joined() -> None:
+    """Also from a child, to which the script has left the rank's work."""
+    with contextlib.suppress(KeyError, OSError):
+        pid, rank, descriptor, inode = os.environ[_CHANNEL].split()
+        if int(pid) == os.getpid():
+            send(JOINED)
+        elif os.stat(path := f"/proc/{pid}/fd/{descriptor}").st_ino == int(inode):
+            with open(path, "ab") as channel:
+                channel.write(MARK + f"{JOINED} {rank} \n".encode())
 
 
 def send_exit() -> None:

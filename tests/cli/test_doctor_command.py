@@ -26,7 +26,11 @@ def test_this_machine_whatever_the_shell_has_set():
 def test_three_healthy_hosts():
     outcome = run_in_cluster(f"{PSVAR} doctor --hostfile hostfiles/three-hosts --json").check()
     report = json.loads(outcome.stdout)
-    assert (report["ok"], report["problems"], report["warnings"]) == (True, [], [])
+    assert (report["ok"], report["problems"]) == (True, [])
+    assert len(report["warnings"]) == is_open_mpi()
+    for warning in report["warnings"]:  # ssh knows nothing of the tests' environment
+        assert warning.startswith("node2 and node3: plain `mpirun python train.py` will fail")
+        assert "mpirun -x PATH" in warning
     for number, host in enumerate(report["hosts"], start=1):
         assert host["interfaces"] == {"eth0": f"10.77.0.{number}/24"}
         assert (host["thread_level"], host["shared_memory"]) == ("multiple", True)
@@ -44,8 +48,8 @@ def test_hosts_that_are_absent_silent_or_different(tmp_path):
     ssh.write_text(
         f"""#!/bin/sh
         echo Welcome
-        case $* in *" node2 "*) export PYTHONPATH={tmp_path}/old ;; *" node3 "*) sleep 600 ;; esac
-        exec "$CLUSTER_DIR/bin/ssh" "$@"
+        case $* in *" node2 "*) old=PYTHONPATH={tmp_path}/old ;; *" node3 "*) sleep 600 ;; esac
+        exec "$CLUSTER_DIR/bin/ssh" "$4" $old "$5"
         """
     )
     ssh.chmod(0o755)

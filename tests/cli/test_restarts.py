@@ -94,11 +94,12 @@ def test_sigusr1_while_the_hosts_are_checked_starts_no_job(tmp_path, launches):
 
 
 @pytest.mark.parametrize("restarts", [0, 2])
-def test_sigusr1_reaches_the_ranks_on_every_host(tmp_path, restarts):
+def test_sigusr1_reaches_the_ranks_on_every_host_and_spares_their_children(tmp_path, restarts):
     script = write_script(
         tmp_path,
         """
-        import os, signal, socket, time, psvar
+        import os, signal, socket, subprocess, time, psvar
+        child = subprocess.Popen("cat", stdin=subprocess.PIPE)
         received = []
         signal.signal(signal.SIGUSR1, lambda *_: received.append(socket.gethostname()))
         with psvar.init():
@@ -107,7 +108,8 @@ def test_sigusr1_reaches_the_ranks_on_every_host(tmp_path, restarts):
                 os.kill(int(os.environ["PSVAR_TEST_COMMAND"]), signal.SIGUSR1)
             while not received:
                 time.sleep(0.01)
-        print("signalled on", *received)
+        child.communicate()
+        print("signalled on", *received, child.returncode)
         psvar.run(psvar.barrier)  # both have spoken before either ends the job
         raise SystemExit(75)
         """,
@@ -116,7 +118,7 @@ def test_sigusr1_reaches_the_ranks_on_every_host(tmp_path, restarts):
         f"{EXEC_PSVAR} run --hostfile $HOSTFILE --max-restarts {restarts} {script}", hosts=2
     )
     assert outcome.status == 75, outcome.output
-    assert sorted(outcome.stdout.splitlines()) == ["signalled on node1", "signalled on node2"]
+    assert sorted(outcome.stdout.splitlines()) == ["signalled on node1 0", "signalled on node2 0"]
 
 
 def test_killing_the_command_ends_the_job(tmp_path):
@@ -150,7 +152,7 @@ def test_a_lost_host_is_no_success(tmp_path, restarts):
             time.sleep(600)
         """,
     )
-    command = f"{PSVAR} run --hostfile $HOSTFILE --max-restarts {restarts} {script}"
+    command = f"PSVAR_MPI=0 {PSVAR} run --hostfile $HOSTFILE --max-restarts {restarts} {script}"
     outcome = run_in_cluster(command, hosts=2)
     assert (outcome.status == 0) == bool(restarts), outcome.output
     assert ("restart 1 of 1" in outcome.stderr) == bool(restarts), outcome.output

@@ -11,7 +11,6 @@ from command import (
     add_bridge,
     psvar,
     read_reports,
-    real_ssh,
     write_reporter,
 )
 from launching import is_open_mpi, mpiexec, run, run_in_cluster, write_script
@@ -62,6 +61,7 @@ def test_the_status_is_the_jobs(tmp_path):
     )
     outcome = psvar("run", "--hostfile", HOSTFILES / "one-host", script)
     assert (outcome.status, outcome.survivors) == (3, [])
+    assert "\0" not in outcome.output
 
 
 def test_a_signal_to_the_command_ends_the_job(tmp_path):
@@ -82,12 +82,12 @@ def test_a_signal_to_the_command_ends_the_job(tmp_path):
     assert outcome.survivors == []
 
 
-def test_a_hostfile_from_windows_over_an_ssh_that_passes_no_environment(tmp_path):
+def test_a_hostfile_from_windows_and_awkward_arguments(tmp_path):
     hostfile = tmp_path / "hosts.txt"
     hostfile.write_text("localhost:1\r\nroot@NODE2\tslots=2\r\n10.77.0.3 # spare\r\n", "utf-16")
     arguments = AWKWARD_ARGUMENTS + LAUNCHER_SYNTAX
     run_in_cluster(
-        f"{real_ssh(tmp_path)} {PSVAR} run --hostfile {hostfile} --mode async "
+        f"{PSVAR} run --hostfile {hostfile} --mode async "
         f"{write_reporter(tmp_path)} {shlex.join(arguments)}"
     ).check()
     reports = read_reports(tmp_path)
@@ -103,7 +103,7 @@ def test_hosts_whose_names_differ_only_after_a_dot(tmp_path):
         "cp $CLUSTER_DIR/node$i $CLUSTER_DIR/$name; mkdir $CLUSTER_DIR/tmp.$name; "
         "ssh $name hostname $name; done"
     )
-    launch = f"{real_ssh(tmp_path)} {PSVAR} run --hostfile {hostfile} {write_reporter(tmp_path)}"
+    launch = f"{PSVAR} run --hostfile {hostfile} {write_reporter(tmp_path)}"
     run_in_cluster(f"{renaming}; {launch}", limit=60).check()
     assert [report["host"] for report in read_reports(tmp_path)] == hostfile.read_text().split()
 
@@ -137,7 +137,7 @@ def test_interface_steers_a_job_past_docker0():
 def test_open_mpi_users_are_warned_of_docker0_before_the_launch(tmp_path):
     script = write_script(tmp_path, "pass")
     outcome = run_in_cluster(
-        f"{add_bridge()}; {PSVAR} run --hostfile $HOSTFILE {script}", hosts=2
+        f"{add_bridge()}; PSVAR_MPI=0 {PSVAR} run --hostfile $HOSTFILE {script}", hosts=2
     ).check()
     warning = "172.17.0.1, on node1 and node2. If the job hangs, add --interface eth0."
     assert (warning in outcome.stderr) == is_open_mpi()
@@ -157,7 +157,7 @@ def test_blas_threads_share_the_cores(monkeypatch, cores, ranks, set_by_user, ex
     monkeypatch.setenv("OMP_NUM_THREADS", set_by_user or "")
     launch = Launch(launcher.Hydra("mpiexec"), {Host("node1", cores=cores): ranks}, ["train.py"])
     words = launch.as_shell_text().split()
-    assert next((word for word in words if "THREADS" in word), None) == expected
+    assert next((word for word in words if "THREADS=" in word), None) == expected
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_libraries_built_on_mpich_bind_no_rank_unless_asked(monkeypatch):
     expected = {"I_MPI_PIN=0", "MV2_ENABLE_AFFINITY=0", "-machinefile"}
     assert expected <= set(launch.as_shell_text().split())
     monkeypatch.setenv("I_MPI_PIN", "1")
-    assert "I_MPI_PIN" not in launch.as_shell_text()
+    assert "I_MPI_PIN=" not in launch.as_shell_text()
 
 
 @pytest.fixture
@@ -236,12 +236,18 @@ def test_no_launcher_fits(machine_with, library, cause):
         ("run --servers all train.py", "--servers: 'all'"),
         ("run --interface eth0;true train.py", "--interface: 'eth0;true'"),
         ("run --max-restarts=-1 train.py", "--max-restarts: '-1'"),
+        ("run -x A,B train.py", "-x takes the name of one variable"),
+        ("run -x NEVER_SET train.py", "-x NEVER_SET: no such variable is set"),
+        ("run --torch .", "--torch needs PyTorch"),
         ("run --min-hosts 0 train.py", "--min-hosts: '0'"),
         ("run --min-hosts 1 .", "--min-hosts needs --hostfile"),
         ("run --hostfile hosts --min-hosts 3 .", "--min-hosts is 3, but hosts lists 2"),
         ("run --hostfile hosts --min-hosts 2 .", "with PBS_JOBID set"),
         ("run --trace train.py .", "--trace train.py: the name must end in .json"),
         ("run --trace absent/out.json .", "there is no folder"),
+        ("scale --npernode 2,1 --servers per-node", "leaves no worker at --npernode 1"),
+        ("scale --hostfile hosts --npernode 3,2 --servers 4", "leaves no worker at --npernode 2"),
+        ("scale --npernode 1 --mode stale", "--mode stale needs --staleness"),
         ("scale --npernode 1,,2", "--npernode: ''"),
         ("scale --npernode 1 --time-limit nan", "--time-limit: 'nan'"),
         ("scale --npernode 1 --json absent/out.json", "cannot write absent/out.json"),
@@ -252,6 +258,7 @@ def test_no_launcher_fits(machine_with, library, cause):
 def test_bad_input_names_its_cause(line, cause, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PBS_JOBID", "1")
+    monkeypatch.setitem(sys.modules, "torch", None)
     (tmp_path / "hosts").write_text("node1\nnode2\n")
     monkeypatch.setattr("signal.signal", lambda *_: None)  # pytest keeps its own handlers
     with pytest.raises(SystemExit, match="2"):

@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import pytest
@@ -63,12 +64,16 @@ def test_a_failed_setting_is_explained_and_the_others_still_run(tmp_path):
         if psvar.num_workers() == int(sys.argv[1]):
             raise ValueError("no data for this worker")
         psvar.step()
+        print("trained as", psvar.worker_id())
         """,
     )
     outcome = psvar("scale", "--npernode", "2,3", "--servers", 1, "-m", "train", 1, cwd=tmp_path)
     rows = [line.split()[:4] for line in outcome.stdout.splitlines()[1:]]
     assert rows == [["2", "2", "-", "failed"], ["3", "3", "2", "passed"]]
     assert "ValueError: no data for this worker" in outcome.stderr
+    assert sorted(re.findall(r"trained as (\d)", outcome.stderr)) == ["0", "1"]
+    assert "\0" not in outcome.stderr
+    assert "[psvar stats]" not in outcome.stderr
     assert outcome.status == 1
 
 
@@ -121,12 +126,13 @@ def test_fixed_work_that_takes_twice_as_long_has_half_the_speed():
     assert [list(line.get_ydata()) for line in speed_up.lines] == [[1, 0.5], [1, 3]]
 
 
-def test_a_run_that_resumed_a_finished_one_gets_no_speed_up():
+def test_a_run_that_resumed_a_finished_one_has_not_passed():
     runs = [
         measure(1, 1, ending_with((0, 50, 2.0, 0), workers=1)),
         measure(2, 2, ending_with((0, 0, 0.5, 0), (1, 0, 0.5, 0), workers=2)),
     ]
-    assert [row.speed_up for row in compared(runs, fixed_work=True)] == [1, None]
+    rows = compared(runs, fixed_work=True)
+    assert [(row.result, row.speed_up) for row in rows] == [("passed", 1), ("failed", None)]
     assert compared(runs[1:], fixed_work=True)[0].speed_up == 1  # a script may have no steps
 
 
@@ -142,6 +148,12 @@ def test_a_run_without_every_workers_figures_does_not_pass(reports, reason):
     row = measure(2, 2, ending_with(*reports, workers=2))
     assert row.result == "failed"
     assert reason in row.reason
+
+
+def test_a_scripts_name_is_no_formula(tmp_path):
+    rows = compared([measure(1, 1, ending_with((0, 50, 2.0, 0), workers=1))])
+    plot.draw(rows, "a$_$b.py", fixed_work=False).savefig(tmp_path / "plot.svg")
+    assert "a$_$b.py" in (tmp_path / "plot.svg").read_text().replace("\\", "")
 
 
 def test_a_plot_without_matplotlib(monkeypatch, tmp_path):

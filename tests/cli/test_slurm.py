@@ -61,6 +61,22 @@ def test_run_takes_the_hosts_from_the_allocation(in_slurm, tmp_path):
     assert [report["host"] for report in read_reports(tmp_path)] == ["node1", "node1", "node2"]
 
 
+@pytest.mark.parametrize("components", ["--nodes=2 --ntasks=4", "--ntasks=2 : --ntasks=2"])
+def test_a_hosts_ranks_get_all_its_cores_and_no_secret_travels(components, in_slurm, tmp_path):
+    """Slurm 22.05 reads the second variable, and other versions the first."""
+    sizes = {"SLURM_CPUS_PER_TASK": "1", "SRUN_CPUS_PER_TASK": "1"}
+    settings = " ".join(f"{name}={value}" for name, value in sizes.items())
+    components = components.replace("--ntasks", "--ntasks-per-node=2 --cpus-per-task=2 --ntasks")
+    job = f"env {settings} A_TOKEN=1 K=16 {PSVAR} run {write_reporter(tmp_path)}"
+    in_slurm(f"salloc {components} {job}").check()
+    reports = read_reports(tmp_path)
+    assert [report["host"] for report in reports] == ["node1"] * 2 + ["node2"] * 2
+    assert ["A_TOKEN" in report["environment"] for report in reports] == [True] * 2 + [False] * 2
+    for report in reports:
+        assert (sizes | {"K": "16"}).items() <= report["environment"].items()
+    assert reports[-1]["environment"]["SLURM_CPUS_ON_NODE"] == "4"
+
+
 def test_run_takes_every_component_of_a_heterogeneous_job_without_ssh(in_slurm, tmp_path):
     salloc = "chmod -x $CLUSTER_DIR/bin/ssh; salloc --nodes=1 --ntasks=1 : --nodes=1 --ntasks=2"
     in_slurm(f"{salloc} {PSVAR} run {write_reporter(tmp_path)}").check()

@@ -1,11 +1,13 @@
 """What `psvar run` does while the ranks start: early exits, early signals, and the terminal."""
 
+import re
 import signal
 import sys
 
 import pytest
-from command import EXEC_PSVAR, PSVAR, psvar, real_ssh
+from command import EXEC_PSVAR, PSVAR, psvar
 from launching import is_open_mpi, run, run_in_cluster, write_script
+from packages import need
 
 from psvar._cli.launch.rank_states import RankStates
 
@@ -33,7 +35,7 @@ def write_ranks(folder, *lines):
 )
 def test_a_rank_that_exits_with_0_before_init_ends_the_job(tmp_path, first):
     script = write_ranks(tmp_path, first, "rank == 1 and sys.exit(0)", "psvar.init()")
-    command = f"{real_ssh(tmp_path)} {PSVAR} run --hostfile $HOSTFILE {script}"
+    command = f"{PSVAR} run --hostfile $HOSTFILE {script}"
     outcome = run_in_cluster(command, hosts=2, limit=60)
     assert outcome.status == 1
     assert "psvar run: rank 1 on node2 exited, while other ranks wait for it" in outcome.stderr
@@ -61,6 +63,30 @@ def test_a_script_that_never_calls_init_starts_no_mpi(tmp_path):
     )
     outcome = psvar("run", "-n", 2, script, "--help").check()
     assert (outcome.stdout.count("usage: train.py"), outcome.stderr) == (2, "")
+
+
+def test_ranks_that_never_join_each_other_are_no_success_and_get_no_restart(tmp_path):
+    script = write_ranks(tmp_path, "print('alone')")
+    outcome = psvar("run", "-n", 2, "--max-restarts", 1, script)
+    assert (outcome.status, outcome.stdout) == (1, "alone\n" * 2)
+    assert re.fullmatch("psvar run: none of the 2 ranks joined .*PSVAR_MPI=0.\n", outcome.stderr)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "os.environ['PSVAR_MPI'] = '0'",
+        "from mpi4py import MPI; MPI.Finalize()",
+        "import torch.distributed as d; "
+        "d.init_process_group('gloo', f'file://{__file__}.store', rank=rank, world_size=2); "
+        "d.destroy_process_group()",
+    ],
+    ids=["PSVAR_MPI=0", "mpi4py", "torch"],
+)
+def test_the_other_ways_to_be_one_job(tmp_path, source):
+    if "torch" in source:
+        need("torch")
+    psvar("run", "-n", 2, write_ranks(tmp_path, source), env={"GLOO_SOCKET_IFNAME": "lo"}).check()
 
 
 def test_notices_are_taken_out_wherever_the_output_is_cut():
@@ -106,7 +132,7 @@ def test_sigusr1_before_init_gives_75(tmp_path):
     assert (outcome.status, outcome.survivors) == (75, []), outcome.output
 
 
-def test_sigusr1_between_init_and_resume_gives_75(tmp_path):
+def test_sigusr1_between_init_and_the_loop_gives_75(tmp_path):
     script = write_ranks(
         tmp_path,
         "psvar.init()",
@@ -116,8 +142,7 @@ def test_sigusr1_between_init_and_resume_gives_75(tmp_path):
         "psvar.barrier()",
         "rank and signal_the_command()",
         "__import__('select').select([arrived], [], [])",
-        f"psvar.resume({str(tmp_path / 'run')!r})",
-        "while True: W += 1; psvar.sync()",
+        f"for _ in psvar.resumable(range(10**9), {str(tmp_path / 'run')!r}): W += 1; psvar.sync()",
     )
     outcome = run(["sh", "-c", f"{EXEC_PSVAR} run -n 2 {script}"], limit=60)
     assert outcome.status == 75, outcome.output

@@ -39,9 +39,7 @@ with psvar.init():
     if psvar.is_observer():
         time.sleep(600)
     counter = psvar.shared(np.zeros(4), "W")
-    if scene == "resume":
-        steps = itertools.count(psvar.resume(folder))
-    elif scene == "no saves":
+    if scene == "no saves":
         steps = itertools.count()
     else:
         steps = psvar.resumable(range(1 if scene == "after the job" else 10**9), folder)

@@ -14,12 +14,13 @@ from psvar._cli.display import name_some, progress
 from psvar._cli.doctor import workload
 from psvar._cli.doctor.report import HostReport, Link, Report, as_text
 from psvar._cli.errors import CommandError
+from psvar._cli.hosts import slurm
 from psvar._cli.hosts.placement import Host, this_machine
 from psvar._cli.launch.command_line import Launch
-from psvar._cli.launch.launcher import Launcher, find_launcher
+from psvar._cli.launch.launcher import Launcher, OpenMpi, find_launcher
 from psvar._cli.launch.preflight import host_problems, interfaces_of
 from psvar._cli.probing import network
-from psvar._cli.probing.remote import Answers, ask_each
+from psvar._cli.probing.remote import Answers, ask_each, is_this_machine
 
 SUMMARY = "check that the hosts can run a job together, and say how to cure what stops them"
 
@@ -55,6 +56,8 @@ def _examine(hosts: Sequence[Host], interface: str | None, limit: float) -> Repo
         return report
     report.launcher = launcher.path
     if not report.problems:
+        if isinstance(launcher, OpenMpi) and not slurm.in_allocation():
+            _check_plain_python(report, answers)
         faults = _network_faults(answers, interface, limit)
         _check_job(report, launcher, answers, faults, limit)
     return report
@@ -69,6 +72,19 @@ def _check_hosts(report: Report, hosts: Sequence[Host], limit: float) -> dict[Ho
     report.problems += host_problems(answers, report.interface)
     report.problems += version_problems(everyone[this_machine()].get("versions", {}), report.hosts)
     return answers
+
+
+def _check_plain_python(report: Report, answers: Mapping[Host, Answers]) -> None:
+    """Open MPI's own mpirun looks `python` up on the PATH that ssh gives it on each host."""
+    folder = os.path.dirname(sys.executable)
+    found = {host.name: answer["machine"]["python"] or "" for host, answer in answers.items()}
+    others = [name for name in found if not is_this_machine(name)]
+    if odd := [name for name in others if os.path.dirname(found[name]) != folder]:
+        report.warnings.append(
+            f"{name_some(odd)}: plain `mpirun python train.py` will fail or run another Python, "
+            f"as ssh finds {found[odd[0]] or 'no `python`'} there, and not the one in {folder}."
+            f"\nCure: psvar run, or mpirun -x PATH, or name {sys.executable} in full"
+        )
 
 
 def version_problems(here: Mapping[str, str | None], hosts: Sequence[HostReport]) -> list[str]:

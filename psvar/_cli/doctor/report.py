@@ -61,7 +61,7 @@ def as_text(report: Report) -> str:
     for label, findings in (("Warning", report.warnings), ("Problem", report.problems)):
         sections += [f"{label}: {finding}".replace("\n", "\n  ") for finding in findings]
     if not report.problems:
-        sections.append("No problem found: a test job ran on every host, and its sums were exact.")
+        sections.append("No problem found for psvar run: a job on every host gave exact sums.")
     return "\n\n".join(sections)
 
 

@@ -7,6 +7,8 @@ import re
 from psvar._cli.errors import CommandError
 from psvar._cli.hosts.placement import Host
 
+_TASK_SIZE = re.compile(r"(SLURM|SRUN)_((CPUS|GPUS|TRES)_PER_TASK|CPUS_PER_GPU)(_HET_GROUP_\d+)?")
+
 
 def in_allocation() -> bool:
     return bool(os.environ.get("SLURM_JOB_ID") and _components())
@@ -37,7 +39,18 @@ def on_host(name: str, command: list[str]) -> list[str]:
     if is_heterogeneous():
         groups = [group for group, suffix in enumerate(_components()) if name in _names(suffix)]
         step += [f"--het-group={group}" for group in groups[:1]]
-    return ["srun", *step, *command]
+    return on_whole_hosts(["srun", *step, *command])
+
+
+def task_sizes() -> list[str]:
+    """The variables with which srun gives a step only one task's cores and cards on each host."""
+    return list(filter(_TASK_SIZE.fullmatch, os.environ)) if in_allocation() else []
+
+
+def on_whole_hosts(command: list[str]) -> list[str]:
+    """A launcher's daemon is one task, with all of a host's ranks. --whole does not see to this."""
+    unset = [word for name in task_sizes() for word in ("-u", name)]
+    return ["env", *unset, *command] if unset else command
 
 
 def _components() -> list[str]:

@@ -9,19 +9,17 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from psvar._cli.hosts import schedulers, slurm
+from psvar._cli.hosts import environment, schedulers, slurm
 from psvar._cli.hosts.placement import Layout, local_cores
 from psvar._cli.launch.launcher import Launcher, OpenMpi
 from psvar._cli.launch.signals import Relay
 from psvar._cli.launch.supervisor import run_supervised
 from psvar._cli.time_limit import Ending, run_limited
 from psvar._runtime import script as runner
+from psvar._runtime import supervised
 from psvar._trace import destination
 from psvar._transport import notices
 
-_PASSED_ON = re.compile(
-    r"PSVAR_\w+|PYTHON\w+|\w+_NUM_THREADS|PATH|LD_LIBRARY_PATH|PMIX_MCA_\w+|XLA_\w+"
-)
 # Launchers look for these beyond the program's name: ":" starts a second program.
 _LAUNCHER_SYNTAX = re.compile(r":|--?\w*mca")
 _JAX_MEMORY = (
@@ -39,6 +37,8 @@ class Launch:
     script: Sequence[str]  # what would follow `python`: a path or -m, and the arguments
     settings: Mapping[str, str] = field(default_factory=dict)  # environment variables
     interface: str | None = None
+    sent: Sequence[str] = ()  # the variables that -x names
+    as_torchrun: bool = False
 
     @property
     def ranks(self) -> int:
@@ -52,19 +52,33 @@ class Launch:
         """Commands that do the same when pasted into a shell."""
         hosts = self._hostfile_text()
         variables = [f"{name}={shlex.quote(value)}" for name, value in self._variables().items()]
-        command = " ".join([*variables, shlex.join(self._command("psvar.hosts"))])
+        env = self._environment()
+        env.pop(supervised.SECRETS, None)  # this process will be gone
+        command = " ".join([*variables, shlex.join(self._command("psvar.hosts", env))])
         return f"cat > psvar.hosts <<'END'\n{hosts}END\n{command}" if hosts else command
 
     def supervise(self, relay: Relay) -> int:
         with self._late_report() as report:
             launch = replace(self, settings={**self.settings, **report, notices.WANTED: "1"})
             with launch._written_command() as command:
-                env = launch._environment()
-                return run_supervised(command, env, self.ranks, relay, self._is_fault_tolerant)
+                return run_supervised(
+                    command,
+                    launch._environment(),
+                    self.layout,
+                    relay,
+                    is_fault_tolerant=self._is_fault_tolerant,
+                    must_join=not {"-h", "--help"}.intersection(self.script),
+                )
 
-    def run(self, limit: float, on_tick: Callable[[float], None]) -> Ending:
+    def run(
+        self,
+        limit: float,
+        on_tick: Callable[[float], None],
+        on_lines: Callable[[str], None] | None = None,
+    ) -> Ending:
         with self._written_command() as command:
-            return run_limited(command, limit, env=self._environment(), on_tick=on_tick)
+            env = self._environment()
+            return run_limited(command, limit, env=env, on_tick=on_tick, on_lines=on_lines)
 
     @contextlib.contextmanager
     def _late_report(self) -> Iterator[dict[str, str]]:
@@ -79,8 +93,9 @@ class Launch:
     @contextlib.contextmanager
     def _written_command(self) -> Iterator[list[str]]:
         """The command line, while its hostfile exists."""
+        env = self._environment()
         if not self._hostfile_text():
-            yield self._command("")
+            yield self._command("", env)
             return
         # After a kill nobody is left to remove the file, so it has no name if possible.
         is_nameless = os.path.isdir("/proc/self/fd")
@@ -89,7 +104,7 @@ class Launch:
             hostfile.write(self._hostfile_text())
             hostfile.flush()
             nameless_path = f"/proc/{os.getpid()}/fd/{hostfile.fileno()}"
-            yield self._command(nameless_path if is_nameless else hostfile.name)
+            yield self._command(nameless_path if is_nameless else hostfile.name, env)
 
     def _hostfile_text(self) -> str:
         """Empty where the launcher would choose this machine anyway."""
@@ -114,7 +129,10 @@ class Launch:
             defaults["SLURM_OVERLAP"] = "1"
         unset = {name: value for name, value in defaults.items() if not os.environ.get(name)}
         way_in = self.launcher.remote_shell(_SLURM_RSH) if slurm.is_heterogeneous() else {}
-        return {**unset, **way_in, **self.settings}
+        # srun must not see the first, and MPICH's launcher drops the second.
+        hidden = [*slurm.task_sizes(), *{"DISPLAY"}.intersection(self.sent)]
+        renamed = {supervised.RENAMED + name: os.environ[name] for name in hidden}
+        return {**unset, **way_in, **renamed, **self.settings}
 
     def _needs_full_names(self) -> bool:
         """Open MPI cuts a name at its first dot. That lets it match a scheduler's short one."""
@@ -125,15 +143,22 @@ class Launch:
         return short_names != set(names)
 
     def _environment(self) -> dict[str, str]:
-        environment = {**os.environ, **self._variables()}
-        environment.pop("_PSVAR_RANK_PID", None)  # with it, a rank takes itself for a rank's child
+        env = {**os.environ, **self._variables()}
+        env.pop("_PSVAR_RANK_PID", None)  # with it, a rank takes itself for a rank's child
+        if self._hostfile_text() and (held_back := environment.secrets(env, self._sent)):
+            env = environment.without_secrets(env, self._sent)
+            env[supervised.SECRETS] = "=".join([os.uname().nodename, str(os.getpid()), *held_back])
         if self.interface:
             # Open MPI refuses a list to exclude beside a list to include.
-            return {name: value for name, value in environment.items() if "_if_exclude" not in name}
-        return environment
+            return {name: value for name, value in env.items() if "_if_exclude" not in name}
+        return env
 
-    def _command(self, hostfile: str) -> list[str]:
-        passed_on = sorted({*filter(_PASSED_ON.fullmatch, self._environment()), *self.settings})
+    @property
+    def _sent(self) -> set[str]:
+        return {*self.sent, *self.settings}
+
+    def _command(self, hostfile: str, env: Mapping[str, str]) -> list[str]:
+        passed_on = environment.passed_on(env, self._sent, is_allocated=schedulers.in_allocation())
         options = self.launcher.options(hostfile if self._hostfile_text() else None, passed_on)
         counts = set(self.layout.values())
         if isinstance(self.launcher, OpenMpi) and schedulers.in_allocation() and len(counts) == 1:
@@ -143,7 +168,16 @@ class Launch:
             options += self.launcher.fault_tolerance_options()
         if self.interface:
             options += self.launcher.interface_options(self.interface)
-        program = [sys.executable, runner.__file__, *self.script]
+        program = [
+            sys.executable,
+            runner.__file__,
+            *[runner.TORCH] * self.as_torchrun,
+            *self.script,
+        ]
         if any(map(_LAUNCHER_SYNTAX.fullmatch, self.script)):
             program = ["/bin/sh", "-c", f"exec {shlex.join(program)}"]
-        return [self.launcher.path, *options, "-n", str(self.ranks), *program]
+        command = [self.launcher.path, *options, "-n", str(self.ranks), *program]
+        if "-genvlist" in options:
+            # MPICH's launcher never finds the last variable of its environment, so add a spare one.
+            command = ["env", "-u", "_PSVAR_LAST", "_PSVAR_LAST=", *command]
+        return slurm.on_whole_hosts(command)

@@ -70,7 +70,7 @@ class OpenMpi:
 
 @dataclass(frozen=True)
 class Hydra:
-    """The launcher of MPICH and of the libraries built on it. It passes on every variable."""
+    """The launcher of MPICH and of the libraries built on it."""
 
     path: str
     # No rank is bound to a core. Each library ignores the variables of the others.
@@ -97,7 +97,7 @@ class Hydra:
 
     def options(self, hostfile: str | None, passed_on: Sequence[str]) -> list[str]:
         # With -f, Intel MPI would ignore the numbers in the file.
-        return ["-machinefile", hostfile] if hostfile else []
+        return ["-machinefile", hostfile, "-genvlist", ",".join(passed_on)] if hostfile else []
 
     def fault_tolerance_options(self) -> list[str]:
         raise CommandError(f"--min-workers needs Open MPI 5, and this is MPICH. {GET_OPEN_MPI}")

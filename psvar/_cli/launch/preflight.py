@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 
 from psvar._cli.display import name_some, say
 from psvar._cli.errors import CommandError
+from psvar._cli.hosts import environment
 from psvar._cli.hosts.placement import Host
 from psvar._cli.launch.launcher import Launcher, OpenMpi
-from psvar._cli.probing import network
-from psvar._cli.probing.remote import Answers, ask_each
+from psvar._cli.launch.sources import program_files
+from psvar._cli.probing import network, probe
+from psvar._cli.probing.remote import Answers, Questions, ask_each, is_this_machine
 
 _ANSWER_SECONDS = 30
+_OPTIONAL_ANSWER_SECONDS = 10
 # With any of these the launcher has its own way to the hosts, and ssh may not be one.
 _NOT_BY_SSH = (
     *("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE"),
@@ -20,21 +23,51 @@ _NOT_BY_SSH = (
 
 
 def other_way_in() -> str | None:
-    """The variable, if any, that keeps the hosts from being checked."""
+    """The variable, if any, with which a host that gives no answer may still be sound."""
     return next((name for name in os.environ if name.startswith(_NOT_BY_SSH)), None)
 
 
+def name_secrets(hosts: Sequence[Host], sent: Sequence[str], subcommand: str) -> None:
+    if (names := environment.secrets(os.environ, sent)) and _others(hosts):
+        say(
+            f"psvar {subcommand}: other hosts do not get the secret{'s' * (len(names) > 1)} "
+            f"{', '.join(names)}. To send one, pass -x NAME."
+        )
+
+
+def _others(hosts: Sequence[Host]) -> list[Host]:
+    return [host for host in hosts if not is_this_machine(host.name)]
+
+
 def check_hosts(
-    hosts: Sequence[Host], launcher: Launcher, interface: str | None, min_hosts: int | None = None
+    hosts: Sequence[Host],
+    launcher: Launcher,
+    interface: str | None,
+    script: Sequence[str],
+    min_hosts: int | None = None,
 ) -> list[Host]:
-    """Returns the hosts that can start a rank: all of them, or at least `min_hosts`."""
+    """Returns the hosts that can run this script: all of them, or at least `min_hosts`."""
+    others = _others(hosts)
+    files = program_files(script) if script and others else []
+    questions: Questions = {"machine": [os.getcwd()], "digests": [files]}
+    here = probe.digests(files)
     if other_way_in():
+        # Only a stale copy counts: the launcher may reach a host that ssh does not.
+        answers = ask_each(
+            dict.fromkeys(others if files else [], questions), _OPTIONAL_ANSWER_SECONDS
+        )
+        if stale := _by_trouble({host: _staleness(answers[host], here) for host in answers}):
+            raise CommandError("\n".join(stale))
         return list(hosts)
-    answers = ask_each({host: {"machine": [os.getcwd()]} for host in hosts}, _ANSWER_SECONDS)
-    problems = host_problems(answers, interface)
+    answers = ask_each(dict.fromkeys(hosts, questions), _ANSWER_SECONDS)
+    troubles = {
+        host: _trouble(answer, interface) or _staleness(answer, here)
+        for host, answer in answers.items()
+    }
+    problems = _by_trouble(troubles)
     if problems and min_hosts is None:
         raise CommandError("\n".join(problems))
-    sound = {host: answer for host, answer in answers.items() if not _trouble(answer, interface)}
+    sound = {host: answer for host, answer in answers.items() if not troubles[host]}
     if min_hosts and len(sound) < min_hosts:
         shortage = (
             f"{len(sound)} of {len(hosts)} hosts can be used, and --min-hosts is {min_hosts}."
@@ -49,12 +82,28 @@ def check_hosts(
 
 
 def host_problems(answers: Mapping[Host, Answers], interface: str | None) -> list[str]:
-    """What would keep a rank from starting. Hosts with the same trouble share a line."""
-    troubles: dict[str, list[str]] = {}
-    for host, answer in answers.items():
-        if trouble := _trouble(answer, interface):
-            troubles.setdefault(trouble, []).append(host.name)
-    return [f"{name_some(hosts)}: {trouble}" for trouble, hosts in troubles.items()]
+    """What would keep a rank from starting."""
+    return _by_trouble({host: _trouble(answer, interface) for host, answer in answers.items()})
+
+
+def _by_trouble(troubles: Mapping[Host, str | None]) -> list[str]:
+    """Hosts with the same trouble share a line."""
+    names: dict[str, list[str]] = {}
+    for host, trouble in troubles.items():
+        if trouble:
+            names.setdefault(trouble, []).append(host.name)
+    return [f"{name_some(hosts)}: {trouble}" for trouble, hosts in names.items()]
+
+
+def _staleness(answer: Answers, here: Mapping[str, str]) -> str | None:
+    """A module that is missing there is left to Python, as the script may not need it."""
+    there = answer.get("digests", here)
+    cure = "Copy this machine's there, or start from a folder that all hosts share."
+    if here and (script := next(iter(here))) not in there:
+        return f"{script} is missing. {cure}"
+    if stale := [path for path in here if there.get(path, here[path]) != here[path]]:
+        return f"the copy of {name_some(stale)} differs from this machine's. {cure}"
+    return None
 
 
 def _trouble(answer: Answers, interface: str | None) -> str | None:

@@ -1,7 +1,8 @@
-"""Follows the ranks through their start, by the notices that they put on stderr."""
+"""Follows the ranks, by the notices that they put on stderr."""
 
 import re
 import time
+from typing import NamedTuple
 
 from psvar._protocol import wording
 from psvar._transport import notices
@@ -14,6 +15,12 @@ _SETTLE_SECONDS = 1.0
 _LONGEST_SILENCE = 30.0
 
 
+class Process(NamedTuple):
+    pid: int
+    start: int
+    host: str  # as it calls itself
+
+
 class RankStates:
     """One thread calls `take_notices`, and another asks."""
 
@@ -21,8 +28,11 @@ class RankStates:
         self._ranks = ranks
         self._last_start = time.monotonic()
         self._unfinished = b""
-        self._started: set[int] = set()
-        self._saving: set[int] = set()  # those that would save on SIGUSR1
+        self.started: set[int] = set()
+        self._processes: dict[int, Process] = {}
+        self._has_joined = False
+        self.saving: set[int] = set()  # those that would save on SIGUSR1
+        self.handling_sigterm: set[int] = set()
         self._awaited: dict[int, int] = {}  # by the rank that waits: a bit for each rank
         self._exited: dict[int, tuple[str, float]] = {}  # by rank: its host, and when
 
@@ -37,14 +47,20 @@ class RankStates:
 
     def are_starting(self) -> bool:
         is_recent = time.monotonic() - self._last_start < _LONGEST_SILENCE
-        return len(self._started) < self._ranks and is_recent
+        return len(self.started) < self._ranks and is_recent
 
-    def saves_on_signal(self) -> bool:
-        return bool(self._saving)
+    def processes(self) -> dict[int, Process]:
+        """By rank, those that have not exited. Empty unless all have made themselves known."""
+        known = self._processes.copy() if len(self._processes) == self._ranks else {}
+        return {rank: process for rank, process in known.items() if rank not in self._exited}
+
+    def were_separate(self) -> bool:
+        """After the job: whether each of several ranks has run to its end without the others."""
+        return len(self._exited) == self._ranks > 1 and not self._has_joined
 
     def have_all_died(self) -> bool:
         """After the job: whether none got as far as Python's exit."""
-        return bool(self._started) and not self._exited
+        return bool(self.started) and not self._exited
 
     def endless_wait(self) -> str | None:
         """Says so if a rank waits in `init` for one that has exited."""
@@ -64,16 +80,24 @@ class RankStates:
     def _note(self, notice: re.Match[bytes]) -> bytes:
         kind, rank, detail = notice[1].decode(), int(notice[2]), notice[3].decode()
         if kind == notices.STARTED:
-            self._started.add(rank)
+            self.started.add(rank)
             self._last_start = time.monotonic()
+            if process := re.fullmatch(r"(\d+)-(\d+)-(.*)", detail):
+                self._processes[rank] = Process(int(process[1]), int(process[2]), process[3])
+        elif kind == notices.JOINED:
+            self._has_joined = True
+        elif kind == notices.HANDLES_SIGTERM:
+            self.handling_sigterm.add(rank)
+        elif kind == notices.HANDLES_NO_MORE:
+            self.handling_sigterm.discard(rank)
         elif kind == notices.WAITING and re.fullmatch("[0-9a-f]*", detail):
             self._awaited[rank] = int(detail, 16) if detail else -1
         elif kind == notices.DONE_WAITING:
             self._awaited.pop(rank, None)
         elif kind == notices.SAVES_ON_SIGNAL:
-            self._saving.add(rank)
+            self.saving.add(rank)
         elif kind == notices.SAVES_NO_MORE:
-            self._saving.discard(rank)
+            self.saving.discard(rank)
         elif kind == notices.EXITED:
             self._exited[rank] = detail, time.monotonic()
         return b""

@@ -11,12 +11,16 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from psvar._cli.display import say
+from psvar._cli.errors import JobError
+from psvar._cli.hosts.placement import Layout
 from psvar._cli.launch import reaper
 from psvar._cli.launch.rank_states import RankStates
-from psvar._cli.launch.signals import Relay
+from psvar._cli.launch.signals import Job, Relay
 from psvar._cli.launch.terminal import TypedInput
+from psvar._cli.probing.remote import is_this_machine
 from psvar._errors import PREEMPTED_STATUS
 from psvar._runtime.options import grace_seconds
+from psvar._transport import loopback
 
 _TICK_SECONDS = 0.05
 _GRACE_SECONDS = 5  # for a launcher to end its ranks on other hosts
@@ -31,20 +35,25 @@ _KILLED_BY_SIGUSR1 = (128 + signal.SIGUSR1, signal.SIGUSR1, signal.SIGUSR1 | sig
 def run_supervised(
     command: Sequence[str],
     env: Mapping[str, str],
-    ranks: int,
+    layout: Layout,
     relay: Relay,
+    *,
     is_fault_tolerant: bool,
+    must_join: bool,
 ) -> int:
     """Returns the job's status, or minus the signal that ended the launcher."""
+    ranks = sum(layout.values())
     states, grace = RankStates(ranks), grace_seconds(env)
+    has_needless_ports = len(layout) == 1 and is_this_machine(next(iter(layout)).name)
     with (
         contextlib.closing(_ErrorPipe(states)) as errors,
         _started(command, env, errors) as launcher,
     ):
         while launcher.poll() is None and not (endless_wait := states.endless_wait()):
-            # A launcher dies of SIGUSR1 at first, and later drops it for ranks that it lacks.
-            holding = signal.SIGUSR1 if states.are_starting() else None
-            relay.pass_on(launcher, holding, grace if states.saves_on_signal() else None)
+            if has_needless_ports and states.started:
+                loopback.close_ports_of(launcher.pid)  # which a rank may lack the right to do
+                has_needless_ports = False
+            relay.pass_on(Job(launcher, layout, states), grace)
             time.sleep(_TICK_SECONDS)
         code = launcher.returncode
         if code is None:
@@ -60,11 +69,17 @@ def run_supervised(
     # With fault tolerance, the launcher takes no rank's death for a failure.
     is_wiped_out = code == 0 and is_fault_tolerant and states.have_all_died()
     if (is_wiped_out or code in _KILLED_BY_SIGUSR1) and relay.stopped_by == signal.SIGUSR1:
-        say("psvar run: SIGUSR1 ended the job without a save, as it does before psvar.resume.")
+        say("psvar run: SIGUSR1 ended the job without a save, as no resumable loop was running.")
         return PREEMPTED_STATUS
     if is_wiped_out:
         say("psvar run: all ranks were killed, so the job has failed.")
         return 1
+    if code == 0 and must_join and states.were_separate():
+        raise JobError(
+            f"none of the {ranks} ranks joined psvar, MPI or a process group, so they ran as "
+            f"{ranks} separate programs. Call psvar.init(), or run a script that was written for "
+            "torchrun with --torch. If you do want each to run alone, set PSVAR_MPI=0."
+        )
     return code
 
 
@@ -102,7 +117,7 @@ class _ErrorPipe:
 
     def _show(self, data: bytes) -> None:
         with contextlib.suppress(OSError):
-            sys.stderr.buffer.write(data)
+            sys.stderr.buffer.write(data.replace(b"\0", b""))  # Open MPI ends its messages so
             sys.stderr.buffer.flush()
 
 

@@ -1,19 +1,20 @@
 """Answers questions about the host that it runs on.
 
 The source of this file is piped to `python -` on each host, so it uses only the standard library
-and works where psvar is missing. Its argument and its answer are JSON.
+and works where psvar is missing. A call of `answer` is appended to it.
 """
 
 import contextlib
 import fcntl
+import hashlib
 import importlib
 import ipaddress
 import json
 import os
 import platform
+import shutil
 import socket
 import struct
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -51,7 +52,27 @@ def machine(folder: str) -> dict[str, Any]:
         "cores": len(affinity) if affinity else os.cpu_count(),
         "has_folder": os.path.isdir(folder),
         "interfaces": interfaces(),
+        "python": shutil.which("python"),
     }
+
+
+def digests(paths: list[str]) -> dict[str, str]:
+    found = {}
+    for path in paths:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            found[path] = hashlib.sha256(file.read()).hexdigest()
+    return found
+
+
+def send_signal(number: int, processes: list[tuple[int, int, str]]) -> int:
+    """To those of these ids that still have this start time. Returns how many those were."""
+    count = 0
+    for pid, start, _ in processes:
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
+            if int(file.read().rpartition(b")")[2].split()[19]) == start:
+                os.kill(pid, number)
+                count += 1
+    return count
 
 
 def library() -> dict[str, Any]:
@@ -102,7 +123,6 @@ def _answers(address: str) -> bool:
     return True
 
 
-if __name__ == "__main__":
-    questions = json.loads(sys.argv[1])
-    answer = {name: globals()[name](*arguments) for name, arguments in questions.items()}
-    print(ANSWER_MARK + json.dumps(answer))
+def answer(questions: str) -> None:
+    answers = {name: globals()[name](*given) for name, given in json.loads(questions).items()}
+    print(ANSWER_MARK + json.dumps(answers))

@@ -5,13 +5,15 @@ import os
 import shlex
 import socket
 import sys
+import tempfile
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any
 
 from psvar._cli.display import name_some, say
-from psvar._cli.hosts import slurm
+from psvar._cli.hosts import environment, slurm
 from psvar._cli.hosts.placement import LOOPBACK_NAMES, Host
 from psvar._cli.probing import probe
 from psvar._cli.time_limit import run_limited
@@ -48,9 +50,15 @@ def ask_each(questions: Mapping[Host, Questions], limit: float) -> dict[Host, An
 def ask(
     host: Host, questions: Questions, limit: float, on_tick: Callable[[float], None] | None = None
 ) -> Answers:
-    command = _on_host(host, [sys.executable, "-", json.dumps(questions)])
-    with open(probe.__file__, "rb") as source:
-        ending = run_limited(command, limit, stdin=source, on_tick=on_tick)
+    command, shell_lines = _on_host(host)
+    source = f"{Path(probe.__file__).read_text()}\nanswer({json.dumps(questions)!r})\n"
+    if shell_lines:
+        source = f"{shell_lines} <<'END_OF_PROBE'\n{source}END_OF_PROBE\n"
+    env = environment.without_secrets(os.environ) if slurm.in_allocation() else None
+    with tempfile.TemporaryFile() as stdin:
+        stdin.write(os.fsencode(source))
+        stdin.seek(0)
+        ending = run_limited(command, limit, env=env, stdin=stdin, on_tick=on_tick)
     # A login script may print before the answer.
     _, mark, answer = ending.stdout.rpartition(probe.ANSWER_MARK)
     if ending.status == 0 and mark:
@@ -60,28 +68,23 @@ def ask(
     return {"error": " ".join(ending.last_lines(2)) or f"it ended with status {ending.status}"}
 
 
-def _on_host(host: Host, command: list[str]) -> list[str]:
-    if _is_this_machine(host.name):
-        return command
+def _on_host(host: Host) -> tuple[list[str], str]:
+    """The command that leads there, and what its shell must read first, if it is one."""
+    python = [sys.executable, "-"]
+    if is_this_machine(host.name):
+        return python, ""
     if slurm.in_allocation():
-        return slurm.on_host(host.name, command)
-    search_paths = [
-        f"{name}={os.environ[name]}"
-        for name in ("PYTHONPATH", "LD_LIBRARY_PATH")
-        if name in os.environ
-    ]
+        return slurm.on_host(host.name, python), ""
+    # As input, since all users can read a command line. PATH stays as a plain mpirun finds it.
+    names = [name for name in environment.passed_on(os.environ) if name != "PATH"]
+    settings = [f"{name}={os.environ[name]}" for name in names if name.isidentifier()]
+    lines = [f"command export {shlex.quote(setting)}" for setting in settings]
     target = f"{host.user}@{host.name}" if host.user else host.name
-    return [
-        "ssh",
-        "-x",
-        "-o",
-        "BatchMode=yes",
-        target,
-        shlex.join(["env", *search_paths, *command]),
-    ]
+    command = ["ssh", "-x", "-o", "BatchMode=yes", target, "sh"]
+    return command, "\n".join([*lines, f"exec {shlex.join(python)}"])
 
 
-def _is_this_machine(name: str) -> bool:
+def is_this_machine(name: str) -> bool:
     own = socket.gethostname().lower()
     addresses = [address.partition("/")[0] for address in probe.interfaces().values()]
     return name.lower() in (*LOOPBACK_NAMES, own, own.partition(".")[0], *addresses)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from psvar._cli.display import table
 from psvar._cli.time_limit import Ending
 
-_STATS = re.compile(r"\[psvar stats\] (\{.*?\})\r?$", re.MULTILINE)
+_STATS = re.compile(r"\[psvar stats\] (\{.*?\})\r?$\n?", re.MULTILINE)
 _OUTPUT_LINES = 30
 
 
@@ -26,6 +26,10 @@ class Row:
     waiting: float | None = None  # as a share of the workers' time
     reason: str | None = None
     output: str | None = None  # the last lines of a run that did not pass
+
+
+def without_figures(output: str) -> str:
+    return _STATS.sub("", output)
 
 
 def measure(npernode: int, ranks: int, ending: Ending) -> Row:
@@ -61,8 +65,11 @@ def measure(npernode: int, ranks: int, ending: Ending) -> Row:
 def compared(rows: Sequence[Row], fixed_work: bool = False) -> list[Row]:
     """Adds speed-up and efficiency, against the first run that has a speed."""
 
+    if any(row.steps_per_second for row in rows):
+        rows = [_without_work(row) if row.steps_per_second == 0 else row for row in rows]
+
     def speed(row: Row) -> float:
-        if fixed_work and row not in without_steps(rows):
+        if fixed_work:
             return 1 / row.seconds if row.seconds else 0
         return row.steps_per_second or 0
 
@@ -77,10 +84,12 @@ def compared(rows: Sequence[Row], fixed_work: bool = False) -> list[Row]:
     return [against_base(row) for row in rows]
 
 
-def without_steps(rows: Sequence[Row]) -> list[Row]:
-    """The runs that took no step although others did, and so have not done the same work."""
-    have_steps = any(row.steps_per_second for row in rows)
-    return [row for row in rows if have_steps and row.steps_per_second == 0]
+def _without_work(row: Row) -> Row:
+    reason = (
+        "it took no step, although another setting did. If it resumed a finished run, give each "
+        "setting a checkpoint folder of its own."
+    )
+    return Row(row.npernode, row.ranks, "failed", reason=reason)
 
 
 def rule(fixed_work: bool) -> str:
