@@ -3,8 +3,10 @@
 import itertools
 from types import SimpleNamespace
 
+import command
 import numpy as np
 import pytest
+from launching import is_open_mpi, write_script
 from numpy.testing import assert_array_equal
 
 import psvar
@@ -46,6 +48,26 @@ def test_survivors_split_a_batch_evenly_and_keep_their_own_parts():
             assert np.ptp([*map(len, parts)]) <= 1
             for me, part in zip(live, parts, strict=True):
                 assert {*next(iter(of_worker(me, 5, size, size)))} <= {*part}
+
+
+def test_a_job_that_loses_a_worker_sees_every_sample_of_its_later_epochs(tmp_path):
+    if not is_open_mpi():
+        pytest.skip("only Open MPI survives a death")
+    script = """
+        import os, signal, numpy as np, psvar
+        psvar.init()
+        seen = psvar.shared(np.zeros((3, 50)), "seen")
+        for step, rows in enumerate(psvar.batches(50, 10, epochs=3)):
+            if (psvar.worker_id(), step) == (1, 2):
+                os.kill(os.getpid(), signal.SIGKILL)
+            seen[step // 5, rows] += 1
+            psvar.sync()
+        if psvar.worker_id() == 0:
+            print(seen.value.max(), *seen.value.sum(axis=1))
+    """
+    options = "-n", 4, "--servers", "per-node", "--min-workers", 2
+    outcome = command.psvar("run", *options, write_script(tmp_path, script))
+    assert outcome.check().stdout == "1.0 47.0 50.0 50.0\n"  # It died with 3 samples in hand.
 
 
 def test_every_order_is_as_likely_and_seeds_and_epochs_give_others():
