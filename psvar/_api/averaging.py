@@ -125,12 +125,24 @@ def average(owner: OfJob, tree: Any, weight: Any, name: Any, inplace: bool, wait
 
 @beside_overlap
 def average_and_count(
-    owner: OfJob, tree: Any, weight: Any, name: Any, inplace: bool, wait: bool
+    owner: OfJob, /, tree: Any, weight: Any, name: Any, inplace: bool, wait: bool, **more: bool
 ) -> tuple[Any, Average]:
-    context, name = owner._context, arguments.name(name)
+    return within_call(owner._context, tree, weight, name, inplace, wait, **more)
+
+
+def within_call(
+    context: Context,
+    tree: Any,
+    weight: Any,
+    name: Any,
+    inplace: bool,
+    wait: bool,
+    is_optional: bool = False,
+) -> tuple[Any, Average]:
+    name = arguments.name(name)
     with refusing_on_all(context, "average", name):
         weight, exchange = arguments.weight(weight), Exchange(context, tree, name, inplace, wait)
-    call, specs = exchange.call, exchange.leaves.specs
+    call, specs = exchange.call._replace(is_optional=is_optional), exchange.leaves.specs
 
     def run(operands: Operands) -> Average:
         operation = context.session.averages.average(call, specs, operands, weight, bool(wait))

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple, Protocol
 
 from psvar._api import arguments
 from psvar._api.claims import Claims
+from psvar._data.dtypes import Array
 from psvar._data.tables.table import StoredTable
 from psvar._engine.device_copy import DeviceCopy
 from psvar._engine.local_copy import LocalCopy, Selection
-from psvar._engine.table_worker import Push
 from psvar._errors import UsageError
 from psvar.optim import Optimizer
 
@@ -35,16 +35,19 @@ class DeviceHooks(NamedTuple):
 class WaitingRows(Protocol):
     """A table's gradients that an adapter keeps on the worker until the next `sync` or `step`."""
 
-    def push_for(self, weight: float) -> Push | None:
-        """What a sync with this weight is to push. It may refuse with UsageError."""
+    table: Any
 
-    def note_sync(self) -> None:
-        """The sync has taken them."""
+    def check(self, weight: float) -> None:
+        """May refuse a sync with this weight."""
+
+    def take_for_sync(self) -> tuple[Array, Array] | None:
+        """The rows and gradients that it is to push."""
 
     def drop(self) -> None:
         """A load has replaced the rows that they were made for."""
 
-    def note_shutdown(self) -> None: ...
+    def check_at_end(self) -> None:
+        """Raises if they never reached the table."""
 
     def capture(self) -> dict[str, Any]:
         """For a resumable loop, as arrays and numbers."""
@@ -60,6 +63,7 @@ class Declared:
         self.constants: set[str] = set()
         self.hooks: dict[LocalCopy, Hooks] = {}
         self.device_hooks: dict[LocalCopy, DeviceHooks] = {}
+        self.sync_checks: dict[LocalCopy, Callable[[], None]] = {}  # which may average
         self.waiting: dict[str, WaitingRows] = {}  # by table
         # Called with the entries, before each save (False) and after each load (True).
         self.checkpoint_checks: list[Callable[[list[Any], bool], None]] = []

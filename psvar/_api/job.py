@@ -93,9 +93,12 @@ class Job:
             if not session.is_healthy:  # from a rule, and not from an adapter's hook
                 raise
         context.overlap = None
+        waiting = context.declared.waiting.values() if session.is_healthy else {}.values()
         self._leave(error if in_haste else None)
         if not in_haste:
             session.raise_if_incomplete()
+            for each in waiting:
+                each.check_at_end()
 
     @exclusive
     def _leave(self, error: BaseException | None) -> None:
@@ -109,8 +112,6 @@ class Job:
             with contextlib.suppress(UsageError):  # a model may have been converted since
                 context.declared.before_push(context.declared.select())
             checks.warn_of_unsynced_changes(session, "leaves")
-            for waiting in context.declared.waiting.values():
-                waiting.note_shutdown()
         context.end().leave(wait=not error or session.membership.size == 1)
 
     def worker_id(self) -> int:

@@ -1,4 +1,4 @@
-"""The one private interface for adapters: foreign storage, and gradients that await a sync."""
+"""The one private interface for adapters: foreign storage, waiting gradients and whole tables."""
 
 import weakref
 from collections.abc import Callable
@@ -6,24 +6,52 @@ from typing import Any
 
 from numpy.lib.stride_tricks import as_strided
 
-from psvar._api import devices
+from psvar._api import averaging, devices, functions, table_state
 from psvar._api.declared import DeviceHooks, Hooks, WaitingRows
+from psvar._api.entries import is_checkpointing as is_checkpointing
 from psvar._api.syncing import merge_now
 from psvar._api.table import Table
 from psvar._api.variable import SharedVariable
 from psvar._data.dtypes import Array
-from psvar._engine.table_worker import Push as Push
+
+state_forms, read_state, write_state = table_state.forms, table_state.read, table_state.write
 
 
-def hold_until_sync(table: Table, waiting: WaitingRows) -> bool:
-    """Each `sync` and `step` pushes what `waiting` has. Returns whether the mode is "sync"."""
+def hold_until_sync(table: Table, waiting: WaitingRows, may_be_left_open: bool) -> None:
+    """Each `sync` and `step` pushes what `waiting` has.
+
+    With `may_be_left_open`, another worker's read can end a step in which the table was pushed.
+    """
     table._context.declared.waiting[table.name] = waiting
-    return table._context.session.options.mode == "sync"
+    table._context.session.rank.open_step.tables |= may_be_left_open << table._stored.number
 
 
-def push_of_gradient(table: Table, rows: Any, gradient: Any) -> Push:
-    """Checked as `table.push` would, but not sent."""
-    return table._change(rows, None, gradient)
+def mode(table: Table) -> str:
+    return table._context.session.options.mode
+
+
+def sums(table: Table) -> bool:
+    return table._spec.reduce == "sum"
+
+
+def open_step(table: Table) -> int:
+    """The number of the step that this worker's next push belongs to."""
+    return table._context.session.rank.worker.steps
+
+
+def is_pushed(table: Table) -> bool:
+    """In that step."""
+    return table._context.session.worker.has_pushed(table._stored.number)
+
+
+def average_of_present(
+    tree: Any, weight: float, name: str, inplace: bool = False
+) -> tuple[Any, int]:
+    """An average that goes on without absent workers, and how many have taken part."""
+    mean, average = averaging.average_and_count(
+        functions.current_job(), tree, weight, name, inplace, wait=True, is_optional=True
+    )
+    return mean, average.present
 
 
 class Attachment:
@@ -46,6 +74,17 @@ class Attachment:
         self._variable = variable
         self._copy = context.declared.copies[variable.name]
         context.declared.hooks[self._copy] = Hooks(before_push, after_pull, flush)
+
+    def add_checks(
+        self, before_sync: Callable[[], None], of_checkpoint: Callable[[list[Any], bool], None]
+    ) -> None:
+        """Both may refuse. The second gets the entries, and whether they have just been loaded."""
+        self._context.declared.sync_checks[self._copy] = before_sync
+        self._context.declared.checkpoint_checks.append(of_checkpoint)
+
+    def average(self, tree: Any, name: str, needs_all: bool) -> Any:
+        """From within the check before a sync."""
+        return averaging.within_call(self._context, tree, 1, name, False, True, not needs_all)[0]
 
     def keep_on_device(
         self, tensor: Any, before_sync: Callable[[], Any], after_sync: Callable[[], None]

@@ -79,6 +79,9 @@ def sync(
     weight = 1.0 if given is None else arguments.weight(given)
     declared.refuse_changed_optimizer()
     context.refuse_split_update()
+    for copy, check in declared.sync_checks.items():
+        if selection.mask >> copy.number & 1:
+            check()
     may_stay = declared.device_hooks and wait and weight and not barrier
     on_device = DeviceSync(context, selection) if may_stay else None
     needs_checks = declared.hooks or session.options.check_finite or _narrow(context, selection)
@@ -87,7 +90,7 @@ def sync(
     if weight != 1:
         _check_weight(context, weight, selection)
     if declared.waiting:
-        _push_waiting_rows(context, weight)
+        _push_waiting_rows(context, weight, is_closing=barrier and not given)
     if on_device and on_device.run(weight):  # last, as the others may refuse
         selection = on_device.rest
     elif on_device:
@@ -136,12 +139,24 @@ def _prepare(context: Context, selection: Selection) -> None:
             )
 
 
-def _push_waiting_rows(context: Context, weight: float) -> None:
-    waiting = context.declared.waiting.values()
-    pushes = [push for each in waiting if (push := each.push_for(weight))]
-    context.run(context.session.tables.push_many(pushes), "push", "waiting gradients")
+def _push_waiting_rows(context: Context, weight: float, is_closing: bool) -> None:
+    """A worker with no gradients counts in their mean, unless it has come to its loop's end."""
+    session, waiting = context.session, context.declared.waiting.values()
     for each in waiting:
-        each.note_sync()
+        each.check(weight)
+    taken = [(each.table, push) for each in waiting if (push := each.take_for_sync())]
+    pushes = [table._change(rows, None, gradient) for table, (rows, gradient) in taken]
+    if not is_closing or any(len(keys) for _, keys, _ in pushes):
+        context.run(session.tables.push_many(pushes), "push", "waiting gradients")
+    open_step = session.rank.open_step
+    context.run(open_step.hold(), "push", "waiting gradients")
+    was_hurried, open_step.is_hurried = open_step.is_hurried, False
+    if was_hurried and weight != 1 and not is_closing:
+        raise UsageError(
+            f"weight={weight:g} comes too late for the rows: another worker read them after the "
+            "optimizer's step, and so psvar ended this step with a weight of 1. Sync before any "
+            'worker reads, or give the embeddings update="step".'
+        )
 
 
 def _check_weight(context: Context, weight: float, selection: Selection) -> None:

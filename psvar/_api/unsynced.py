@@ -10,6 +10,8 @@ def capture(context: Context) -> dict[str, Any]:
     """By name. The arrays are not copied."""
     session, declared = context.session, context.declared
     state, is_sync = session.rank.worker, session.options.mode == "sync"
+    if is_sync and declared.waiting:
+        context.run(session.rank.open_step.hold(), "save")
     declared.before_push(declared.select())
     found: dict[str, dict[str, Any]] = {}
     for name, copy in declared.copies.items():

@@ -16,6 +16,8 @@ STAGE, KEYS, CENSUS = 8, 16, 32
 IN_FULL = 64
 # For open tables: with GET, make no rows; remove rows.
 PEEK, DELETE = 128, 256
+# Read, or replace, all that a table's shard holds. It travels in the place of the keys.
+DUMP, RESTORE = 512, 1024
 
 
 class Request(NamedTuple):

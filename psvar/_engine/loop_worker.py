@@ -24,6 +24,7 @@ class LoopWorker:
         rank, passes, quiescence = self._rank, self._passes, self._protocol.quiescence
         block = Block(lambda: not passes.own_stop or bool(quiescence.current), "pass", position)
         rank.worker.in_last_step = rank.worker.in_earlier_steps = 0
+        rank.open_step.is_held = False
         if is_finished:
             passes.begun = 0
         rank.tell(Stop(rank.number, position, is_finished, is_new, rank.describe_wait(block)))

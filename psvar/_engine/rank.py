@@ -17,6 +17,7 @@ from psvar._data.store import Store
 from psvar._data.tasks import NO_OPERANDS
 from psvar._data.versions import Versions
 from psvar._engine.interfaces import Checkpoints, Replay, Surroundings
+from psvar._engine.open_step import OpenStep
 from psvar._engine.progress import Progress
 from psvar._engine.state import WorkerState
 from psvar._protocol import actions, events, messages
@@ -53,6 +54,7 @@ class Rank:
         self.executor = Executor(store, transport)
         self.versions = Versions(self.number, self.membership, host_memory, transport)
         self.worker = WorkerState()
+        self.open_step = OpenStep(self.worker, self.protocol)
         self.progress = Progress(surroundings.now())
         self.is_checkpointing = False
         self._is_last_checkpoint = False  # whether no worker may be left to wait for its files
@@ -137,6 +139,10 @@ class Rank:
                 if not (is_served or self._receive()):
                     break
                 has_moved = True
+            if self.open_step.tables and self.open_step.can_advance():
+                self.open_step.advance()
+                self._pass_on_outcomes()
+                has_moved = True
             if self.versions.is_busy and self.versions.advance():
                 self.progress.traffic.count += 1
                 has_moved = True
@@ -172,9 +178,11 @@ class Rank:
         )
         tallies = None if (begun := self.worker.tallies) is None else tuple(begun.copy().items())
         goal = block.kind, block.target, block.subject
-        return Wait(*goal, clock, self.site(), *counts, *versions, tallies)
+        return Wait(*goal, clock, self.site(), *counts, *versions, tallies, self.open_step.is_open)
 
     def begin_wait(self, block: Block, since: float) -> None:
+        if block.kind == "step" and (tables := self.open_step.awaited):
+            self.post(self.membership.coordinator, messages.Hurry(block.target, tables))
         self.tell(events.WaitBegan(self.describe_wait(block), since))
 
     def end_wait(self) -> None:
@@ -189,6 +197,8 @@ class Rank:
         never goes on while this rank has confirmed that it is quiesced.
         """
         quiescence, self.replay = self.protocol.quiescence, None
+        if self.open_step.tables:
+            operation = self.open_step.beside(operation)
         if self.has_left_loop:
             self.has_left_loop, self.protocol.passes.has_quit = False, True
         try:

@@ -59,7 +59,7 @@ class TableWorker:
 
     def start_pulls(self, pulls: Sequence[_Keys], create: bool) -> Operation[Pulls]:
         for table, _ in pulls if self._worker.state.pushed else ():
-            yield from self._worker.end_step_if_pushed(table.number)
+            yield from self._end_step_to_read(table)
         create = create and not self._rank.membership.is_observer(self._rank.number)
         started, fetches = [], []
         for bundle, places, sizes in self._bundled(pulls):
@@ -89,13 +89,20 @@ class TableWorker:
         return (yield from self.finish_pulls((yield from self.start_pulls(pulls, create))))
 
     def ask_servers(self, table: StoredTable, action: int) -> Operation[list[Array]]:
-        """Each server's answer to KEYS or CENSUS. It counts as a pull."""
-        yield from self._worker.end_step_if_pushed(table.number)
+        """Each server's answer to KEYS, CENSUS or DUMP. It counts as a pull."""
+        yield from self._end_step_to_read(table)
         questions = [(table, place) for place in range(table.servers)]
         answers = yield from self._rows.ask_servers(questions, action, self._min_clock())
         summary = np.array([[len(answer), answer.sum()] for answer in answers])
         self._rank.progress.note_read(table.number, summary)
         return answers
+
+    def replace_shard(self, table: StoredTable, place: int, words: Array) -> Operation[None]:
+        """At once, with no barrier, but after this worker's pushes."""
+        yield from self._end_step_to_read(table)
+        yield from self._rows.replace_shard(table, place, words, self._min_clock())
+        self._rank.progress.writes.count += 1
+        yield Block(self._rows.is_idle)
 
     def push_many(self, pushes: Sequence[Push]) -> Operation[None]:
         """Those to one table count as one push."""
@@ -129,6 +136,12 @@ class TableWorker:
         write = None if keys is None or rows is None else self._set(table, keys, rows)
         checksum = zlib.crc32(np.unique(keys).data) if keys is not None and len(keys) else None
         return self._worker.set_by_root(call, write, checksum)
+
+    def _end_step_to_read(self, table: StoredTable) -> Operation[None]:
+        open_step = self._rank.open_step
+        open_step.awaited = self._worker.state.pushed & open_step.tables
+        yield from self._worker.end_step_if_pushed(table.number)
+        open_step.awaited = 0
 
     def _set(self, table: StoredTable, keys: Array, rows: Array) -> Operation[None]:
         route = table.route(keys)

@@ -50,6 +50,7 @@ class Worker(abc.ABC):
         self._transfers = rank.executor.transfers
         self._rows = rank.executor.rows
         self._coordinator = rank.membership.coordinator
+        rank.open_step.end_if_pushed = self.end_step_if_pushed
 
     @abc.abstractmethod
     def push(self, copy: LocalCopy, delta: Array) -> Operation[None]: ...
@@ -313,6 +314,7 @@ class Worker(abc.ABC):
     def note_push(self, number: int, nbytes: int) -> None:
         self.state.pushed |= 1 << number
         self.state.bytes_pushed += nbytes
+        self._rank.open_step.is_held = self._rank.open_step.is_hurried = False
         self._rank.progress.writes.count += 1
 
     def _arrive(

@@ -39,6 +39,7 @@ class Call(NamedTuple):
     mask: int = 0  # the variables whose rate is set
     leaves: tuple[Leaf, ...] = ()  # of a tree, in the order of their paths
     refusal: str = ""  # why a worker cannot make it. It then raises on all.
+    is_optional: bool = False  # an average whose arrays an absent worker does not need
 
     @property
     def needs_all(self) -> bool:
@@ -46,7 +47,8 @@ class Call(NamedTuple):
 
         Such a worker may miss a logged number. With arrays, its model would fall behind.
         """
-        return self.kind != "average" or any(shape for _, shape, _ in self.leaves)
+        has_arrays = any(shape for _, shape, _ in self.leaves)
+        return self.kind != "average" or (has_arrays and not self.is_optional)
 
     def meets(self, other: "Call") -> bool:
         if self.refusal or other.refusal:  # whose arguments could not be read
@@ -118,6 +120,7 @@ class Wait(NamedTuple):
     published: tuple[tuple[str, int], ...] = ()  # its topics, with their newest versions
     serial: int = 0  # of a wait for a version
     tallies: tuple[tuple[str, int], ...] | None = None  # the calls begun on each channel, if known
+    is_left_open: bool = False  # whether its rank would end its step on a `Hurry`
 
 
 class Block(NamedTuple):

@@ -31,6 +31,11 @@ class Decided(NamedTuple):
     averages: int = 0
     topics: Mapping[str, Topic] = {}
     lost: frozenset[int] = frozenset()
+    hurried: int = 0  # the clock of the last `Hurry`
+
+    def updated(self, wait: Wait) -> Wait:
+        is_ending = wait.is_left_open and wait.clock < self.hurried
+        return wait._replace(clock=wait.clock + 1) if is_ending else wait
 
     def ends(self, wait: Wait) -> bool:
         if wait.kind == "step":
@@ -91,7 +96,7 @@ class Detector:
         """Why the workers that have stopped for a save wait in vain, if they do."""
         if not (stopped := passes.waits):
             return None
-        waits = _standing(self._told, decided) | stopped
+        waits = _standing(self._told, decided) | {r: decided.updated(w) for r, w in stopped.items()}
         graph = _Graph(self._membership, waits, decided, passes.is_awaited)
         stuck = graph.stuck()
         if (stop := next((wait for wait in stuck if wait.kind == "pass"), None)) is None:
@@ -167,7 +172,7 @@ def _standing(told: Mapping[int, Wait], decided: Decided) -> dict[int, Wait]:
     # Another rank may see a vote won before the coordinator does.
     passed = max([decided.barriers, *(wait.barriers for wait in told.values())])
     decided = decided._replace(barriers=passed)
-    return {rank: wait for rank, wait in sorted(told.items()) if not decided.ends(wait)}
+    return {r: decided.updated(w) for r, w in sorted(told.items()) if not decided.ends(w)}
 
 
 def diagnose(membership: Membership, told: Mapping[int, Wait], decided: Decided) -> Failure | None:

@@ -36,6 +36,7 @@ class Protocol:
         self, rank: int, membership: Membership, options: Options, directory: Directory
     ) -> None:
         self.failure: Failure | None = None
+        self.hurry = messages.Hurry(0, 0)  # the last one
         self._out = out = Outbox(rank, membership)
         self._mode = options.mode
         self._directory = directory
@@ -80,6 +81,7 @@ class Protocol:
             messages.Close: steps.on_close,
             messages.Clock: clocks.on_clock,
             messages.MinClock: clocks.on_min_clock,
+            messages.Hurry: self._on_hurry,
 
             events.Contribute: averages.on_contribute,
             messages.Offer: averages.on_offer,
@@ -226,6 +228,11 @@ class Protocol:
         else:
             self.collectives.on_passed(call.clock)
 
+    def _on_hurry(self, _sender: int, hurry: messages.Hurry) -> None:
+        if hurry.clock > self.hurry.clock:
+            self.hurry = hurry
+            self._out.send_down(hurry)
+
     def _on_leave(self, rank: int, _event: events.Leave) -> None:
         if not self.failure:  # or a reader would take the failure for an end
             self.topics.on_leave()
@@ -305,6 +312,7 @@ class Protocol:
                 self.averages.passed,
                 self.topics.by_name,
                 frozenset(self.lost),
+                self.hurry.clock,
             )
             if hopeless := self.detector.take_hopeless(decided):
                 for rank, wait in hopeless.items():

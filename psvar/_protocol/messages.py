@@ -436,6 +436,13 @@ class Gone(NamedTuple):
 # Waits, warnings and failures
 
 
+class Hurry(NamedTuple):
+    """Worker to coordinator, and down: a read waits for the step that pushes these tables."""
+
+    clock: int
+    tables: int
+
+
 class Waiting(NamedTuple):
     """Worker to coordinator, once a wait is no longer short."""
 

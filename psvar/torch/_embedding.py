@@ -6,7 +6,7 @@ from psvar.torch._table_module import Lookup, TableModule, look_up, not_compiled
 
 
 class Embedding(TableModule):
-    """Like `nn.Embedding`, over a table: forward pulls the rows, backward pushes their gradients.
+    """Like `nn.Embedding`, over a table: forward pulls the rows, and the servers update them.
 
     In `eval()` and without gradients, it makes no rows.
 
@@ -18,8 +18,11 @@ class Embedding(TableModule):
         init: The starting rows, as for `psvar.table`, or a tensor.
         reduce: "mean" to average the workers' gradients, or "sum" to add them.
         padding_idx: An id that gives zeros, and gets no gradient.
-        update: "backward" pushes each gradient during the backward pass. With "step" they wait
-            for `psvar.sync()` or `psvar.step()`, within reach of clipping and a `GradScaler`.
+        update: When the gradients leave. "optimizer": at the step of a torch optimizer that has
+            this module's parameters, or at `psvar.sync()` or `psvar.step()`. "step": only at
+            those two. "backward": at once, out of reach of clipping and `zero_grad`.
+        persistent: Whether `state_dict()` has the rows. Pass False for a table that fits no worker,
+            and save it with `psvar.save`.
         dtype: That of the table and of the output.
         device: That of the output.
         options: Further ones of `psvar.table`, such as `max_rows`. Of `nn.Embedding`'s, `sparse`
@@ -27,6 +30,7 @@ class Embedding(TableModule):
 
     >>> words = psvar.torch.Embedding(None, 2, "words", optimizer=psvar.optim.SGD(0.5), init=0)
     >>> words(torch.tensor([7])).sum().backward()
+    >>> psvar.step()
     >>> words.table.pull([7])
     array([[-0.5, -0.5]], dtype=float32)
     """

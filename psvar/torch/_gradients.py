@@ -6,10 +6,10 @@ from torch import nn
 
 import psvar
 from psvar._api import averaging, functions
-from psvar.torch._memory import Array
+from psvar.torch._models import differing, models, summary
 from psvar.torch._table_module import TableModule
 from psvar.torch._waiting_average import average_waiting
-from psvar.torch._waiting_gradients import averaged_models, waiting_in
+from psvar.torch._waiting_gradients import waiting_in
 
 
 def average_gradients(model: nn.Module, *, weight: float = 1) -> None:
@@ -31,11 +31,14 @@ def average_gradients(model: nn.Module, *, weight: float = 1) -> None:
     """
     if not isinstance(model, nn.Module):
         raise psvar.UsageError(f"average_gradients takes a model, not a {type(model).__name__}.")
-    if waiting := waiting_in(model.parameters()):
-        average_waiting(waiting, weight)
     anchors = {id(each._anchor) for each in model.modules() if isinstance(each, TableModule)}
     named = {name: each for name, each in model.named_parameters() if id(each) not in anchors}
-    dense, sparse = _agree_on_gradients(named, weight, _samples(model, named))
+    if named and model not in models().averaged:
+        _check_start(named)
+        models().averaged.add(model)
+    if waiting := waiting_in(model.parameters()):
+        average_waiting(waiting, weight)
+    dense, sparse = _agree_on_gradients(named, weight) if named else ({}, {})
     if not (dense or sparse):
         return
     rows = _agree_on_rows(sparse, weight)
@@ -54,41 +57,33 @@ def average_gradients(model: nn.Module, *, weight: float = 1) -> None:
         )  # fmt: skip
 
 
-def _samples(model: nn.Module, named: dict[str, nn.Parameter]) -> Array:
-    """One element of each parameter in a model's first call, and later NaNs."""
-    if model in averaged_models:
-        return np.full(len(named), np.nan)
-    averaged_models.add(model)
-    firsts = (
-        each.detach()[(0,) * each.ndim].real if each.numel() else 0 for each in named.values()
-    )
-    return np.array([float(first) for first in firsts])
+def _check_start(named: dict[str, nn.Parameter]) -> None:
+    if psvar.num_workers() == 1:
+        return
+    own = {name: summary(each) for name, each in named.items()}
+    found = set(differing(own, psvar.average(own, name="average_gradients")))
+    shares = psvar.average(np.array([name in found for name in own]), name="average_gradients")
+    if shares.any():
+        raise psvar.UsageError(
+            f"the workers' models differ, as in {list(own)[shares.argmax()]!r}, and equal "
+            "gradients would keep them apart. Build them from one seed, with torch.manual_seed, "
+            "or call model.load_state_dict(psvar.broadcast(model.state_dict()))."
+        )
 
 
 def _agree_on_gradients(
-    named: dict[str, nn.Parameter], weight: float, samples: Array
+    named: dict[str, nn.Parameter], weight: float
 ) -> tuple[dict[str, nn.Parameter], dict[str, nn.Parameter]]:
     """The parameters of which a worker has a dense gradient, and those with only sparse rows."""
     kinds = [_kind(parameter.grad) if weight else None for parameter in named.values()]
     marks = np.array([[kind == "dense", kind == "rows"] for kind in kinds])
     job = functions.current_job()
     shares, average = averaging.average_and_count(
-        job,
-        {"parameters": marks, "samples": samples},
-        weight,
-        "gradients",
-        inplace=False,
-        wait=True,
+        job, marks, weight, "average_gradients", inplace=False, wait=True
     )
-    if average.absent:
-        job._context.advice.note_absent_from_gradients(average.absent)
-    with np.errstate(invalid="ignore"):
-        differ = abs(shares["samples"] - samples) > 1e-9 * abs(samples)
-    if differ.any():
-        job._context.advice.note_different_weights(list(named)[differ.argmax()])
     dense, sparse = {}, {}
     for (name, parameter), (has_dense, has_rows) in zip(
-        named.items(), shares["parameters"].tolist(), strict=True
+        named.items(), shares.tolist(), strict=True
     ):
         if has_dense:
             dense[name] = parameter

@@ -1,6 +1,6 @@
 """Keeps one tensor of a model and the array of its variable alike."""
 
-from collections.abc import Callable, Container, Hashable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class Link:
         self.is_overwritten = False  # since the last pull, by something other than training
         self._model = model
         self._staging = staging
-        self._tensor = tensor = entry.tensor
+        self.tensor = tensor = entry.tensor  # as it was last looked up
         self._kind = nn.Parameter if isinstance(tensor, nn.Parameter) else torch.Tensor
         self._dtype = tensor.dtype
         if _memory.is_on_host(tensor) and _memory.SHARED_AS[tensor.dtype] == tensor.dtype:
@@ -42,11 +42,6 @@ class Link:
         self._host = _memory.as_tensor(self.array)
         self._load_hooks: list[RemovableHandle] = []
         self._watch_loads()
-
-    @property
-    def memory(self) -> Hashable:
-        """That of the tensor when it was last looked up."""
-        return memory_of(self._tensor)
 
     def read(self) -> None:
         """Before psvar reads the array."""
@@ -81,7 +76,7 @@ class Link:
                     f"{other!r} was shared as one with {name!r}, but is no longer tied to it. Tie "
                     "them again, or untie them before sharing the model."
                 )
-        if tensor is not self._tensor:
+        if tensor is not self.tensor:
             self._adopt(tensor)
         return tensor
 
@@ -95,7 +90,7 @@ class Link:
         return tensor
 
     def _adopt(self, tensor: torch.Tensor) -> None:
-        old, self._tensor = self._tensor, tensor
+        old, self.tensor = self.tensor, tensor
         if self._is_in_array(old) and not self._is_in_array(tensor):
             old.data = old.detach().clone()  # whoever still uses it must not see the pulls
         if self._kind is nn.Parameter:  # to replace a buffer is an ordinary way to update it

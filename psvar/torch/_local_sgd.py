@@ -69,6 +69,7 @@ class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
         self._steps: int = 0  # since the last sync
         self._weight: float = 0  # of those steps
         self._shared: SharedModule = share(model, optimizer=outer, **options)
+        self._shared._wants_sgd = False
 
     @property
     def shared(self) -> SharedModule:
@@ -131,8 +132,8 @@ class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
             psvar.barrier()
             self._shared.pull()
             return
-        takes_weights = psvar.stats()["mode"] == "sync"
-        self._shared.sync(weight=self._weight / self._every if takes_weights else 1, barrier=True)
+        weight = self._weight / self._every if self._shared._is_in_sync_mode else 1
+        self._shared.sync(weight=weight, barrier=True)
         self._steps, self._weight = 0, 0.0
 
     def zero_grad(self, set_to_none: bool = True) -> None:

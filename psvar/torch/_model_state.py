@@ -67,6 +67,10 @@ class ModelState:
             ):
                 yield name, tensor, is_parameter
 
+    def is_persistent(self, buffer: str) -> bool:
+        parent, _, leaf = buffer.rpartition(".")
+        return leaf not in self._model.get_submodule(parent)._non_persistent_buffers_set
+
     def entries(self) -> list[Entry]:
         found: dict[Hashable, Entry] = {}
         for name, tensor, is_parameter in self.tensors():

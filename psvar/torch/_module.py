@@ -1,28 +1,24 @@
 """Shares the parameters and buffers of a module."""
 
 import functools
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor, jit, nn
 
 import psvar
-from psvar._api import functions
 from psvar._api.storage import Attachment
 from psvar.optim import Optimizer
-from psvar.torch._frozen import Frozen
+from psvar.torch import _adaptive, _frozen
 from psvar.torch._link import Link
 from psvar.torch._model_state import Entry, ModelState, memory_of
+from psvar.torch._models import differing, models, summary
 from psvar.torch._staging import Staging
 
 _CHECKSUM = "frozen checksum"
 _CURE = "call assign() of what share returned, on every worker"
-# The names of each job's variables. psvar.shared sees only a copy of a tensor on a GPU.
-_names_by_job: WeakKeyDictionary[object, WeakKeyDictionary[Link, str]] = WeakKeyDictionary()
 
 
 def share(
@@ -97,11 +93,16 @@ class SharedModule:
         self._is_alone = psvar.num_workers() == 1
         self._variables: dict[str, psvar.SharedVariable] = {}
         self._links: dict[str, Link] = {}  # under each name of a tied tensor
-        self._warned: set[str] = set()
+        self._is_in_sync_mode = psvar.stats()["mode"] == "sync"
+        self._wants_sgd = self._is_in_sync_mode and not self._is_alone  # see _adaptive.py
+        self._pulls = 0
+        self._has_begun = False  # with a sync or a load
         self._attachment: Attachment | None = None  # that of any one variable
         self._staging = Staging()
         self._is_settling = False
         self._pulls_due: dict[Link, int] = {}  # until nothing is left of the last local step
+        models().shared.add(self)
+        _adaptive.install()
         self._take_in(model_state.entries(), root)
 
     @property
@@ -149,7 +150,11 @@ class SharedModule:
         for variable, array in arrays:
             variable.assign(array, root)
         self._take_in(entries, root)
-        self._warned.clear()
+
+    def _has_any(self, parameters: Iterable[Tensor]) -> bool:
+        return not {id(link.tensor) for link in self._links.values()}.isdisjoint(
+            map(id, parameters)
+        )
 
     def _has_exchange(self) -> bool:
         """Whether a `sync(wait=False)` has yet to be merged."""
@@ -175,8 +180,12 @@ class SharedModule:
     def _take_in(self, entries: list[Entry], root: int) -> None:
         """Declares what has no variable yet, and sends the frozen parameters."""
         frozen = []
-        names = _names_by_job.setdefault(functions.current_job(), WeakKeyDictionary())
-        taken = {link.memory: name for link, name in names.items()}
+        # psvar.shared sees only a copy of a tensor on a GPU.
+        taken = {
+            memory_of(link.tensor): shared._prefix + link.names[0]
+            for shared in models().shared
+            for link in shared._links.values()
+        }
         for entry in entries:
             if link := next(filter(None, map(self._links.get, entry.names)), None):
                 self._links = dict.fromkeys(entry.names, link) | self._links
@@ -190,8 +199,8 @@ class SharedModule:
                 )
             else:
                 self._declare(entry, root)
-                names[self._links[entry.names[0]]] = self._prefix + entry.names[0]
-        self._frozen = Frozen(frozen, self._prefix, root)
+        _frozen.send(frozen, self._prefix, root)
+        self._frozen = _frozen.Frozen(self._uncovered())
 
         # A checkpoint has no frozen parameters, but this tells whether it was made with these.
         # It also gives a model of tables alone something to sync: no variables would mean all.
@@ -200,7 +209,7 @@ class SharedModule:
             self._variables[_CHECKSUM].assign(checksum, root)
         elif frozen or not self._variables:
             variable = psvar.shared(checksum, self._prefix + _CHECKSUM, root=root)
-            self._add(_CHECKSUM, variable, lambda: None, self._compare_checksums)
+            self._add(_CHECKSUM, variable, lambda: None, lambda: None)
             if psvar.is_observer() and int(variable) != self._frozen.checksum:
                 raise psvar.UsageError(
                     "this observer's frozen parameters differ from the workers', and it is sent "
@@ -215,53 +224,17 @@ class SharedModule:
         link.write()
         self._staging.flush()
         self._links.update(dict.fromkeys(entry.names, link))
-        is_averaged = options["reduce"] == "mean" and not (
-            options.get("optimizer") or options.get("compress")
-        )
-        is_first = not self._variables
-
-        def read() -> None:
-            link.read()
-            self._check_overwritten(link, is_averaged)
-
-        def before_sync() -> Tensor:
-            if is_first:
-                self._look_for_strays()
-            tensor = link.follow()
-            self._check_overwritten(link, is_averaged)
-            return tensor
-
-        attachment = self._add(name, variable, read, functools.partial(self._write, link))
+        attachment = self._add(name, variable, link.read, functools.partial(self._write, link))
         attachment.keep_on_device(
-            entry.tensor, before_sync, functools.partial(self._note_pull, link)
+            entry.tensor, link.follow, functools.partial(self._note_pull, link)
         )
 
     def _add(self, name: str, variable: psvar.SharedVariable, read: Any, write: Any) -> Attachment:
-        def check_and_read() -> None:
-            if not self._is_settling:
-                self._look_for_strays()
-            read()
-
-        before_push = read if self._variables else check_and_read
-        self._attachment = Attachment(variable, before_push, write, self._staging.flush)
+        self._attachment = Attachment(variable, read, write, self._staging.flush)
+        if not self._variables:
+            self._attachment.add_checks(self._check_sync, self._check_checkpoint)
         self._variables[name] = variable
         return self._attachment
-
-    def _check_overwritten(self, link: Link, is_averaged: bool) -> None:
-        if not link.is_overwritten or self._is_settling:
-            return
-        cause = f"{link.names[0]!r} was replaced, or set by load_state_dict, after it was shared"
-        if not is_averaged:
-            raise psvar.UsageError(
-                f"{cause}. A sync would take the jump for a training step, and add it up, compress "
-                f"it or give it to the servers' optimizer. To go on from the new values, {_CURE}."
-            )
-        if not self._is_alone:
-            self._warn_once(
-                "overwritten",
-                f"{cause}. A sync averages that with the other workers' changes, which is right "
-                f"only if all did the same. To give all one worker's values, {_CURE}.",
-            )
 
     def _write(self, link: Link) -> None:
         if self._is_settling and link.is_overwritten:
@@ -275,37 +248,102 @@ class SharedModule:
         self._count_pull(link)
 
     def _count_pull(self, link: Link) -> None:
+        self._pulls += 1
         if link in self._pulls_due:
             self._pulls_due[link] -= 1
 
-    def _look_for_strays(self) -> None:
-        """Tensors that change on this worker, but that no variable covers."""
+    # Changes that are no training
+
+    def _uncovered(self) -> dict[str, Tensor]:
+        """Frozen parameters, and what has been added since. A cache is in no state_dict."""
+        found = {}
         for name, tensor, is_parameter in self._model_state.tensors():
-            if name in self._links:
-                continue
-            event = "unfrozen" if name in self._frozen else "added"
-            if is_parameter and tensor.requires_grad:
-                raise psvar.UsageError(
-                    f"{name!r} was {event} after the model was shared, so each worker would "
-                    f"train its own. Right after such a change, {_CURE}."
-                )
-            if name not in self._frozen or self._frozen.has_changed(name, tensor):
-                event = "is frozen, but was changed" if name in self._frozen else "was added"
-                self._warn_once(
-                    event,
-                    f"{name!r} {event} after the model was shared, and no sync covers it. Unless "
-                    f"all workers did the same, {_CURE}.",
-                )
+            if link := self._links.get(name):
+                if tensor is not link.tensor:
+                    link.follow()
+            elif is_parameter or self._model_state.is_persistent(name):
+                found[name] = tensor
+        return found
 
-    def _compare_checksums(self) -> None:
-        if int(self._variables[_CHECKSUM]) != self._frozen.checksum:
-            self._warn_once(
-                "checksum",
-                "the checkpoint was saved with other frozen parameters than this model has, and "
-                "does not hold them. Give the model the same ones before sharing it.",
+    def _check_sync(self) -> None:
+        uncovered = self._uncovered()
+        if name := next((name for name, each in uncovered.items() if each.requires_grad), None):
+            event = "unfrozen" if name in self._frozen.checksums else "added"
+            raise psvar.UsageError(
+                f"{name!r} was {event} after the model was shared, so each worker would "
+                f"train its own. Right after such a change, {_CURE}."
             )
+        if overwritten := [name for name, link in self._links.items() if link.is_overwritten]:
+            self._check_overwritten(overwritten)
+        if written := {name: uncovered[name] for name in self._frozen.written(uncovered)}:
+            self._check_written(written)
+            if not self._has_begun:  # the script would do the same before it resumes
+                self._frozen = _frozen.Frozen(uncovered)
+                if _CHECKSUM in self._variables and psvar.worker_id() == 0:
+                    self._variables[_CHECKSUM].value[...] = self._frozen.checksum
+        self._has_begun = True
 
-    def _warn_once(self, kind: str, text: str) -> None:
-        if kind not in self._warned:
-            self._warned.add(kind)
-            logging.getLogger("psvar").warning("psvar: %s", text)
+    def _check_overwritten(self, names: list[str]) -> None:
+        """The mean of such a jump is right if all workers have made it in this step."""
+        cause = f"{names[0]!r} was replaced, or set by load_state_dict, after it was shared"
+        options = self._options
+        is_mean = options["reduce"] == "mean" and not (
+            options["optimizer"] or options.get("compress")
+        )
+        is_trained = any(self._links[name].tensor.requires_grad for name in names)
+        if (is_trained and not is_mean) or not (self._is_alone or self._is_in_sync_mode):
+            raise psvar.UsageError(
+                f"{cause}. A sync would take the jump for a training step. To go on from the new "
+                f"values, {_CURE}."
+            )
+        self._average(dict.fromkeys(names, np.zeros(2)), cause, needs_all=True)
+
+    def _check_written(self, tensors: dict[str, Tensor]) -> None:
+        def cause(name: str) -> str:
+            return f"{name!r} is frozen or new, and has changed since the model was shared"
+
+        own = {name: summary(tensor) for name, tensor in tensors.items()}
+        for name in differing(own, self._average(own, cause(next(iter(own))), needs_all=False)):
+            raise psvar.UsageError(
+                f"{cause(name)}, in different ways on the workers. To give all one worker's "
+                f"values, {_CURE}. To have it averaged, make it a buffer before sharing. To keep "
+                f"it local, pass exclude=[{name!r}]."
+            )
+        self._frozen.mark(tensors)
+
+    def _average(self, tree: dict[str, Any], cause: str, needs_all: bool) -> Any:
+        """Workers that lack the cause do not call this. Their error quotes its name."""
+        if self._is_alone or not self._attachment:
+            return tree
+        text = f"{cause}, but not on all workers. To give all one worker's values, {_CURE}."
+        try:
+            return self._attachment.average(tree, text, needs_all)
+        except (psvar.DeadlockError, psvar.MismatchError) as error:
+            raise psvar.UsageError(text) from error
+
+    def _check_checkpoint(self, entries: list[Any], has_loaded: bool) -> None:
+        """It has frozen parameters only where their module is one of its entries."""
+        modules = [each for each in entries if isinstance(each, nn.Module)]
+        held = {id(x) for each in modules for x in (*each.parameters(), *each.buffers())}
+        uncovered = self._uncovered()
+        self._has_begun |= has_loaded
+        if not (lacking := [name for name, each in uncovered.items() if id(each) not in held]):
+            return
+        then, now = self._frozen, _frozen.Frozen(uncovered)
+        changed = [name for name in lacking if now.checksums[name] != then.checksums.get(name)]
+        if has_loaded and _CHECKSUM in self._variables:
+            saved = int(self._variables[_CHECKSUM])
+            if saved == now.checksum:
+                self._frozen = now
+            elif changed or saved != then.checksum:
+                raise psvar.UsageError(
+                    "the checkpoint was saved with other frozen parameters than this model has, "
+                    "and does not hold them. Give the model the same ones before sharing it, from "
+                    "the same seed or file."
+                )
+        elif changed and not has_loaded:
+            raise psvar.UsageError(
+                f"{changed[0]!r} is frozen or new, and has changed since the model was shared, so "
+                "the checkpoint would lack its values. Pass the model in state=. If a restart "
+                f"makes the same change, {_CURE}."
+            )

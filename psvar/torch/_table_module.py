@@ -1,6 +1,5 @@
 """What the modules over a table have in common: they pull rows, and take their gradients."""
 
-import logging
 import numbers
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -10,12 +9,13 @@ import torch
 from torch import nn
 
 import psvar
+from psvar._api import storage
 from psvar._protocol import wording
 from psvar.optim import Optimizer
-from psvar.torch._loss_scaling import scaler_watch
+from psvar.torch import _hooks, _row_state
 from psvar.torch._memory import FLOATS, Array, StagingBuffer, as_array
 from psvar.torch._recomputation import RememberedRows, is_in_backward, running_regions
-from psvar.torch._waiting_gradients import Anchor, WaitingGradients
+from psvar.torch._waiting_gradients import UPDATES, Anchor, WaitingGradients, send
 
 Method = TypeVar("Method")
 
@@ -56,7 +56,8 @@ class TableModule(nn.Module):  # type: ignore[misc]
         init: Any = _STANDARD_NORMAL,
         reduce: str = "mean",
         padding_idx: int | None = None,
-        update: str = "backward",
+        update: str = "optimizer",
+        persistent: bool = True,
         dtype: torch.dtype | None = torch.float32,
         device: torch.device | str | None = None,
         **options: Any,
@@ -67,18 +68,19 @@ class TableModule(nn.Module):  # type: ignore[misc]
         if dtype not in FLOATS:
             allowed = ", ".join(map(str, FLOATS))
             raise psvar.UsageError(f"dtype={dtype!r} is not valid. Use one of {allowed}.")
-        if update not in ("backward", "step"):
-            raise psvar.UsageError(f"update={update!r} is not known. Use 'backward' or 'step'.")
-        waits = update == "step" and optimizer is not None
+        if update not in UPDATES:
+            raise psvar.UsageError(
+                f"update={update!r} is not known. Use 'optimizer', 'step' or 'backward'."
+            )
         self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
+        self.persistent = bool(persistent)
         self.padding_idx = _checked_padding(padding_idx, num_embeddings)
         # Stands in for the weight: .to() and requires_grad_() act on it, and autograd follows it.
-        self._anchor = (Anchor if waits else nn.Parameter)(
+        self._anchor = Anchor(
             torch.empty(0, dtype=dtype, device=device), requires_grad=optimizer is not None
         )
         self._staging = StagingBuffer(dtype)
         self._remembered = RememberedRows()
-        self._warned: set[str] = set()
         self.table = psvar.table(
             name,
             (num_embeddings, embedding_dim),
@@ -88,7 +90,9 @@ class TableModule(nn.Module):  # type: ignore[misc]
             optimizer=optimizer,
             **options,
         )
-        self._waiting = WaitingGradients(self.table, self._anchor) if waits else None
+        update = "backward" if optimizer is None else update  # nothing has to wait
+        self._waiting = WaitingGradients(self.table, self._anchor, update, self._staging)
+        _hooks.install()
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.table.name!r}"
@@ -115,31 +119,18 @@ class TableModule(nn.Module):  # type: ignore[misc]
             return None
         return np.asarray(is_real)
 
-    def _take_gradients(self, uses: list[tuple[Array, torch.Tensor]]) -> tuple[Array, Array] | None:
-        """Returns the ids and rows to push now, if they do not wait."""
+    def _take_gradients(self, uses: list[tuple[Array, torch.Tensor]]) -> None:
         ids = np.concatenate([each.reshape(-1) for each, _ in uses])
         parts = [gradient.detach().reshape(-1, self.embedding_dim) for _, gradient in uses]
         rows = torch.cat(parts) if len(parts) > 1 else parts[0]
         if (is_real := self._real(ids)) is not None:
             ids, rows = ids[is_real], rows[torch.from_numpy(is_real)]
-        if self._waiting:
-            self._waiting.add(ids, rows, scaler_watch().has_scaled)
-            return None
-        if scaler_watch().has_scaled:
-            self._warn_once(
-                "gets the gradient of a loss that a GradScaler has scaled. It goes to the servers "
-                "before the scaler can unscale or skip it, so the rows move too far by the loss "
-                'scale, and an overflow ruins them. Pass update="step".'
-            )
-        return ids, self._staging.to_host(rows)
+        self._waiting.add(ids, rows, _hooks.Backward.is_scaled)
 
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            logging.getLogger("psvar").warning("psvar: the Embedding %r %s", self.table.name, text)
-
-    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
-        """The rows are the servers' state, and the anchor has none."""
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, _keep: bool) -> None:
+        if self.persistent or storage.is_checkpointing():
+            state = _row_state.save(self.table, self.padding_idx)
+            destination.update({prefix + name: value for name, value in state.items()})
 
     def _load_from_state_dict(
         self,
@@ -147,17 +138,33 @@ class TableModule(nn.Module):  # type: ignore[misc]
         prefix: str,
         _metadata: object,
         _strict: bool,
-        _missing: list[str],
+        missing: list[str],
         unexpected: list[str],
-        _errors: list[str],
+        errors: list[str],
     ) -> None:
-        unexpected.extend(key for key in state_dict if key.startswith(prefix))
+        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        if storage.is_checkpointing():  # that checkpoint has loaded the table itself
+            if isinstance(given.get("weight"), torch.Tensor):
+                errors.append(
+                    f"{prefix}weight was saved from a plain module, and is now a table. Write it "
+                    "to a file with psvar export, and give that to load_state_dict."
+                )
+        elif "weight" not in given:
+            missing.extend([prefix + "weight"] * self.persistent)
+            unexpected.extend(prefix + name for name in given)
+        else:
+            try:
+                unexpected.extend(prefix + name for name in _row_state.load(self.table, given))
+                self._waiting.stepped = []  # they were meant for the old rows
+            except _row_state.Misfit as error:
+                errors.append(f"{prefix}weight does not fit table {self.table.name!r}: {error}.")
 
 
 def look_up(lookups: Sequence[Lookup]) -> list[torch.Tensor]:
     """With one pull, and one push in the backward pass."""
     if not lookups:
         return []
+    _hooks.install()
     anchors = [lookup.module._anchor for lookup in lookups]
     uses = [(module, ids) for module, ids, _ in lookups]
     rows = _Rows.apply(uses, _rows(lookups), *anchors)
@@ -177,14 +184,14 @@ def _rows(lookups: Sequence[Lookup]) -> list[Array]:
 
 
 def _pull(lookups: Sequence[Lookup]) -> list[Array]:
-    if is_in_backward():
-        lookups[0].module._warn_once(
-            "is asked during a backward pass for ids that no checkpointed forward pass has "
-            "looked up. That pull can end the step and see newer rows, which makes the "
-            "gradients wrong. Use torch.utils.checkpoint on a function that picks the same ids "
-            "each time, or look the rows up outside it."
+    if not is_in_backward():
+        _hooks.Backward.is_scaled = False  # which an exception in that pass would have left set
+    elif pushed := [each.table for each, _, _ in lookups if storage.is_pushed(each.table)]:
+        raise psvar.UsageError(
+            f"table {pushed[0].name!r} is asked during a backward pass for ids that no "
+            "checkpointed forward pass has looked up. That would end its step, and see newer rows. "
+            "Let the checkpointed function pick the same ids each time, or look them up outside it."
         )
-    scaler_watch().has_scaled = False
     # Where only some modules train, their pushes make the rows.
     trains = torch.is_grad_enabled() and all(
         module.training and module._anchor.requires_grad for module, _, _ in lookups
@@ -227,9 +234,9 @@ class _Rows(torch.autograd.Function):  # type: ignore[misc]
         for (module, ids), gradient in zip(ctx.uses, gradients, strict=True):
             if gradient is not None and module._anchor.requires_grad:
                 by_module.setdefault(module, []).append((ids, gradient))
-        taken = [(module.table, module._take_gradients(uses)) for module, uses in by_module.items()]
-        if pushes := [(table, *push) for table, push in taken if push]:
-            psvar.push_many(pushes, grad=True)
+        for module, uses in by_module.items():
+            module._take_gradients(uses)
+        send([each._waiting for each in by_module if each._waiting.update == "backward"])
         return (None,) * (2 + len(gradients))
 
 
@@ -239,7 +246,7 @@ def _for_table(options: dict[str, Any]) -> dict[str, Any]:
             if value is not None and value is not False:
                 raise psvar.UsageError(f"{name} is not supported. {_UNSUPPORTED_OPTIONS[name]}")
         elif name not in _TABLE_OPTIONS + _IDLE_OPTIONS:
-            own = "init", "reduce", "padding_idx", "update", "dtype", "device"
+            own = "init", "reduce", "padding_idx", "update", "persistent", "dtype", "device"
             known = wording.names(own + _TABLE_OPTIONS, like=name)
             raise psvar.UsageError(f"an embedding has no option {name!r}. It has {known}.")
     return {name: options[name] for name in _TABLE_OPTIONS if name in options}

@@ -1,6 +1,6 @@
 """Gives all workers the mean of their waiting gradients, so that all clip and skip alike.
 
-It uses only `average`, which ends no step and goes on without absent workers.
+It uses only averages, which end no step. They go on without absent workers, who hold no rows.
 """
 
 from collections.abc import Sequence
@@ -9,12 +9,15 @@ import numpy as np
 import torch
 
 import psvar
-from psvar._api import averaging, functions
+from psvar._api import storage
 from psvar.torch._memory import Array
 from psvar.torch._waiting_gradients import Part, WaitingGradients
 
 
-def average_waiting(tables: Sequence[WaitingGradients], weight: float) -> None:
+def average_waiting(
+    tables: Sequence[WaitingGradients], weight: float, as_applied: bool = False
+) -> None:
+    """With `as_applied`, a table that sums its pushes shows that sum."""
     own = [waiting.shown() if weight else None for waiting in tables]
     all_ids, present = _gathered(
         [part.ids if part else np.empty(0, np.int64) for part in own], weight
@@ -30,10 +33,11 @@ def average_waiting(tables: Sequence[WaitingGradients], weight: float) -> None:
             rows[torch.from_numpy(places)] = part.rows
             shares[waiting][1][places] = present / holders[places]
         means[waiting.table.name] = rows
-    psvar.average(means, weight=weight, name="gradients of rows", inplace=True)
+    storage.average_of_present(means, weight, "gradients of rows", inplace=True)
     for waiting, (union, share) in shares.items():
         if len(union):
-            waiting.show(Part(union, means[waiting.table.name]), share)
+            factor = present if as_applied and storage.sums(waiting.table) else 1
+            waiting.show(Part(union, means[waiting.table.name].mul_(factor)), share / factor)
         else:
             waiting.discard()
 
@@ -47,7 +51,7 @@ def _gathered(ids: list[Array], weight: float) -> tuple[list[Array], int]:
     me, workers = psvar.worker_id(), psvar.num_workers()
     counts = np.zeros((workers, 1 + len(ids)))
     counts[me] = 1, *map(len, ids)
-    counts = psvar.average(counts, weight=weight, name="counts of rows")
+    counts, _ = storage.average_of_present(counts, weight, "rows' gradients, to average or clip")
     scales = np.where(counts[:, 0] > 0, counts[:, 0], 1)
     sizes = np.rint(counts[:, 1:].T / scales).astype(np.int64)  # by table, and then by worker
     owners = np.tile(np.arange(workers), len(ids)).repeat(sizes.ravel())
@@ -55,11 +59,9 @@ def _gathered(ids: list[Array], weight: float) -> tuple[list[Array], int]:
     places = np.zeros((len(owners), 3))
     places[owners == me, :2] = np.concatenate(ids).view(np.uint32).reshape(-1, 2)
     places[owners == me, 2] = 1
-    places, average = averaging.average_and_count(
-        functions.current_job(), places, weight, "ids of rows", inplace=False, wait=True
-    )
+    places, present = storage.average_of_present(places, weight, "ids of rows")
     by_table = np.split(places, sizes.sum(axis=1).cumsum()[:-1])
-    return [_ids_in(each[each[:, 2] > 0]) for each in by_table], average.present
+    return [_ids_in(each[each[:, 2] > 0]) for each in by_table], present
 
 
 def _ids_in(places: Array) -> Array:

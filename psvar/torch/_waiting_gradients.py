@@ -1,29 +1,27 @@
-"""Keeps the gradients of a table's rows on the worker until the next sync, in torch's sight.
+"""Keeps the gradients of a table's rows on the worker, in torch's sight, until they are pushed.
 
 They are the `.grad` of an empty parameter, with a row for each distinct id. So clipping, a
-`GradScaler` and `zero_grad` treat them as any others. A torch optimizer's step sets them aside for
-the sync, and so never sees them.
+`GradScaler` and `zero_grad` treat them as any others. A torch optimizer's step sets them aside, and
+so never sees them. A module's `update` names the first event that pushes them: the backward pass,
+the optimizer's step, or a sync.
 """
 
-import functools
-import logging
-import weakref
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import psvar
-from psvar._api.storage import Push, hold_until_sync, push_of_gradient
-from psvar.torch._memory import Array, as_array, as_tensor
+from psvar._api import storage
+from psvar.torch._memory import Array, StagingBuffer, as_array, as_tensor
+from psvar.torch._models import models
 
+UPDATES = "optimizer", "step", "backward"
 _MOST_PARTS = 32  # more are summed, which bounds their memory
-_LOSSES_BEFORE_WARNING = 3
-
-averaged_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # by average_gradients
+# Gradients may miss some steps of other optimizers, or be zeroed, as in a GAN's first iteration.
+_MOST_MISSES = 100
 
 
 class Part(NamedTuple):
@@ -60,36 +58,68 @@ class Anchor(nn.Parameter):  # type: ignore[misc]
         self.waiting.replace(None)
 
 
-def waiting_in(parameters: Any) -> list["WaitingGradients"]:
-    return [each.waiting for each in parameters if isinstance(each, Anchor)]
+def waiting_in(parameters: Iterable[Any]) -> list["WaitingGradients"]:
+    anchors = (each for each in parameters if isinstance(each, Anchor))
+    return [each.waiting for each in anchors if each.waiting.update != "backward"]
 
 
-def _waiting_for(optimizer: Any) -> list["WaitingGradients"]:
-    return waiting_in(each for group in optimizer.param_groups for each in group["params"])
+def send(tables: list["WaitingGradients"]) -> None:
+    """Pushes their gradients, and leaves the step open for a sync's weight."""
+    for waiting in tables:
+        if waiting.update == "optimizer" and waiting.sent_in == storage.open_step(waiting.table):
+            waiting.table.pull([])  # ends that step, as each of an optimizer's is one update
+    taken = [(each, each.take()) for each in tables]
+    if pushes := [(waiting.table, *push) for waiting, push in taken if push]:
+        psvar.push_many(pushes, grad=True)
+    for waiting in tables:
+        waiting.sent_in = storage.open_step(waiting.table)
 
 
 class WaitingGradients:
-    def __init__(self, table: psvar.Table, anchor: Anchor) -> None:
-        self.table = table
-        self.anchor = anchor
+    def __init__(
+        self, table: psvar.Table, anchor: Anchor, update: str, staging: StagingBuffer
+    ) -> None:
+        self.table, self.anchor, self.update = table, anchor, update
         self.is_judged = False  # a GradScaler's step is under way, and may skip them
+        self.is_due = False  # at the end of the optimizer's step that is under way
         self.stepped: list[Part] = []  # those that an optimizer's step has set aside
+        self.sent_in: int | None = None  # the step of their last push, unless a sync came later
+        self._staging = staging
         self._open: list[Part] = []
-        self._version: int | None = None  # of the one open part, once it has been shown
+        # Of the one open part, once it has been shown: its version, and its norm at that time.
+        self._version: int | None = None
+        self._norm: torch.Tensor | None = None
         self._is_scaled = False
         self._shares: Array | None = None  # after an average: what this worker sends of each row
-        self._has_averaged = self._has_pushed = False
-        self._losses = 0
-        self._warned: set[str] = set()
-        self._is_in_sync_mode = hold_until_sync(table, self)
+        self._has_averaged = False
+        self._misses: int | None = 0  # None once it is clear that they reach the table
+        self._is_saved = False  # whether a loop has captured all that waits
+        self._is_in_sync_mode = storage.mode(table) == "sync"
         anchor.waiting = self
-        _watch_optimizers()
+        if update != "backward":
+            storage.hold_until_sync(table, self, may_be_left_open=update == "optimizer")
+            models().tables.append(self)
+
+    @property
+    def is_in_lockstep(self) -> bool:
+        """Whether all workers take each of the optimizer's steps together."""
+        return self._is_in_sync_mode and self.update == "optimizer" and self.anchor.requires_grad
+
+    @property
+    def is_averaged(self) -> bool:
+        return self._shares is not None
 
     # Between the backward pass and the optimizer's step
 
     def add(self, ids: Array, rows: torch.Tensor, is_scaled: bool) -> None:
-        self._open = [*self._unless_zeroed(), Part(ids, rows.clone())]
-        self._version, self._shares = None, None
+        if is_scaled and self.update == "backward":
+            raise psvar.UsageError(
+                f'table {self.table.name!r} has update="backward", so its gradient would leave '
+                "before the GradScaler can unscale or skip it. Leave out that option."
+            )
+        own = rows if self.update == "backward" else rows.clone()
+        self._open = [*self._unless_zeroed(), Part(ids, own)]
+        self._version, self._shares, self._is_saved = None, None, False
         self._is_scaled |= is_scaled
         if len(self._open) > _MOST_PARTS:
             self._open = [_summed(self._open)]
@@ -101,13 +131,14 @@ class WaitingGradients:
 
     def show(self, part: Part, shares: Array | None = None) -> None:
         self._open, self._version, self._shares = [part], part.rows._version, shares
+        is_watched = shares is None and models().are_averaged
+        self._norm = part.rows.double().norm() if is_watched else None
 
     def replace(self, rows: torch.Tensor | None) -> None:
         if rows is None:
-            self._losses += bool(self._open)
+            was_open = bool(self._open)
             self.discard()
-            if self._losses >= _LOSSES_BEFORE_WARNING and not self._has_pushed:
-                self._warn_of_loss()
+            self._note_miss(was_open)
         elif (part := self.shown()) and rows.shape == part.rows.shape:
             self._open, self._version = [Part(part.ids, rows)], -1
         elif rows.numel() and (not part or len(part.ids)):
@@ -119,6 +150,32 @@ class WaitingGradients:
     def discard(self) -> None:
         self._open, self._version, self._shares, self._is_scaled = [], None, None, False
 
+    def note_optimizer(self) -> None:
+        """One that has the module."""
+        if self.update == "optimizer":
+            self._misses = None
+
+    def note_unscaled(self) -> None:
+        self.note_optimizer()
+        if part := self.shown():
+            self.show(part, self._shares)
+
+    def check_own_changes(self) -> None:
+        """The script may have scaled them by hand, which is right if all have by one factor."""
+        if self._norm is None or not (self._is_changed and self._unless_zeroed()):
+            return
+        factor, self._norm = float(self._open[0].rows.double().norm() / self._norm), None
+        name = f"table {self.table.name!r} has changed gradients: first call average_gradients"
+        tolerance = max(1e-5, torch.finfo(self.anchor.dtype).eps)
+        if abs(psvar.average(factor, name=name) - factor) > tolerance * factor:
+            raise psvar.UsageError(
+                f"the workers have changed the gradients of table {self.table.name!r} in different "
+                "ways. Each sees only its own rows, so their models would drift apart. Clip with "
+                "torch's clip_grad_norm_, or first call psvar.torch.average_gradients on it."
+            )
+
+    # An optimizer's step
+
     def set_aside(self, optimizer: Any, earlier: list[Part]) -> None:
         """For a fused optimizer, a GradScaler leaves the unscaling and skipping to the step."""
         if self._open and not getattr(optimizer, "found_inf", None):
@@ -127,45 +184,65 @@ class WaitingGradients:
             if scale is not None:
                 own = [Part(ids, rows / scale.to(rows.device)) for ids, rows in own]
             self.stepped = earlier + own
-            self._has_averaged |= self._shares is not None
+            self._has_averaged |= self.is_averaged
         if len(self.stepped) > _MOST_PARTS:
             self.stepped = [_summed(self.stepped)]
+        self.note_optimizer()
+        self.is_due = self.update == "optimizer" and bool(self.stepped or self.is_in_lockstep)
         self.discard()
 
-    # For the sync
+    def note_other_step(self) -> None:
+        """That of an optimizer that lacks the module. A shared model's next sync may be far off."""
+        self._note_miss(bool(self._open) and not models().shared)
 
-    def push_for(self, weight: float) -> Push | None:
+    def take(self) -> tuple[Array, Array] | None:
+        """The ids and rows to push. No rows are a push too, and count in the divisor of a mean."""
+        parts = self.stepped + self._own_parts()
+        self.stepped, self.is_due = [], False
+        self.discard()
+        if not parts:
+            return np.empty(0, np.int64), np.empty((0, self.table.shape[1] or 0))
+        self._misses = None
+        ids, rows = parts[0] if len(parts) == 1 else _summed(parts)
+        return ids, self._staging.to_host(rows)
+
+    # For the sync: see WaitingRows
+
+    def check(self, weight: float) -> None:
         if self.is_judged:  # this sync is part of a step that the scaler skips
             self.discard()
-        self._check(weight)
-        parts = self.stepped + self._own_parts()
-        if not parts:
-            # An empty push counts in the divisor of the mean.
-            is_due = self._is_in_sync_mode and self.anchor.requires_grad
-            return push_of_gradient(self.table, [], []) if is_due else None
-        ids, rows = parts[0] if len(parts) == 1 else _summed(parts)
-        try:
-            return push_of_gradient(self.table, ids, as_array(rows.cpu()))
-        except psvar.UsageError:  # they are not finite, and no later sync could send them either
-            self.drop()
-            raise
+        if self._is_scaled and self._open:
+            raise psvar.UsageError(
+                f"the gradients of table {self.table.name!r} are still scaled by a GradScaler. "
+                "Give its module's parameters to a torch optimizer, and call scaler.step on that "
+                "before the sync."
+            )
+        if weight != 1 and (self._has_averaged or self.is_averaged):
+            raise psvar.UsageError(
+                f"the workers have already averaged the gradients of table {self.table.name!r}, "
+                f"in average_gradients or to clip them, so weight={weight:g} comes too late. Give "
+                "it to psvar.torch.average_gradients before any clipping, and none to the sync."
+            )
 
-    def note_sync(self) -> None:
-        self._has_pushed |= bool(self.stepped or self._open)
-        self.drop()
+    def take_for_sync(self) -> tuple[Array, Array] | None:
+        counts = self._is_in_sync_mode and self.anchor.requires_grad and self.sent_in is None
+        self.sent_in, self._has_averaged = None, False
+        return self.take() if counts or self.stepped or self._own_parts() else None
 
     def drop(self) -> None:
-        self.stepped, self._has_averaged = [], False
+        self.stepped, self._has_averaged, self.sent_in = [], False, None
         self.discard()
 
-    def note_shutdown(self) -> None:
-        if self.stepped or ((self._open or self._losses) and not self._has_pushed):
-            self._warn_of_loss()
+    def check_at_end(self) -> None:
+        is_untrained = self._misses is not None and (self._open or self._misses > 1)
+        if (self.stepped or is_untrained) and not self._is_saved:
+            raise self._never_sent()
 
     def capture(self) -> dict[str, Any]:
         """It sums nothing, as that would change the order of later sums."""
         if not (self.stepped or self._open):
             return {}
+        self._is_saved = True
         lists = {"stepped": self.stepped, "open": self._unless_zeroed()}
         saved = {k: [[ids, as_array(rows.cpu())] for ids, rows in v] for k, v in lists.items()}
         marks = [self._is_scaled, self._has_averaged]
@@ -176,23 +253,11 @@ class WaitingGradients:
             [Part(ids, as_tensor(rows).to(self.anchor.device)) for ids, rows in saved[name]]
             for name in ("stepped", "open")
         )
-        self._version, self._shares = None, None
+        self._version, self._shares, self._misses = None, None, None
         if saved["shares"] is not None and self._open:
             self.show(self._open[0], saved["shares"])
         self._is_scaled, self._has_averaged = saved["marks"]
-
-    def _check(self, weight: float) -> None:
-        if self._is_scaled and self._open:
-            raise psvar.UsageError(
-                f"the gradients of table {self.table.name!r} are still scaled by a GradScaler. "
-                "Give its module's parameters to a torch optimizer, and call scaler.step on that "
-                "before the sync."
-            )
-        if weight != 1 and (self._has_averaged or self._shares is not None):
-            raise psvar.UsageError(
-                f"average_gradients has weighted the gradients of table {self.table.name!r} "
-                f"already, and weight={weight:g} would do so again. Leave it out here."
-            )
+        self._is_saved = True
 
     @property
     def _is_changed(self) -> bool:
@@ -203,77 +268,23 @@ class WaitingGradients:
         return [] if self._is_changed and not self._open[0].rows.any() else self._open
 
     def _own_parts(self) -> list[Part]:
-        if not (parts := self._unless_zeroed()):
-            return []
-        if self._shares is None:
-            if self._is_changed and _are_others_averaged():
-                self._warn_once(
-                    "has gradients that were clipped or unscaled without being averaged. The "
-                    "workers then see different norms and overflows, and their models drift "
-                    "apart. First call psvar.torch.average_gradients on the modules with tables."
-                )
+        if not (parts := self._unless_zeroed()) or self._shares is None:
             return parts
         own, (ids, rows) = np.flatnonzero(self._shares), parts[0]
         factors = torch.from_numpy(self._shares[own, None]).to(rows)
         return [Part(ids[own], rows[torch.from_numpy(own)] * factors)]
 
-    def _warn_of_loss(self) -> None:
-        self._warn_once(
-            'has update="step", and gradients that no sync has sent. Call psvar.step() or '
-            "psvar.sync() after each optimizer step. If the optimizer lacks this module's "
-            "parameters, do so before zero_grad."
+    def _note_miss(self, is_one: bool) -> None:
+        if is_one and self._misses is not None and not self.stepped:
+            self._misses += 1
+            if self._misses >= _MOST_MISSES:
+                self._misses = None
+                raise self._never_sent()
+
+    def _never_sent(self) -> psvar.UsageError:
+        cure = "Give the module's parameters to your torch optimizer, or call"
+        return psvar.UsageError(
+            f"table {self.table.name!r} has had gradients that never reached its rows. "
+            f"{cure if self.update == 'optimizer' else 'Call'} psvar.step() in each iteration, "
+            "before zero_grad. If it is not to be trained, call its requires_grad_(False)."
         )
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            logging.getLogger("psvar").warning("psvar: the Embedding %r %s", self.table.name, text)
-
-
-def _are_others_averaged() -> bool:
-    """Whether the workers keep their dense parameters alike by averaging the gradients."""
-    group = torch.distributed
-    if group.is_available() and group.is_initialized() and group.get_world_size() > 1:
-        return True
-    return bool(averaged_models) and psvar.num_workers() > 1
-
-
-def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    if not (earlier := {each: each.stepped for each in _waiting_for(optimizer)}):
-        return None
-    closure: Callable[[], Any] | None = options.get("closure", (*arguments, None)[1])
-
-    def finish_gradients() -> Any:
-        loss = closure and closure()
-        for waiting, parts in earlier.items():
-            waiting.set_aside(optimizer, parts)
-        return loss
-
-    if closure is None:
-        return finish_gradients()
-    if "closure" in options:
-        return arguments, options | {"closure": finish_gradients}
-    return (arguments[0], finish_gradients, *arguments[2:]), options
-
-
-@functools.cache
-def _watch_optimizers() -> None:
-    """A scaler that skips a step tells nobody, so its `step` is wrapped. No result changes."""
-    register_optimizer_step_pre_hook(_before_step)
-    shipped = torch.amp.GradScaler.step
-
-    @functools.wraps(shipped)
-    def step(scaler: Any, optimizer: Any, *arguments: Any, **options: Any) -> Any:
-        judged = _waiting_for(optimizer)
-        for waiting in judged:
-            waiting.is_judged = True
-        try:
-            result = shipped(scaler, optimizer, *arguments, **options)
-        finally:
-            for waiting in judged:
-                waiting.is_judged = False
-        for waiting in judged:
-            waiting.discard()
-        return result
-
-    torch.amp.GradScaler.step = step

@@ -4,11 +4,9 @@ import copy
 import functools
 import gc
 import importlib
-import os
 import pickle
 import re
 import runpy
-import shutil
 import sys
 import warnings
 import weakref
@@ -20,7 +18,7 @@ from launching import ROOT, run
 import psvar
 from psvar._cli.main import _parser
 
-torch = (importlib.import_module if os.environ.get("CI") else pytest.importorskip)("torch")
+torch = pytest.importorskip("torch")
 importlib.import_module("psvar.torch")
 importlib.import_module("torch.utils.checkpoint")
 nn, assert_close = torch.nn, torch.testing.assert_close
@@ -319,33 +317,6 @@ class TestLaterChanges:
     @pytest.mark.parametrize(
         ("change", "message"),
         [
-            (lambda model: model[0].bias.add_(1), "'0.bias' is frozen, but was changed"),
-            (lambda model: model.register_buffer("cache", torch.ones(1)), "'cache' was added"),
-        ],
-    )
-    def test_a_change_that_no_sync_covers_gets_one_warning(self, caplog, change, message):
-        model = network()
-        model[0].requires_grad_(False)
-        shared = share(model)
-        psvar.sync()
-        assert not caplog.messages
-        change(model)
-        psvar.sync()
-        psvar.sync()
-        shared.assign()
-        psvar.sync()
-        [warning] = caplog.messages
-        assert message in warning
-
-    def test_a_checksum_of_other_frozen_parameters_gets_a_warning(self, caplog):
-        saved = share(nn.Linear(2, 2).requires_grad_(False), "saved").variables["frozen checksum"]
-        ours = share(nn.Linear(2, 2).requires_grad_(False)).variables["frozen checksum"]
-        ours.assign(saved.value)  # as loading a checkpoint does
-        assert "saved with other frozen parameters" in caplog.text
-
-    @pytest.mark.parametrize(
-        ("change", "message"),
-        [
             (lambda model: model.half(), "is now torch.float16"),
             (lambda model: model.add_module("1", nn.BatchNorm1d(5)), "of shape (5,)"),
             (lambda model: model.add_module("1", nn.ReLU()), "'1.weight' was shared, but has been"),
@@ -533,23 +504,24 @@ class TestLocalSGD:
         with refused("float16 gradients would underflow"):
             scaler.step(optimizer)
 
-    def test_a_scaled_loop_resumes_at_its_rounds_times_every(self, tmp_path):
-        def train(total):
+    def test_a_scaled_loop_resumes_within_a_round(self, tmp_path):
+        def train(last):
             with psvar.init():
-                x, optimizer = self.wrapped(every=3)
+                x, optimizer = self.wrapped(every=3, outer=psvar.optim.SGD(2))
                 scaler = torch.amp.GradScaler("cpu")
-                for step in range(3 * psvar.resume(tmp_path, every=1), total):
+                local = {"optimizer": optimizer, "scaler": scaler}
+                for step in psvar.resumable(range(12), tmp_path, every=1, local=local):
+                    if step == last:
+                        return None
                     optimizer.zero_grad()
                     scaler.scale(x.sum() * (torch.inf if step in (0, 1) else -step)).backward()
                     scaler.step(optimizer)
                     scaler.update()
-                optimizer.flush()
+                assert psvar.stats()["steps"] == 2
                 return x.item()
 
         train(8)
-        assert psvar.read_checkpoint(tmp_path / "step-000000002")["x"] == sum(range(2, 6))
-        shutil.rmtree(tmp_path / "step-000000003")  # as if it had been killed before the flush
-        assert train(12) == sum(range(2, 12))
+        assert train(None) == 2 * sum(range(2, 12))
 
     def test_bad_input_is_refused(self):
         model = network()
@@ -570,7 +542,8 @@ class TestLocalSGD:
 
 
 def embedding(rows=10, **options):
-    return psvar.torch.Embedding(rows, 2, "E", **{"optimizer": psvar.optim.SGD(1), **options})
+    defaults = {"optimizer": psvar.optim.SGD(1), "update": "backward"}
+    return psvar.torch.Embedding(rows, 2, "E", **defaults | options)
 
 
 class TestEmbedding:
@@ -617,25 +590,18 @@ class TestEmbedding:
         assert psvar.stats()["bytes_sent"] == 0
 
     @pytest.mark.parametrize("styles", [(), (False,), (True,)], ids=str)
-    def test_a_scaled_loss_gets_one_warning(self, caplog, styles):
-        rows, x = embedding(), torch.ones(2, requires_grad=True)
+    def test_only_a_scaled_loss_is_refused(self, styles):
+        rows, x = embedding(init=1), torch.ones(2, requires_grad=True)
         loss = checkpointed(lambda x: (rows(torch.tensor(1)) * x).sum(), *styles)
-        scaler = torch.amp.GradScaler("cpu")
-        assert scaler.scale(outputs=x).tolist() == [65536, 65536]  # as for another model
-        loss(x).backward()
+        scaler, plain = torch.amp.GradScaler("cpu"), loss(x)
+        scaler.scale(outputs=x.sum()).backward()  # as for another model
+        plain.backward()
+        scaled = scaler.scale(loss(x))
+        rows(torch.tensor(2))
+        with refused('update="backward", so its gradient would leave before the GradScaler'):
+            scaled.backward()
         torch.amp.GradScaler("cpu", enabled=False).scale(loss(x)).backward()
-        assert not caplog.messages
-        for _ in range(2):
-            scaler.scale(loss(x)).backward()
-        [warning] = caplog.messages
-        assert "'E' gets the gradient of a loss that a GradScaler has scaled" in warning
-
-    def test_a_state_dict_neither_holds_nor_takes_rows(self):
-        model = nn.Sequential(embedding(), nn.Linear(2, 1))
-        assert list(model.state_dict()) == ["1.weight", "1.bias"]
-        model.load_state_dict(model.state_dict())
-        with pytest.raises(RuntimeError, match=r'Unexpected key.*"0\.weight"'):
-            model.load_state_dict({**model.state_dict(), "0.weight": torch.ones(10, 2)})
+        assert rows.table.pull(1).tolist() == [-1, -1]
 
     def test_a_model_of_tables_alone_syncs_no_other_variable(self):
         other = psvar.shared(np.zeros(1), "other")
@@ -679,9 +645,10 @@ class TestRecomputedEmbedding:
             yield started
 
     @pytest.fixture
-    def pair(self, job):
+    def pair(self, job, request):
         plain = nn.Embedding(10, 2, padding_idx=3, dtype=torch.float64)
-        return embedding(init=plain.weight, padding_idx=3, dtype=torch.float64), plain
+        options = {"dtype": torch.float64, "update": getattr(request, "param", "backward")}
+        return embedding(init=plain.weight, padding_idx=3, **options), plain
 
     @staticmethod
     def block(rows, styles, ids=(1, 3, 1)):
@@ -698,6 +665,7 @@ class TestRecomputedEmbedding:
     def ones():
         return torch.ones(3, 2, dtype=torch.float64, requires_grad=True)
 
+    @pytest.mark.parametrize("pair", ["backward", "optimizer"], indirect=True)
     @pytest.mark.parametrize("styles", STYLES, ids=str)
     def test_the_gradients_are_those_of_torch_and_the_step_goes_on(self, pair, styles, caplog):
         (ours, plain), kept = pair, []
@@ -771,12 +739,11 @@ class TestRecomputedEmbedding:
 
     @pytest.mark.parametrize("job", [{}], indirect=True)
     @pytest.mark.parametrize("styles", STYLES[:2], ids=str)
-    def test_other_ids_the_second_time_get_one_warning(self, pair, styles, caplog):
+    def test_other_ids_the_second_time_are_refused(self, pair, styles):
         ids = iter(range(4))
         block = checkpointed(lambda x: pair[0](torch.tensor(next(ids))) * x, *styles)
-        block(block(self.ones())).sum().backward()
-        [warning] = caplog.messages
-        assert "'E' is asked during a backward pass for ids that no checkpointed" in warning
+        with refused("'E' is asked during a backward pass for ids that no checkpointed"):
+            block(block(self.ones())).sum().backward()
 
 
 class TestExport:

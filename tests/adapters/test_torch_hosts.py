@@ -1,13 +1,12 @@
 """psvar.torch on several hosts."""
 
-import importlib.util
-import os
 import re
 import shlex
 import sys
 
 import pytest
 from launching import PROGRAMS, run_in_cluster
+from packages import need
 
 PROGRAM = PROGRAMS / "torch_job.py"
 CHECKS = re.findall(r"^@check.*\ndef (\w+)", PROGRAM.read_text(), re.M)
@@ -15,13 +14,13 @@ CHECKS = re.findall(r"^@check.*\ndef (\w+)", PROGRAM.read_text(), re.M)
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
-    if not importlib.util.find_spec("torch"):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("torch is not installed")
+    need("torch", "lightning", "transformers", "accelerate")
     scratch = tmp_path_factory.mktemp("torch")
     (scratch / "hosts").write_text("node1\nnode1\nnode2\n")
-    words = ["mpirun", "-hostfile", scratch / "hosts", "-n", 3, sys.executable, PROGRAM, scratch]
+    words = ["mpirun", "-hostfile", scratch / "hosts", "-n", 3, "env", "OMP_NUM_THREADS=1"]
+    words += ["CUDA_VISIBLE_DEVICES=", sys.executable, PROGRAM, scratch]
     command = shlex.join(map(str, words))
-    return run_in_cluster(command, hosts=2, limit=300, env={"CUDA_VISIBLE_DEVICES": ""})
+    return run_in_cluster(command, hosts=2, limit=300)
 
 
 @pytest.mark.parametrize("name", CHECKS)

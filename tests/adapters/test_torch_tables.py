@@ -2,14 +2,14 @@
 
 import copy
 import importlib
-import os
+import io
 import re
 
 import pytest
 
 import psvar
 
-torch = (importlib.import_module if os.environ.get("CI") else pytest.importorskip)("torch")
+torch = pytest.importorskip("torch")
 importlib.import_module("psvar.torch")
 nn, assert_close = torch.nn, torch.testing.assert_close
 Embedding, EmbeddingBag = psvar.torch.Embedding, psvar.torch.EmbeddingBag
@@ -47,6 +47,7 @@ def test_only_training_makes_rows_and_never_for_padding(kind):
     assert len(module.table) == 0
     outputs.append(module.requires_grad_(True)(ids))
     outputs[-1].sum().backward()
+    psvar.step()
     assert module.table.keys().tolist() == [1, 2]
     assert all(torch.equal(output, outputs[0]) for output in outputs)
 
@@ -89,12 +90,12 @@ class Twice(nn.Module):
         return self.head(self.rows(ids[0]) * self.rows(ids[1])).square().sum()
 
 
-def twins(**options):
+def twins(update="step", **options):
     """A model with torch's embedding and one with a table, each with its optimizer."""
     plain, rule = Twice(), psvar.optim.Adagrad(0.1, initial_accumulator_value=0.1)
     ours = copy.deepcopy(plain)
     ours.rows = over_a_table(
-        rows=9, init=plain.rows.weight, optimizer=rule, padding_idx=0, update="step"
+        rows=9, init=plain.rows.weight, optimizer=rule, padding_idx=0, update=update
     )
     settings = {"lr": 0.1, "initial_accumulator_value": 0.1, **options}
     return [(model, torch.optim.Adagrad(model.parameters(), **settings)) for model in (ours, plain)]
@@ -106,6 +107,7 @@ def assert_twins_agree(pair):
     assert_close(ours.head.state_dict(), plain.head.state_dict())
 
 
+LOOPS = [("optimizer", False), ("optimizer", True), ("step", True)]
 CLIPS = {
     "norm": lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.1),
     "largest": lambda parameters: nn.utils.clip_grad_norm_(parameters, 0.1, "inf"),
@@ -115,8 +117,9 @@ CLIPS = {
 
 @pytest.mark.parametrize("clip", CLIPS)
 @pytest.mark.parametrize("zeroes", ["first", "in place", "before the sync", "in a closure"])
-def test_accumulated_and_clipped_gradients_make_one_update(clip, zeroes, caplog):
-    pair, batches = twins(), torch.randint(9, (3, 40, 2, 3))
+@pytest.mark.parametrize(("update", "syncs"), LOOPS)
+def test_accumulated_and_clipped_gradients_make_one_update(clip, zeroes, update, syncs, caplog):
+    pair, batches = twins(update), torch.randint(9, (3, 40, 2, 3))
     for model, optimizer in pair:
         for parts in batches:
 
@@ -134,16 +137,20 @@ def test_accumulated_and_clipped_gradients_make_one_update(clip, zeroes, caplog)
                 optimizer.step()
             if zeroes == "before the sync":
                 optimizer.zero_grad()
-            psvar.step()
-    assert psvar.stats()["steps"] == 6
+            if syncs and model is pair[0][0]:
+                psvar.step()
     assert_twins_agree(pair)
+    assert psvar.stats()["steps"] == 3
     assert not caplog.messages
 
 
 @pytest.mark.parametrize("unscales", [False, True])
 @pytest.mark.parametrize("kind", ["plain", "fused", "LocalSGD"])
-def test_a_scaler_unscales_the_rows_and_skips_them_with_the_rest(kind, unscales, caplog):
-    pair, batches = twins(fused=kind == "fused"), torch.randint(1, 9, (5, 2, 3))
+@pytest.mark.parametrize(("update", "syncs"), LOOPS)
+def test_a_scaler_unscales_the_rows_and_skips_them_with_the_rest(
+    kind, unscales, update, syncs, caplog
+):
+    pair, batches = twins(update, fused=kind == "fused"), torch.randint(1, 9, (5, 2, 3))
     if kind == "LocalSGD":
         pair[0] = pair[0][0], psvar.torch.LocalSGD(pair[0][1], pair[0][0], every=1)
     for model, optimizer in pair:
@@ -157,18 +164,34 @@ def test_a_scaler_unscales_the_rows_and_skips_them_with_the_rest(kind, unscales,
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
             scaler.step(optimizer)
             scaler.update()
-            psvar.step()
+            if syncs:
+                psvar.step()
         assert scaler.get_scale() == 2**14
     assert_twins_agree(pair)
     assert not caplog.messages
 
 
-def test_an_optimizer_within_another_sets_the_gradients_aside_once():
+def test_each_step_of_an_optimizer_is_one_update():
+    """The rate tells the updates apart. There is no read between the second and third step."""
+    module = over_a_table(optimizer=psvar.optim.SGD(psvar.optim.LinearDecay(4, 0, 4)), init=0)
+    optimizer, one = torch.optim.SGD(module.parameters()), torch.tensor(1)
+    module(one).sum().backward()
+    optimizer.step()
+    module(one)  # a read between the step and the sync
+    psvar.step()
+    for loss in [module(one).sum(), 10 * module(one).sum()]:
+        loss.backward()
+        optimizer.step()
+    assert module.table.pull(1).tolist() == [-4 - 3 - 20] * 2
+
+
+@pytest.mark.parametrize("update", ["optimizer", "step"])
+def test_an_optimizer_within_another_sets_the_gradients_aside_once(update):
     class Outer(torch.optim.SGD):
         def step(self, closure=None):
             return inner.step(closure)
 
-    module = over_a_table(update="step")
+    module = over_a_table(update=update)
     inner, outer = torch.optim.SGD(module.parameters()), Outer(module.parameters())
     psvar.torch.average_gradients(module)  # of none
     outer.step(lambda: module(torch.tensor(1)).sum().backward())
@@ -209,26 +232,49 @@ def test_zeroing_in_place_leaves_no_old_ids_to_count():
     assert module.table.keys().tolist() == [2]
 
 
-@pytest.mark.parametrize("mistake", ["no sync", "zeroed before the sync"])
-def test_gradients_that_never_reach_the_table_get_one_warning(mistake, caplog):
+@pytest.mark.parametrize("iterations", [2, 200])
+@pytest.mark.parametrize("mistake", ["not in the optimizer", "zeroed before the sync"])
+def test_gradients_that_never_reach_the_table_raise(mistake, iterations):
+    module, optimizer = over_a_table(), torch.optim.SGD(nn.Linear(1, 1).parameters())
+    done = 0
+    with refused("Give the module's parameters to your torch optimizer"):
+        for done in range(iterations):  # noqa: B007
+            module(torch.tensor(1)).sum().backward()
+            optimizer.step()
+            if mistake == "zeroed before the sync":
+                module.zero_grad()
+                psvar.step()
+        psvar.shutdown()
+    assert done < 100
+
+
+def test_gradients_that_wait_for_a_sync_in_vain_raise():
     module = over_a_table(update="step")
-    for _ in range(5):
+    module(torch.tensor(1)).sum().backward()
+    torch.optim.SGD(module.parameters()).step()
+    with refused("never reached its rows. Call psvar.step()"):
+        psvar.shutdown()
+
+
+def test_gradients_may_be_zeroed_and_left_over_as_in_a_gan():
+    module, critic = over_a_table(), torch.optim.SGD(nn.Linear(1, 1).parameters())
+    own = torch.optim.SGD(module.parameters())
+    for step in range(1, 126):
+        own.zero_grad()
         module(torch.tensor(1)).sum().backward()
-        if mistake != "no sync":
-            module.zero_grad()
-            psvar.step()
+        (critic if step % 6 else own).step()
+    assert module.table.pull(1).tolist() == [-19, -19]
     psvar.shutdown()
-    [warning] = caplog.messages
-    assert "gradients that no sync has sent" in warning
 
 
+@pytest.mark.parametrize("update", ["optimizer", "step"])
 @pytest.mark.parametrize("stop", [2, 3])
-def test_a_loop_resumes_with_the_gradients_that_wait(stop, tmp_path):
+def test_a_loop_resumes_with_the_gradients_that_wait(stop, update, tmp_path):
     def train(path, last=None):
         psvar.shutdown()
         with psvar.init():
             torch.manual_seed(0)
-            (model, optimizer), _ = twins()
+            (model, optimizer), _ = twins(update)
             batches, state = torch.randint(9, (8, 2, 3)), {"model": model, "optimizer": optimizer}
             for step in psvar.resumable(range(8), tmp_path / path, every=1, state=state):
                 if step == last:
@@ -246,7 +292,7 @@ def test_a_loop_resumes_with_the_gradients_that_wait(stop, tmp_path):
     assert torch.equal(train("broken"), train("whole"))
 
 
-@pytest.mark.parametrize("update", ["backward", "step"])
+@pytest.mark.parametrize("update", ["backward", "optimizer"])
 def test_a_collection_makes_one_pull_and_one_push(update, monkeypatch):
     items, calls = over_a_table(name="items", update=update), []
     features = EmbeddingCollection({
@@ -277,6 +323,7 @@ def test_the_arguments_of_torch_that_change_nothing_are_taken(kind):
     defaults = {"max_norm": None, "scale_grad_by_freq": False, "_weight": None, "dtype": None}
     module = over_a_table(kind, sparse=True, norm_type=1.0, _freeze=False, **defaults)
     module(torch.tensor([[4]])).sum().backward()
+    psvar.step()
     assert_close(rows_of(module), torch.zeros(1, 2))
 
 
@@ -315,6 +362,95 @@ def test_the_gradient_of_only_padding_can_be_clipped_scaled_and_replaced():
     assert len(module.table) == 0
 
 
+def train_rows(module, steps):
+    optimizer = torch.optim.SGD(module.parameters())
+    for step in steps:
+        ids = torch.randint(9, (5,), generator=torch.Generator().manual_seed(step))
+        module(ids).sin().sum().backward()
+        optimizer.step()
+    return module.state_dict()
+
+
+DECAY = psvar.optim.LinearDecay(0.1, 0.01, 9)
+
+
+class TestStateDict:
+    @pytest.mark.parametrize(
+        "options",
+        [
+            {"rows": 9, "optimizer": psvar.optim.Adam(DECAY), "dtype": torch.bfloat16},
+            {"optimizer": psvar.optim.RowAdagrad(0.1)},
+            {"optimizer": psvar.optim.SGD(0.1, 0.9), "max_rows": 4, "min_count": 2},
+            {"optimizer": psvar.optim.SGD(DECAY), "max_rows": 4, "evict": "lfu"},
+        ],
+    )
+    def test_training_goes_on_from_it_to_the_same_bits(self, options):
+        module, file = over_a_table(init=psvar.normal(1), **options), io.BytesIO()
+        torch.save(train_rows(module, range(4)), file)
+        expected = train_rows(module, range(4, 9))
+        file.seek(0)
+        module.load_state_dict(torch.load(file))
+        assert_close(train_rows(module, range(4, 9)), expected, rtol=0, atol=0)
+
+    def test_it_goes_to_and_from_a_plain_module(self):
+        plain, ids = nn.Embedding(9, 2, padding_idx=3), torch.arange(9)
+        ours = over_a_table(rows=9, padding_idx=3)
+        plain.load_state_dict(train_rows(ours, range(2)))
+        assert torch.equal(plain(ids), ours(ids))
+        for rows in (9, None):
+            other = over_a_table(name=f"{rows}", rows=rows, optimizer=psvar.optim.Adam())
+            train_rows(other, range(2))
+            other.load_state_dict(plain.double().state_dict())
+            assert torch.equal(other(ids), ours(ids))
+            assert not other.state_dict()["Adam.state0"].any()
+
+    def test_an_open_table_has_sorted_keys_and_loses_those_of_later(self):
+        module = over_a_table(padding_idx=5)
+        assert module.state_dict()["weight"].shape == (0, 2)
+        module.table.push([2**40, -3, 5], [[1, 1], [2, 2], [3, 3]])
+        state = module.state_dict()
+        assert (state["keys"].tolist(), state["weight"][:, 0].tolist()) == (
+            [-3, 5, 2**40],
+            [3, 0, 2],
+        )
+        module.table.push([7, -3], [[1, 1], [1, 1]])
+        module.load_state_dict(state)
+        assert_close(module.state_dict(), state)
+
+    @pytest.mark.parametrize(
+        ("rows", "state", "message"),
+        [
+            (3, {}, 'Missing key(s) in state_dict: "weight"'),
+            (3, {"weight": torch.zeros(4, 2)}, "has shape (4, 2), and the table needs (3, 2)"),
+            (3, {"weight": torch.zeros(3, 2), "keys": torch.arange(3)}, "keys of an open table"),
+            (None, {"weight": torch.zeros(2, 2), "keys": torch.tensor([1, 1])}, "not distinct"),
+            (None, {"weight": torch.zeros(2, 2), "keys": torch.tensor([1])}, "keys has shape"),
+            (None, {"weight": [[0, 0]]}, "is no tensor"),
+        ],
+    )
+    def test_one_that_does_not_fit_changes_nothing(self, rows, state, message):
+        module = over_a_table(rows=rows)
+        before = train_rows(module, ())
+        with pytest.raises(RuntimeError, match=re.escape(message)):
+            module.load_state_dict(state)
+        assert_close(module.state_dict(), before)
+
+    def test_another_optimizers_state_needs_a_load_that_is_not_strict(self):
+        state = train_rows(over_a_table(optimizer=psvar.optim.Adagrad()), range(2))
+        module = over_a_table(name="F", optimizer=psvar.optim.SGD(1, momentum=0.9))
+        assert "Adagrad.state0" in module.load_state_dict(state, strict=False).unexpected_keys
+        assert torch.equal(rows_of(module), state["weight"])
+        assert not module.state_dict()["SGD.state0"].any()
+
+    def test_a_table_that_does_not_fit_raises_and_can_be_left_out(self, monkeypatch):
+        module = over_a_table(rows=1000)
+        left_out = over_a_table(name="F", rows=1000, persistent=False)
+        monkeypatch.setattr("psvar._transport.free_memory.available", lambda: 10_000)
+        with refused("give its module persistent=False, and call psvar.save"):
+            module.state_dict()
+        left_out.load_state_dict(left_out.state_dict())
+
+
 def bags(*arguments, **options):
     return over_a_table(EmbeddingBag, **options)(*map(torch.tensor, arguments))
 
@@ -322,7 +458,7 @@ def bags(*arguments, **options):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: over_a_table(update="sync"), "Use 'backward' or 'step'"),
+        (lambda: over_a_table(update="sync"), "Use 'optimizer', 'step' or 'backward'"),
         (lambda: over_a_table(max_norm=1.0), "max_norm is not supported"),
         (lambda: bags(scale_grad_by_freq=True), "scale_grad_by_freq is not supported"),
         (lambda: over_a_table(_weight=torch.ones(3, 2)), "Pass the tensor as init"),

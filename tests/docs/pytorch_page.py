@@ -1,5 +1,7 @@
 """Runs the blocks of docs/pytorch.md on two workers, which so import torch only once."""
 
+from types import SimpleNamespace as Fake
+
 import torch
 from page_job import block, execute
 from torch.testing import assert_close
@@ -43,31 +45,16 @@ def diloco_by_hand(rounds):
     return merged.point
 
 
-with block("read_checkpoint") as text:
-    training, reading = text.split("\n\n")
-    training = training.replace("...", "count_a_step(model)")
+with block('"run1"') as text:
+    text = text.replace("...", "count_a_step(model)")
     for start, total in [(0, 501), (-7, 502)]:  # The second job resumes.
         with psvar.init():
             model = Distance(start)
+            model.frozen = torch.nn.Parameter(torch.tensor(start), requires_grad=False)
             given = {"total": total, "count_a_step": count_a_step}
             optimizer = torch.optim.SGD(model.parameters())
-            execute(training, **MODULES, model=model, optimizer=optimizer, **given)
-            assert model.point.tolist() == [total, total]
-        model = Distance(-1)
-        execute(reading, **MODULES, model=model)
-        assert model.point.tolist() == [total, total]
-
-    def mixed_model(start):
-        model = torch.nn.Sequential(Distance(start).bfloat16(), Distance(start), Distance(start))
-        model[2].requires_grad_(False)
-        return model
-
-    with psvar.init():
-        psvar.torch.share(mixed_model(1.5))
-        psvar.save("mixed")
-    model = mixed_model(-1)
-    missing = execute(reading.replace("run1", "mixed"), **MODULES, model=model)["missing"]
-    assert ([each.point[0] for each in model], missing) == ([1.5, 1.5, -1], ["2.point"])
+            execute(text, **MODULES, model=model, optimizer=optimizer, **given)
+            assert (model.point.tolist(), model.frozen) == ([total, total], 0)
 
 with block("# in any mode") as text, psvar.init():
     model = Distance(8 * psvar.worker_id())
@@ -87,7 +74,29 @@ with block("LocalSGD") as text, psvar.init():
     execute(text, **MODULES, model=model, batches=[psvar.worker_id() + 1] * 60)
     assert_close(model.point, diloco_by_hand(rounds=[50, 10]))
 
-with block("Embedding") as text, psvar.init():
+# tests/programs/torch_trainers.py gives these two to the real trainers.
+with block("class LightningTables") as text, psvar.init():
+    callback = execute(text, **MODULES, L=Fake(Callback=object))["LightningTables"]()
+    table, checkpoint = psvar.table("rows", (1,), init=3), {}
+    callback.on_save_checkpoint(Fake(default_root_dir=".", global_step=5), None, checkpoint)
+    table.push([0], [1])
+    callback.on_load_checkpoint(None, None, checkpoint)
+    assert table.pull(0) == 3
+
+with block("class TrainerTables") as text, psvar.init():
+    callback = execute(text, **MODULES, transformers=Fake(TrainerCallback=object))[
+        "TrainerTables"
+    ]()
+    table, arguments = (
+        psvar.table("rows", (1,), init=3),
+        (Fake(output_dir="."), Fake(global_step=5)),
+    )
+    callback.on_save(*arguments, None)
+    table.push([0], [1])
+    callback.on_train_begin(*arguments, None)
+    assert table.pull(0) == 3
+
+with block("EmbeddingCollection") as text, psvar.init():
     users = torch.tensor([2**40, psvar.worker_id()])
     batch = users, torch.tensor([5, 6, 7]), torch.tensor([0, 2]), torch.tensor([1.0, 0.0])
     names = execute(text, **MODULES, batches=[batch] * 20)

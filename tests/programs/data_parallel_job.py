@@ -4,7 +4,6 @@ Worker 0 prints a line for each check that has passed. The argument is a scratch
 """
 
 import contextlib
-import copy
 import itertools
 import logging.handlers
 import os
@@ -313,42 +312,6 @@ def psvars_own_calls_take_tensors(me):
     assert psvar.average(half, inplace=True).tolist() == half.tolist() == [1] * 3
     assert_close(psvar.broadcast(Net().state_dict() if me == 0 else None), Net().state_dict())
     assert [len(each) for each in psvar.allgather(torch.ones(9999)[: 3000 * me])] == [0, 3000, 6000]
-
-
-@check
-def rows_that_wait_are_clipped_under_ddp_once_they_are_averaged(me):
-    def train_rows(model, part, after_backward=lambda: None):
-        optimizer = torch.optim.SGD(model.parameters(), 0.5)
-        for parts in batches(3):
-            optimizer.zero_grad()
-            for ids in (each[part].flatten() for each in parts):
-                cross_entropy(model(ids), ids % 3).backward()
-            after_backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            optimizer.step()
-            psvar.step()
-
-    train_rows(alone := Net(), slice(None))
-    net, log = Net(), logging.handlers.BufferingHandler(10)
-    net.words = psvar.torch.Embedding(
-        20, 4, "waiting", optimizer=psvar.optim.SGD(0.5), init=net.words.weight, update="step",
-        dtype=torch.float64,
-    )  # fmt: skip
-    with group("psvar"), mock.patch.object(logging.getLogger("psvar"), "handlers", [log]):
-        model = DistributedDataParallel(net, find_unused_parameters=True)
-        train_rows(model, me, lambda: psvar.torch.average_gradients(net.words))
-        assert_close(net.words.table.pull(), alone.words.weight.detach().numpy())
-        assert_close(net.layers.state_dict(), alone.layers.state_dict())
-        assert not log.buffer
-        train_rows(model, me)
-    with mock.patch.object(logging.getLogger("psvar"), "handlers", [log]):
-        net = copy.deepcopy(alone)
-        net.words = psvar.torch.Embedding(
-            20, 4, "left out", optimizer=psvar.optim.SGD(0.5), update="step", dtype=torch.float64
-        )
-        train_rows(net, me, lambda: psvar.torch.average_gradients(net.layers))
-    for name, warning in zip(["waiting", "left out"], log.buffer, strict=True):
-        assert f"{name!r} has gradients that were clipped" in warning.getMessage()
 
 
 def assert_trains_as_on_gloo(trainer, me):

@@ -9,10 +9,10 @@ import datetime
 import functools
 import io
 import itertools
-import logging.handlers
 import os
 import re
 import sys
+import time
 import warnings
 from pathlib import Path
 from unittest import mock
@@ -20,13 +20,15 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import torch_trainers
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.nn.utils import clip_grad_norm_  # before psvar has changed it
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import psvar.torch
-from psvar._api.advice import Advice
+from psvar._api import storage
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRATCH = Path(sys.argv[1])
@@ -182,16 +184,76 @@ def assign_spreads_a_loaded_and_unfrozen_model(me):
     assert_close(model[2].bias.detach(), start + 3)
 
 
+def refused(text):
+    return pytest.raises(psvar.UsageError, match=re.escape(text))
+
+
+def assert_job_fails(main, text):
+    """Those that have done no wrong get the text too. A new job follows."""
+    with pytest.raises(psvar.Error, match=re.escape(text)):
+        main()
+        psvar.barrier()
+    psvar.shutdown()
+    psvar.init()
+
+
 @check
-def a_load_on_all_workers_holds_and_is_pointed_out(me):
-    psvar.torch.share(model := network(seed=me).requires_grad_())
-    records = logging.handlers.BufferingHandler(capacity=100)
-    with mock.patch.object(logging.getLogger("psvar"), "handlers", [records]):
+def a_load_holds_if_all_workers_make_it_and_else_raises(me):
+    psvar.torch.share(model := network(seed=me))
+    for _ in range(2):
         model.load_state_dict(network(seed=7).state_dict())
         psvar.sync()
-    assert_alike(model, network(seed=7))
-    [warning] = records.buffer
-    assert "right only if all did the same" in warning.getMessage()
+        assert_alike(model, network(seed=7))
+    if me == 1:
+        model.load_state_dict(network(seed=8).state_dict())
+    assert_job_fails(psvar.sync, "To give all one worker's values, call assign()")
+
+
+@check
+def a_frozen_parameter_may_change_only_alike_on_all_workers(me):
+    psvar.torch.share(model := network(seed=me))
+    for _ in range(3 - me):  # as a teacher follows its student
+        model[2].bias.lerp_(model[4].bias[:3].detach(), 0.1)
+        psvar.sync()
+    psvar.barrier()
+    model[2].bias.add_(me**2)
+    with refused("'2.bias' is frozen or new, and has changed since the model was shared, in diff"):
+        psvar.sync()
+
+
+@check
+def adam_on_a_shared_model_is_refused_only_with_a_sync_after_each_step(me):
+    def train(name, every, average=False, wrap=False):
+        optimizer = torch.optim.AdamW((model := network(seed=0)).parameters())
+        if wrap:
+            optimizer = psvar.torch.LocalSGD(optimizer, model, every, name=name)
+        else:
+            shared = psvar.torch.share(model, name)
+        for step in range(5):
+            model(batch(me)[0]).sum().backward()
+            if average:
+                psvar.torch.average_gradients(model)
+            optimizer.step()
+            if not wrap and step % every == 0:
+                shared.sync()
+
+    with refused("use LocalSGD(optimizer, model, every=1)"):
+        train("refused", every=1)
+    train("local steps", every=2)
+    train("wrapped", every=1, wrap=True)
+    train("averaged", every=1, average=True)
+    psvar.sync()
+
+
+@check
+def gradients_of_different_models_are_not_averaged(me):
+    model = network(seed=0)
+    model[4].weight.detach()[-1, -1] += [-1, 0, 1][me]  # worker 1 has the mean
+    with refused("models differ, as in '4.weight'"):
+        psvar.torch.average_gradients(model)
+    model.load_state_dict(psvar.broadcast(model.state_dict()))
+    model[0].bias.detach().mul_(1 + 1e-7 * me)  # as by other hardware
+    psvar.torch.average_gradients(model)
 
 
 @check
@@ -288,17 +350,30 @@ def an_embedding_matches_one_process(me):
 
 @check
 def a_worker_that_skips_a_feature_counts_in_its_mean(me):
-    rule = psvar.optim.SGD(1)
-    rows = psvar.torch.Embedding(None, 1, "rows", optimizer=rule, init=0, update="step")
+    rows = psvar.torch.Embedding(None, 1, "rows", optimizer=psvar.optim.SGD(1), init=0)
     if me == 1:
         rows(torch.tensor([5])).sum().backward()
     psvar.sync(weight=1 + me)
     assert_close(rows.table.pull(5).item(), -2 / 6)
 
+    optimizer = torch.optim.SGD(rows.parameters())
+    for _ in range(2):
+        if me == 1:
+            rows(torch.tensor([6])).sum().backward()
+        optimizer.step()
+    assert_close(rows.table.pull(6).item(), -2 / 3)
+
+    psvar.step()
+    if me == 1:  # the others have come to their loop's end
+        rows(torch.tensor([7])).sum().backward()
+        psvar.step()
+    psvar.sync(barrier=True)
+    assert rows.table.pull(7) == -1
+
 
 @check
 def averaged_rows_are_clipped_as_in_one_process(me):
-    """Worker 2 has no examples in step 1, and has left for a barrier after step 2."""
+    """Worker 2 has no examples in steps 1 and 3."""
     torch.manual_seed(0)
     plain = nn.Embedding(9, 4, dtype=torch.float64)
     expected = nn.Sequential(plain, nn.Flatten(), nn.Linear(8, 5, dtype=torch.float64))
@@ -319,25 +394,22 @@ def averaged_rows_are_clipped_as_in_one_process(me):
         if len(ids):
             cross_entropy(model(ids), labels).backward()
         if weight is not None:
-            with mock.patch.object(Advice, "note_absent_from_gradients"):
-                psvar.torch.average_gradients(model, weight=weight)
+            psvar.torch.average_gradients(model, weight=weight)
         assert nn.utils.clip_grad_norm_(model.parameters(), 0.1) > 0.1
         optimizer.step()
 
-    for step, sizes in enumerate([(3, 1, 2), (2, 3, 0), (1, 1, 4), (2, 1)]):
+    for step, sizes in enumerate([(3, 1, 2), (2, 3, 0), (1, 1, 4), (2, 1, 0)]):
         ids, labels = torch.randint(9, (sum(sizes), 2)), torch.randint(5, (sum(sizes),))
         pushes += sum(len(each.unique()) for each in ids.split(sizes))
-        if me < len(sizes):
-            own = keys[ids.split(sizes)[me]], labels.split(sizes)[me]
-            descend_clipped(model, optimizers[0], *own, weight=sizes[me])
-            if step == 0:
-                with pytest.raises(psvar.UsageError, match="has weighted the gradients"):
-                    psvar.sync(weight=2)
-            psvar.step()
+        own = keys[ids.split(sizes)[me]], labels.split(sizes)[me]
+        descend_clipped(model, optimizers[0], *own, weight=sizes[me])
+        if step == 0:
+            with refused("have already averaged the gradients"):
+                psvar.sync(weight=2)
+        psvar.step()
         descend_clipped(expected, optimizers[1], ids, labels)
     psvar.barrier()
-    if me < 2:
-        assert_alike(model[2], expected[2])
+    assert_alike(model[2], expected[2])
     assert_close(model[0].table.pull(keys), plain.weight.detach().numpy(), rtol=0, atol=1e-12)
     shard = model[0].table._stored.shards[me]
     assert psvar.allreduce(int(shard.rows.scores.sum())) == pushes, "a worker pushes its own ids"
@@ -351,14 +423,242 @@ def rows_keep_their_ids_if_a_worker_drops_out_within_the_average(me):
     )
     if me == 2:
         counts = np.array([[0, 0], [0, 0], [1, 2]], float)
-        psvar.average(counts, name="counts of rows")
+        storage.average_of_present(counts, 1, "rows' gradients, to average or clip")
     else:
         rows(torch.tensor([10, 20 + me])).sum().backward()
-        with mock.patch.object(Advice, "note_absent_from_gradients"):
-            psvar.torch.average_gradients(rows)
+        psvar.torch.average_gradients(rows)
         psvar.step()
     psvar.barrier()
     assert rows.table.pull([10, 20, 21, 22]).ravel().tolist() == [-1, -0.5, -0.5, 0]
+
+
+@contextlib.contextmanager
+def process_group():
+    with mock.patch.dict(os.environ):
+        psvar.torch.init_process_group()
+        yield
+        torch.distributed.destroy_process_group()
+
+
+def tagger(name=None, **options):
+    """With a `name`, its rows are a table. They follow Adagrad, as the rest is to."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Flatten(), nn.Linear(8, 5))
+    if name:
+        rule = psvar.optim.Adagrad(0.3, initial_accumulator_value=0.01)
+        model[0] = psvar.torch.Embedding(
+            9, 4, name, optimizer=rule, init=model[0].weight, **options
+        )
+    return model
+
+
+def adagrad(model):
+    return torch.optim.Adagrad(model.parameters(), 0.3, initial_accumulator_value=0.01)
+
+
+def assert_same_function(model, expected):
+    ids = torch.arange(9).repeat(2, 1).T
+    assert_close(model(ids), expected(ids), rtol=0, atol=1e-5)
+
+
+EXAMPLES = torch.randint(9, (72, 2), generator=torch.Generator().manual_seed(0))
+
+
+def train_tagger(model, part, clip, after_backward=lambda: None):
+    """Two accumulated parts in a step. In the second step only worker 1's rows overflow."""
+    optimizer, scaler = adagrad(model), torch.amp.GradScaler("cpu")
+    for step, halves in enumerate(EXAMPLES.view(6, 2, 6, 2)):
+        optimizer.zero_grad()
+        for ids in halves:
+            loss = cross_entropy(model(ids[part]), ids[part, 0] % 5)
+            if step == 1 and part.start in (None, 1):
+                loss = loss + 1e38 * getattr(model, "module", model)[0](ids[0]).sum()
+            scaler.scale(loss).backward()
+        after_backward()
+        scaler.unscale_(optimizer)
+        clip(model.parameters(), 0.05)
+        scaler.step(optimizer)
+        scaler.update()
+    assert scaler.get_scale() == 2**15
+    return model
+
+
+@check
+def rows_are_clipped_scaled_and_accumulated_as_in_one_process(me):
+    own = slice(me, None, WORKERS)
+    for clip in (clip_grad_norm_, nn.utils.clip_grad_value_):
+        expected, model = train_tagger(tagger(), slice(None), clip), tagger(clip.__name__)
+        train_tagger(model, own, clip, functools.partial(psvar.torch.average_gradients, model[2]))
+        assert_same_function(model, expected)
+    with process_group():
+        model = tagger("under DDP")
+        train_tagger(nn.parallel.DistributedDataParallel(model), own, clip)
+        assert_same_function(model, expected)
+
+
+@check
+def a_table_alone_is_clipped_with_the_rows_of_those_that_still_train(me):
+    for reduce, first_norm in [("mean", 5.0), ("sum", 15.0)]:
+        rule = psvar.optim.SGD(1)
+        rows = psvar.torch.Embedding(2, 1, reduce, optimizer=rule, init=0, reduce=reduce)
+        for step in range([3, 1, 1][me]):
+            (rows(torch.tensor(me % 2)) * [6, 12, 3][me]).sum().backward()
+            norm = clip_grad_norm_(rows.parameters(), 0.6 if step else 1)
+            assert_close(norm.item(), 6.0 if step else first_norm)
+            psvar.step()
+        psvar.barrier()
+        assert_close(rows.table.pull().ravel().tolist(), [-1.8, -0.8], rtol=0, atol=1e-5)
+
+
+@check
+def a_shared_model_is_clipped_on_each_worker_with_its_own_rows(me):
+    psvar.torch.share(model := tagger("rows"))
+    plain, ids = tagger(), EXAMPLES[me : 2 * me + 1]
+    norms = []
+    for each in (model, plain):
+        each(ids).sum().backward()
+        norms.append(clip_grad_norm_(each.parameters(), 0.05))
+    assert_close(*norms)
+    psvar.sync(weight=len(ids))
+
+
+@check
+def rows_may_be_scaled_by_hand_under_ddp_only_by_one_factor(me):
+    with process_group():
+        ddp = nn.parallel.DistributedDataParallel(model := tagger("rows"))
+        optimizer = adagrad(model)
+        for factor, outcome in [
+            (0.5, contextlib.nullcontext()),
+            (me**2 + 1, refused("drift apart")),
+        ]:
+            ddp(EXAMPLES[me : me + 2]).sum().backward()
+            for parameter in model.parameters():
+                parameter.grad *= factor
+            with outcome:
+                optimizer.step()
+
+
+def evaluate_on_one_worker(me, wait_for_all):
+    model, expected = tagger("rows"), tagger()
+    optimizers = adagrad(model), adagrad(expected)
+    for step, ids in enumerate(EXAMPLES.view(12, 6, 2)[:3]):
+        for each, optimizer, part in zip(
+            (model, expected), optimizers, (ids[me::3], ids), strict=True
+        ):
+            optimizer.zero_grad()
+            cross_entropy(each(part), part[:, 0] % 5).backward()
+            if each is model:
+                psvar.torch.average_gradients(model[2])
+            optimizer.step()
+        if me == step:
+            assert_same_function(model, expected)
+        wait_for_all()
+
+
+@check
+def one_worker_evaluates_while_the_others_wait_in_a_process_group(me):
+    with process_group():
+        evaluate_on_one_worker(me, torch.distributed.barrier)
+    if me != 2:  # which was the last to read
+        with refused("comes too late for the rows"):
+            psvar.sync(weight=2)
+
+
+@check(mode="stale", staleness=0)
+def one_worker_evaluates_while_the_others_wait_outside_psvar(me):
+    rows = psvar.torch.Embedding(1, 1, "rows", optimizer=psvar.optim.SGD(1), init=0)
+    rows(torch.tensor(0)).sum().backward()
+    torch.optim.SGD(rows.parameters()).step()
+    if me == 0:
+        assert_close(rows(torch.tensor(0)).item(), -1.0)
+        (SCRATCH / "evaluated").touch()
+    while not (SCRATCH / "evaluated").exists():
+        time.sleep(0.01)
+
+
+@check
+def a_loop_saves_and_resumes_while_one_worker_evaluates(me):
+    def train(last):
+        rows = psvar.torch.Embedding(1, 1, "rows", optimizer=psvar.optim.SGD(1), init=0)
+        optimizer = torch.optim.SGD(rows.parameters())
+        for step in psvar.resumable(range(last), SCRATCH / "evaluating", every=1):
+            (3 * me * rows(torch.tensor(0))).sum().backward()
+            optimizer.step()
+            if me == 0:
+                assert rows(torch.tensor(0)) == -3 * (step + 1)
+        psvar.barrier()
+        assert rows.table.pull(0) == -3 * last
+
+    train(2)
+    psvar.shutdown()
+    psvar.init()
+    train(4)
+
+
+def read_and_set_rows_alone(me):
+    options = {"optimizer": psvar.optim.Adam(0.1), "min_count": 2, "max_rows": 300}
+    rows = psvar.torch.Embedding(None, 3, "rows", **options)
+    optimizer = torch.optim.SGD(rows.parameters())
+
+    def train():
+        rows(torch.arange(-20, 20 + 5 * me) * 2**33).square().sum().backward()
+        optimizer.step()
+        psvar.barrier()
+
+    train()
+    state = rows.state_dict() if me == 2 else None
+    psvar.barrier()
+    train()
+    later = rows.state_dict()
+    state = psvar.broadcast(state, root=2)
+    assert (len(state["keys"]), len(state["candidates"]), len(later["keys"])) == (45, 5, 50)
+    for loaders in [(1,), range(WORKERS)]:
+        if me in loaders:
+            rows.load_state_dict(state)
+        psvar.barrier()
+        assert_close(rows.state_dict(), state, rtol=0, atol=0)
+        psvar.barrier()
+        train()
+    return rows.state_dict(), later
+
+
+@check
+def one_worker_or_all_read_and_set_the_rows(me):
+    assert_close(*read_and_set_rows_alone(me), rtol=0, atol=0)
+
+
+@check(mode="async")
+def one_worker_or_all_read_and_set_the_rows_in_async_mode(me):
+    found, expected = read_and_set_rows_alone(me)
+    assert torch.equal(found["Adam.counts"], expected["Adam.counts"])
+
+
+def assert_trainer_matches_one_process_and_resumes(train):
+    expected, optimizer = (model := tagger()), adagrad(model)
+    for ids in EXAMPLES.view(6, 12, 2):
+        optimizer.zero_grad()
+        cross_entropy(expected(ids), ids[:, 0] % 5).backward()
+        assert clip_grad_norm_(expected.parameters(), 0.05) > 0.05
+        optimizer.step()
+    for persistent in (True, False):
+        folder = SCRATCH / f"{train.__name__} {persistent}"
+        for steps in (3, 6):
+            psvar.shutdown()
+            psvar.init()
+            with process_group():
+                model = tagger("rows", persistent=persistent)
+                train(model, adagrad(model), EXAMPLES, folder, steps, resumes=steps == 6)
+        assert_same_function(model, expected)
+
+
+@check
+def lightning_matches_one_process_and_resumes(_):
+    assert_trainer_matches_one_process_and_resumes(torch_trainers.with_lightning)
+
+
+@check
+def hugging_faces_trainer_matches_one_process_and_resumes(_):
+    assert_trainer_matches_one_process_and_resumes(torch_trainers.with_hugging_face)
 
 
 def compare_checkpointed_embeddings(me):
@@ -367,7 +667,7 @@ def compare_checkpointed_embeddings(me):
     plain = nn.Embedding(9, 4, dtype=torch.float64)
     ours = psvar.torch.Embedding(
         9, 4, "rows", optimizer=psvar.optim.SGD(0.01), init=plain.weight, reduce="sum",
-        dtype=torch.float64,
+        dtype=torch.float64, update="backward",
     )  # fmt: skip
 
     def forward(rows, worker, run=lambda _, function, x: function(x)):
@@ -433,7 +733,7 @@ def run_diloco_example(*arguments):
     """In the open job. Returns its bytes pushed, its bytes between hosts, and its loss."""
     import torch_diloco
 
-    sizes = ["--steps", "50", "--layers", "1", "--head-width", "4", "--batch", "2", "--lr", "0.02"]
+    sizes = ["--steps", "50", "--layers", "1", "--head-width", "4", "--batch", "6", "--lr", "0.02"]
     text = ROOT / "docs" / "interface.md"
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         torch_diloco.main(torch_diloco.parse([str(text), *sizes, *arguments]))

@@ -151,6 +151,10 @@ class Model:
                     averages += 1
                 waits = averages and op.kind != "start"
                 yield Line(step, START, step, (phase, averages - 1) if waits else None)
+            elif op.left_open:
+                self._trained.add(step)
+                clock, open_step = clock + 1, set()
+                yield Line((phase, clock), START, (phase, clock))
             elif op.kind == "sync" or (op.kind in _PULLS and open_step.intersection(op.names)):
                 self._trained.add(step)
                 clock, open_step = clock + 1, set()

@@ -110,6 +110,7 @@ class Process:
             or rank.executor.row_server.filling
             or save_can_move
             or rank.versions.can_advance()
+            or rank.open_step.can_advance()
         ):
             events.append(("retry", self.number))
         if rank.protocol.detector.has_news or may_run_out or (is_stuck and not self._is_watched):

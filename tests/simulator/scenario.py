@@ -57,6 +57,7 @@ class Op(NamedTuple):
     has_arrays: bool = False  # an average that only a lost worker may miss
     refuses: bool = False  # the worker finds fault with its arguments
     topic: str = ""  # of a publish or a latest
+    left_open: bool = False  # a step's last push, after which any worker's pull may end it
 
     @property
     def meeting(self):

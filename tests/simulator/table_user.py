@@ -16,6 +16,7 @@ class TableUser:
     def __init__(self, rank, worker, oracle):
         self._tables = TableWorker(rank, worker)
         self._id = worker.id
+        self._open_step = rank.open_step
         self._servers = len(rank.membership.servers)
         self._oracle = oracle
         self._stored = {}
@@ -44,6 +45,8 @@ class TableUser:
             if policy.share:
                 spec = spec._replace(max_rows=policy.share * self._servers, evict=policy.evict)
         self._stored[spec.name] = yield from self._tables.declare(spec, blocks)
+        if any(op.left_open for op in self._oracle.scenario.programs[self._id]):
+            self._open_step.tables |= 1 << self._stored[spec.name].number
 
     def push(self, op):
         pushes = [

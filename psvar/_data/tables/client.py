@@ -9,7 +9,18 @@ import numpy as np
 
 from psvar._data.dtypes import Array
 from psvar._data.locking import each_under_lock
-from psvar._data.messages import ADD, CENSUS, DELETE, GET, PEEK, SET, STAGE, RowReply, RowRequest
+from psvar._data.messages import (
+    ADD,
+    CENSUS,
+    DELETE,
+    GET,
+    PEEK,
+    RESTORE,
+    SET,
+    STAGE,
+    RowReply,
+    RowRequest,
+)
 from psvar._data.network import Buffer
 from psvar._data.store import Store
 from psvar._data.tables.bundles import Bundle
@@ -104,7 +115,7 @@ class RowClient:
     def ask_servers(
         self, questions: Sequence[tuple[StoredTable, int]], action: int, min_clock: int
     ) -> Operation[list[Array]]:
-        """The answers to KEYS or CENSUS, for these tables and servers."""
+        """The answers to KEYS, CENSUS or DUMP, for these tables and servers."""
         answers: dict[int, Buffer] = {}
         parts = [
             _Part(
@@ -117,6 +128,12 @@ class RowClient:
         yield from self._run(parts, min_clock)
         yield Block(lambda: len(answers) == len(parts))
         return [np.frombuffer(answers[order], np.uint64) for order in range(len(parts))]
+
+    def replace_shard(
+        self, table: StoredTable, place: int, words: Array, min_clock: int
+    ) -> Operation[None]:
+        part = _Part(RESTORE, self.bundle((table.number,)), place, (), [words], self._is_own(place))
+        return self._run([part], min_clock)
 
     def send_held(self, weight: float, min_clock: int) -> Operation[None]:
         parts: list[_Part] = []

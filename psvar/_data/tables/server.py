@@ -11,9 +11,22 @@ import numpy as np
 from psvar._data.dtypes import Array
 from psvar._data.errors import DataError
 from psvar._data.memory import Lock
-from psvar._data.messages import ADD, CENSUS, DELETE, GET, KEYS, SET, STAGE, RowReply, RowRequest
+from psvar._data.messages import (
+    ADD,
+    CENSUS,
+    DELETE,
+    DUMP,
+    GET,
+    KEYS,
+    RESTORE,
+    SET,
+    STAGE,
+    RowReply,
+    RowRequest,
+)
 from psvar._data.network import Buffer, Transport
 from psvar._data.store import Store
+from psvar._data.tables import shard_state
 from psvar._data.tables.bundles import Bundle
 from psvar._data.tables.locks import ShardLock
 from psvar._data.tables.open_shard import OpenShard
@@ -126,6 +139,10 @@ class RowServer:
         elif action == STAGE:
             rows = table.kernels.joined(arrays[0])
             self._staged.append((worker, Staged(bundle.numbers, sizes, keys, rows)))
+        elif action == DUMP:
+            return shard_state.dump(table, table.shards[place])
+        elif action == RESTORE:
+            shard_state.restore(table, table.shards[place], keys)
         elif action == DELETE and self._store.options.mode == "sync":
             self._doomed.setdefault(table.number, []).append((worker, keys))
         else:

@@ -1,0 +1,83 @@
+"""Ends a step that a torch optimizer has left open, when another worker's read waits for it.
+
+After an optimizer has pushed, the step stays open for the weight of a sync. If the loop has none,
+the worker's next read ends it. But that worker may wait for the reader first, in an average or
+outside psvar. So a reader whose wait grows long asks all to `Hurry`, and their ranks end the step
+between their workers' calls, or within a wait that has nothing to do with steps.
+"""
+
+from collections.abc import Callable
+
+from psvar._engine.state import WorkerState
+from psvar._protocol.calls import POLL, Block, Operation, Result
+from psvar._protocol.machine import Protocol
+
+_SAFE_WAITS = "average", "declaration", "pass", "version", "version or timeout"
+
+
+class OpenStep:
+    end_if_pushed: Callable[[int], Operation[None]]  # the worker's
+
+    def __init__(self, state: WorkerState, protocol: Protocol) -> None:
+        self.tables = 0  # those whose pushes may be left open
+        self.awaited = 0  # those of them in the step that this worker's read waits for
+        self.is_held = False  # the worker is about to end the step, or to save what is in it
+        self.is_hurried = False  # since the worker's last push or sync
+        self._state = state
+        self._protocol = protocol
+        self._is_in_call = False  # and not in a safe wait
+        self._ending: Operation[None] | None = None
+        self._block = POLL
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._state.pushed & self.tables)
+
+    def can_advance(self) -> bool:
+        protocol, state = self._protocol, self._state
+        if protocol.failure:
+            return False
+        if self._ending:
+            return self._block.ready()
+        if self.is_held or self._is_in_call or protocol.quiescence.current or not self.is_open:
+            return False
+        # A second optimizer may have yet to push the reader's other tables.
+        return protocol.hurry.clock > state.clock and not protocol.hurry.tables & ~state.pushed
+
+    def advance(self) -> None:
+        if not self._ending:
+            self.is_hurried = True
+            self._ending = self.end_if_pushed(self._state.pushed.bit_length() - 1)
+        for block in self._ending:
+            if block and not block.ready():
+                self._block = block
+                return
+        self._ending, self._block = None, POLL
+
+    def hold(self) -> Operation[None]:
+        """Until the worker's next push, or its stop in a loop."""
+        self.is_held = True
+        yield from ()
+
+    def beside(self, operation: Operation[Result]) -> Operation[Result]:
+        """A call of the worker, which stands still while this rank ends the step."""
+        try:
+            while True:
+                self._is_in_call = True
+                while self._ending and not self._protocol.failure:
+                    yield self._while_at(self._block)
+                try:
+                    block = next(operation)
+                except StopIteration as stop:
+                    result: Result = stop.value
+                    return result
+                self._is_in_call = not block or block.kind not in _SAFE_WAITS
+                yield block
+        finally:
+            self._is_in_call = False
+            operation.close()
+
+    def _while_at(self, block: Block) -> Block:
+        return block._replace(
+            ready=lambda: self._block is not block or bool(self._protocol.failure), in_memory=False
+        )
