@@ -91,8 +91,11 @@ def at_exit(callback: Callable[[], None]) -> None:
         try:
             callback()
         except BaseException as error:
-            if not is_guarded():
-                raise
+            if not is_guarded():  # Python would show it, and still exit with status 0
+                sys.excepthook(type(error), error, error.__traceback__)
+                _flush()
+                library.finalize()
+                os._exit(1)
             _on_uncaught(type(error), error, error.__traceback__)
         notices.send_exit()  # now, as ending MPI waits for ranks that may be in another `init`
         library.finalize()

@@ -1,9 +1,11 @@
 """Mistakes that would give a wrong result raise with the cure. Programs that are right do not."""
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
+from launching import run, write_script
 
 import psvar
 from psvar.optim import SGD, Adam
@@ -224,3 +226,18 @@ def test_tasks_reads_an_array_once_that_all_items_hold():
     weights = np.ones(2).view(Counted)
     assert len(list(psvar.tasks([(weights, seed) for seed in range(50)]))) == 50
     assert Counted.reads == 1
+
+
+def test_an_error_at_the_exit_of_a_job_of_one_gives_status_1(tmp_path):
+    source = """
+        import psvar
+
+        class Rule(psvar.optim.Optimizer):
+            def update(self, value, grad, state, count, lr):
+                raise ValueError("planted")
+
+        psvar.init()
+        psvar.shared([0.0], "W", optimizer=Rule()).push([1])
+        """
+    outcome = run([sys.executable, write_script(tmp_path, source)])
+    assert (outcome.status, "ValueError: planted" in outcome.stderr) == (1, True)
