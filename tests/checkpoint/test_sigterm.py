@@ -75,7 +75,9 @@ def test_the_children_that_a_loop_needs_live_until_it_has_saved(source, ssh_fail
         (tmp_path / "ssh").write_text(f'#!/bin/sh\n{refusal}\nexec "$CLUSTER_DIR/bin/ssh" "$@"\n')
         (tmp_path / "ssh").chmod(0o755)
     words = f"{write_script(tmp_path, LOOP_WITH_CHILDREN)} {tmp_path}/saved {source}"
-    command = f"PATH={tmp_path}:$PATH; {EXEC_PSVAR} run --hostfile $HOSTFILE {words}"
+    (hosts := tmp_path / "hosts").write_text("node2\nnode1\n")  # rank 0 is on the other one
+    flags = f"--hostfile {hosts} --mode {'async' if ssh_fails else 'sync'}"
+    command = f"PATH={tmp_path}:$PATH; {EXEC_PSVAR} run {flags} {words}"
     outcome = run_in_cluster(command, hosts=2, env={"PBS_JOBID": 1} if ssh_fails else {})
     assert outcome.status == 75, outcome.output
     assert psvar.read_checkpoint(tmp_path / "saved").step >= 3

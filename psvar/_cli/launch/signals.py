@@ -50,18 +50,17 @@ class Job:
         missed = [host.name for host in found if not answers[host].get("send_signal")]
         if found and (not missed or (one_is_enough and len(missed) < len(found))):
             return
-        if missed and self.launcher.returncode is None:
-            name = signal.Signals(number).name
-            say(f"psvar run: cannot reach the ranks on {name_some(missed)} to give them {name}.")
         if number == signal.SIGUSR1:
             self.launcher.send_signal(number)
+        elif missed:
+            say(f"psvar run: cannot reach the ranks on {name_some(missed)} to give them SIGTERM.")
 
     def _host_of(self, rank: int, own_name: str) -> Host:
         if own_name == os.uname().nodename:
             return this_machine()
         names = {own_name.lower(), own_name.lower().partition(".")[0]}
-        named = [host for host in self.layout if host.name.lower() in names]
-        return (named or [[host for host, n in self.layout.items() for _ in range(n)][rank]])[0]
+        by_rank = [host for host, count in self.layout.items() for _ in range(count)]
+        return next((host for host in self.layout if host.name.lower() in names), by_rank[rank])
 
 
 class Relay:
