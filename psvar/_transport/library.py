@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from psvar._errors import LaunchError, UsageError
-from psvar._transport import early_signal, launcher, loopback, stuck_launcher
+from psvar._transport import early_signal, launcher, loopback, notices, stuck_launcher
 from psvar._transport.launcher import Launch
 
 # MVAPICH binds each rank to a core by default, and then supports no threads. Version 3 has renamed
@@ -65,6 +65,7 @@ def start() -> Any:
     """Starts MPI unless it runs. This waits for all ranks of the launch."""
     mpi = load()
     vendor = mpi.get_vendor()[0]
+    notices.send_joined()
     takes_sigusr1 = vendor != "Open MPI"
     launch = launcher.detect(os.environ)
     if launch and launch.rank == 0 and launcher.is_on_one_host(os.environ):

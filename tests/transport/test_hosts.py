@@ -46,6 +46,8 @@ def test_the_defining_case_with_a_dedicated_server_on_each_host():
 @pytest.mark.one_mpi
 def test_digits_on_three_hosts(quick_digits):
     command = on_three_hosts(2, "examples/digits/digits.py", "--epochs", 10)
+    if is_open_mpi():
+        command = command.replace("mpirun", "mpirun -x PYTHONPATH", 1)
     outcome = run_in_cluster(command, env=quick_digits).check()
     accuracy = re.search(r"accuracy ([\d.]+)% with 6 workers", outcome.stdout)
     assert float(accuracy[1]) >= 95
