@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from psvar._api.job import Job
 from psvar._checkpoint.manager import CheckpointManager
 from psvar._data.store import Store
 from psvar._errors import Error, Preempted, UsageError
-from psvar._runtime import exits, options, startup
+from psvar._runtime import exits, locks, options, startup
 from psvar._runtime.session import Session
 from psvar._trace.tracer import make_tracer
 from psvar._transport import library
@@ -21,7 +20,7 @@ class Lifecycle:
     def __init__(self) -> None:
         self._job: Job | None = None
         self._session: Session | None = None
-        self._joining = threading.Lock()
+        self._joining = locks.new_lock()
         self._hooks: set[str] = set()
         startup.guard_early()
         os.register_at_fork(after_in_child=self._forget_parent)
@@ -103,4 +102,4 @@ class Lifecycle:
     def _forget_parent(self) -> None:
         """A forked child may still ask its parent's job for its ids, but must never end it."""
         self._session = None
-        self._joining = threading.Lock()
+        self._joining = locks.new_lock()

@@ -9,7 +9,7 @@ import traceback
 import numpy as np
 
 from psvar._engine.rank import Rank
-from psvar._runtime import exits, gil
+from psvar._runtime import exits, gil, locks
 
 # Each time that the thread wakes, it takes the GIL from the user's code.
 _SHORTEST_REST = 0.0002
@@ -26,7 +26,7 @@ _EXPECTANT_SECONDS = 1.0
 
 class Service:
     def __init__(self, rank: Rank) -> None:
-        self.turn = threading.Lock()  # whoever holds it drives the rank
+        self.turn = locks.new_lock()  # whoever holds it drives the rank
         self.has_caller = False  # whether a call of the worker is waiting for its turn
         # A call begins with a poll if this is set. It costs the shortest calls a tenth of their
         # time, so where nobody waits for this rank, it is set only as often as the thread wakes.

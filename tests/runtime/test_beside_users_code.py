@@ -31,6 +31,7 @@ def test_a_worker_serves_during_its_first_lower_case_allreduce(script):
 
 
 @pytest.mark.one_mpi
+@pytest.mark.skipif("t" in sys.abiflags, reason="there is no GIL to hold")
 def test_where_it_cannot_the_report_gives_the_cure(script):
     job = script(FIRST_REDUCTION.replace("timeout=20", "timeout=2"))
     outcome = job.run(2, "own", env={"PSVAR_PRETEND_HOSTS": 1})
