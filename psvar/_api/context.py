@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
@@ -17,6 +16,7 @@ from psvar._engine.local_copy import Selection
 from psvar._errors import Error, UsageError
 from psvar._protocol.calls import Operation, Result
 from psvar._runtime.interfaces import Label
+from psvar._runtime.locks import new_lock
 from psvar._runtime.session import Session
 
 Arguments = ParamSpec("Arguments")
@@ -27,7 +27,7 @@ _CALLS_OF_OBSERVERS = "declare", "pull", "publish", "latest", "constant", "worke
 
 class Context:
     def __init__(self, session: Session, checkpoints: CheckpointManager) -> None:
-        self.lock = threading.Lock()
+        self.lock = new_lock()
         self.is_inherited = False  # whether this process is a fork of the worker
         self.declared = Declared()
         self.overlap: Selection | None = None  # of a sync that has yet to be merged
