@@ -1,94 +1,109 @@
-"""A worker's `save`, `load` and `resume`: checks the arguments, and takes part."""
+"""A worker's `save` and `load`, and its part in any task of the checkpoints."""
 
-import json
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
-from psvar._api import checks
 from psvar._api.context import Context
+from psvar._api.entries import Entries
+from psvar._api.refusals import refusing_on_all
+from psvar._api.storable import decoded, section
+from psvar._checkpoint.loop_state import EXTRA_PREFIX, Snapshot
 from psvar._checkpoint.reader import checked_path
-from psvar._checkpoint.requests import (
-    LoadRequest,
-    LoopRequest,
-    Outcome,
-    Request,
-    ResumeRequest,
-    SaveRequest,
-)
-from psvar._errors import CheckpointError, UsageError, echo_if
+from psvar._checkpoint.requests import LoadRequest, LoopRequest, Outcome, SaveRequest
+from psvar._errors import UsageError, echo_if
+from psvar._protocol import wording
 from psvar._protocol.calls import Call
-from psvar._protocol.messages import BeginLoop
 from psvar._runtime.options import is_integer
 
-_DEEPEST_EXTRA = 100  # well within what pickle and json can recurse through
+_DEFAULT_SECONDS = 600
 
 
-def save(context: Context, path: Any, extra: Any) -> None:
-    take_part(context, "save", SaveRequest(checked_path(path), _as_json(extra)))
+def save(context: Context, path: Any, extra: Any, state: Any, local: Any) -> None:
+    checkpoints = context.checkpoints
+    with refusing_on_all(context, "save", ""):
+        request = SaveRequest(checked_path(path))
+        checkpoints.snapshot = _snapshot(context, extra, Entries(state, local))
+    try:
+        take_part(context, Call("save"), request)
+    finally:
+        checkpoints.snapshot = None
 
 
-def load(context: Context, path: Any, strict: bool) -> Any:
-    return take_part(context, "load", LoadRequest(checked_path(path), bool(strict))).extra
+def _snapshot(context: Context, extra: Any, entries: Entries) -> Snapshot:
+    declared = context.declared
+    declared.before_push(declared.select())
+    if names := [repr(name) for name, copy in declared.copies.items() if copy.has_changed]:
+        raise UsageError(
+            f"the save would leave out local changes that were never synced, to "
+            f"{wording.some(names, 5)}. Call psvar.sync() first, or pull() to discard them."
+        )
+    entries.check(context, has_loaded=False)
+    sections = entries.sections(context.session.worker.id, copies=False)
+    return Snapshot(sections | {"extra": section(EXTRA_PREFIX, {"extra": extra}, copies=False)})
 
 
-def resume_request(
-    path: Any, every: Any, seconds: Any, keep: Any, strict: bool, background: bool
-) -> ResumeRequest:
+def load(context: Context, path: Any, state: Any, local: Any, strict: bool) -> Any:
+    with refusing_on_all(context, "load", ""):
+        entries = Entries(state, local)
+        entries.values()  # which refuses what cannot be restored
+        request = _load_request(path, entries, strict)
+    outcome = take_part(context, Call("load"), request)
+    assert outcome.manifest
+    restore_entries(context, entries, outcome)
+    return decoded({"extra": outcome.manifest.extra}, outcome.arrays)["extra"]
+
+
+def _load_request(path: Any, entries: Entries, strict: bool) -> LoadRequest:
+    state, local = map(tuple, entries.given.values())
+    return LoadRequest(checked_path(path), bool(strict), state, local)
+
+
+def loop_request(
+    path: Any, entries: Entries, strict: bool, every: Any, seconds: Any, keep: Any, background: bool
+) -> LoopRequest:
     if every is not None and not (is_integer(every) and every >= 1):
         raise UsageError(f"every={every!r} is not valid. Pass a whole number, 1 or more.")
-    if seconds is not None and not (isinstance(seconds, numbers.Real) and float(seconds) > 0):
+    if seconds is not None and not (isinstance(seconds, numbers.Real) and seconds > 0):  # type: ignore[operator]
         raise UsageError(f"seconds={seconds!r} is not valid. Pass a number above 0.")
     if not (is_integer(keep) and keep >= 1):
         raise UsageError(f"keep={keep!r} is not valid. Pass a number of checkpoints, 1 or more.")
-    every, seconds = every and int(every), float(seconds or math.inf)
-    return ResumeRequest(
-        checked_path(path), bool(strict), every, seconds, int(keep), bool(background)
-    )
+    seconds = float(min(seconds or (math.inf if every else _DEFAULT_SECONDS), 1e300))
+    load = _load_request(path, entries, strict)
+    return LoopRequest(load, every and int(every), seconds, int(keep), bool(background))
 
 
-def take_part(context: Context, kind: str, request: Request) -> Outcome:
-    session, declared, call = context.session, context.declared, Call(kind)
-    context.refuse_on_observer(kind)
+def take_part(context: Context, call: Call, task: object) -> Outcome:
+    session, declared = context.session, context.declared
     declared.before_push(everything := declared.select())
-    if isinstance(request, SaveRequest):
-        checks.warn_of_unsynced_changes(session, "saves")
-    task = BeginLoop(request) if isinstance(request, LoopRequest) else request
-    context.run(session.worker.checkpoint(call, task), kind)
-    # The manager must not keep a loop's arrays.
+    context.run(session.worker.checkpoint(call, task), call.kind)
+    # The manager must not keep the entries' arrays.
     outcome, context.checkpoints.outcome = context.checkpoints.outcome, Outcome()
     if outcome.has_changed_values:
-        context.run(session.worker.refetch(call), kind)
+        context.run(session.worker.refetch(call), call.kind)
         for waiting in declared.waiting.values():
             waiting.drop()
         declared.after_pull(everything)
     if outcome.error:
-        raise echo_if(session.worker.id != 0, CheckpointError(outcome.error))
+        raise echo_if(session.worker.id != 0, outcome.error)
     return outcome
 
 
-def _depth(item: Any) -> int:
-    depth, level = 0, [item]
-    while level := [each for each in level if isinstance(each, list | dict)]:
-        depth += 1
-        level = [x for each in level for x in (each.values() if isinstance(each, dict) else each)]
-    return depth
-
-
-def _as_json(extra: Any) -> Any:
-    def plain(item: Any) -> Any:
-        if isinstance(item, np.generic | np.ndarray) and item.dtype.kind in "biufU":
-            return item.astype(float).tolist() if item.dtype.kind == "f" else item.tolist()
-        raise TypeError(f"it holds a {type(item).__name__}")
-
-    try:
-        if _depth(data := json.loads(json.dumps(extra, default=plain))) > _DEEPEST_EXTRA:
-            raise ValueError(f"it is nested more than {_DEEPEST_EXTRA} deep")
-        return data
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(
-            f"extra cannot be saved as JSON: {error}. Pass numbers, strings, None, and lists or "
-            "dicts of them."
-        ) from None
+def restore_entries(
+    context: Context, entries: Entries, outcome: Outcome, then: Callable[[], None] | None = None
+) -> None:
+    """The shared values come after the entries, as a model may be both."""
+    saved, session, everything = outcome.manifest, context.session, context.declared.select()
+    assert saved
+    is_alike = len(saved.worker_steps) == len(session.membership.workers)
+    if then or any(entries.given.values()):
+        try:
+            entries.restore(saved, session.worker.id if is_alike else None, outcome)
+        finally:
+            for copy in everything.copies:
+                copy.value[...] = copy.last
+            if then:
+                then()
+            context.declared.after_pull(everything)
+    entries.check(context, has_loaded=True)

@@ -90,10 +90,10 @@ def refuse_split_update(session: Session, split: Split) -> None:
         )
 
 
-def warn_of_unsynced_changes(session: Session, verb: str) -> None:
+def warn_of_unsynced_changes(session: Session) -> None:
     copies = session.rank.worker.copies.values()
     if names := [repr(copy.spec.name) for copy in copies if copy.has_changed]:
         process.warn(
-            f"{session.who} {verb} with local changes that were never synced, to "
+            f"{session.who} leaves with local changes that were never synced, to "
             f"{wording.some(names, 5)}. Call psvar.sync() first to share them."
         )

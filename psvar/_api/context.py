@@ -4,10 +4,10 @@ import functools
 import os
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from psvar._api import checks
-from psvar._api.advice import Advice
 from psvar._api.declared import Declared
 from psvar._api.idle_syncs import IdleSyncs
 from psvar._checkpoint.manager import CheckpointManager
@@ -32,13 +32,12 @@ class Context:
         self.declared = Declared()
         self.overlap: Selection | None = None  # of a sync that has yet to be merged
         self.merges = 0
+        self.finished_loops: dict[Path, int] = {}  # how many items each has had
         self.repeatable: tuple[object, Any, Session, Callable[..., object]] | None = None
         self.rebound: list[str] = []  # variables whose names the script has given to plain arrays
         self.split: checks.Split | None = None
         self.idle_syncs = IdleSyncs(session)
-        self._live: tuple[Session, CheckpointManager, Advice] | None = (
-            session, checkpoints, Advice(session),
-        )  # fmt: skip
+        self._live: tuple[Session, CheckpointManager] | None = session, checkpoints
         _contexts.add(self)
 
     @property
@@ -52,10 +51,6 @@ class Context:
     @property
     def checkpoints(self) -> CheckpointManager:
         return (self._live or _refuse_late_call())[1]
-
-    @property
-    def advice(self) -> Advice:
-        return (self._live or _refuse_late_call())[2]
 
     def run(self, operation: Operation[Result], call: str, subject: str = "") -> Result:
         """For any call but a sync."""
@@ -194,7 +189,7 @@ def _refuse_second_caller(context: Context) -> None:
     )
 
 
-def _refuse_late_call() -> tuple[Session, CheckpointManager, Advice]:
+def _refuse_late_call() -> tuple[Session, CheckpointManager]:
     raise UsageError(
         "this job has been shut down. Its variables keep their last values, but its "
         "tables are gone: pull their rows before the end. To go on, call psvar.init()."

@@ -1,4 +1,4 @@
-"""The entries of a resumable loop's `state` and `local`: how each kind is read and restored."""
+"""The entries of `state` and `local`: how each kind is read and restored."""
 
 import contextlib
 import threading
@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psvar._api import leaves
-from psvar._api.storable import Decoder
-from psvar._checkpoint.manifest import Entry
-from psvar._data.dtypes import Array
+from psvar._api import generators, leaves
+from psvar._api.context import Context
+from psvar._api.storable import Decoder, section
+from psvar._checkpoint.loop_state import STATE_PREFIX, Section, own_prefix
+from psvar._checkpoint.manifest import Manifest
+from psvar._checkpoint.requests import Outcome
 from psvar._errors import CheckpointError, UsageError
 
-_OF_GENERATORS = ("get_state", "set_state"), ("getstate", "setstate")
 # The first is for psvar's own classes, whose public state_dict lacks what a resumed run needs.
 _OF_OBJECTS = ("_state_for_resuming", "_resume_from"), ("state_dict", "load_state_dict")
 
@@ -43,7 +44,66 @@ class Access(NamedTuple):
     set: Callable[[Any], object]
 
 
-def checked(entries: Any, argument: str) -> Mapping[str, Any]:
+class Entries:
+    def __init__(self, state: Any, local: Any) -> None:
+        self.given = {"state": _checked(state, "state"), "local": _checked(local, "local")}
+        self._in_place: set[str] = set()  # the labels of those that need no restoring
+
+    def labelled(self) -> Iterator[tuple[str, Any]]:
+        for argument, given in self.given.items():
+            yield from ((f"{argument}[{name!r}]", item) for name, item in given.items())
+
+    def generators(self) -> dict[str, generators.Generator]:
+        found = ((label, generators.of(x)) for label, x in self.labelled() if not of_object(x))
+        return {label: generator for label, generator in found if generator}
+
+    def values(self) -> list[dict[str, Any]]:
+        """Of `state`, and of `local`."""
+        return [{n: value_of(item, n) for n, item in each.items()} for each in self.given.values()]
+
+    def sections(self, worker: int, copies: bool) -> dict[str, Section]:
+        state, local = self.values()
+        return {
+            "state": section(STATE_PREFIX, state, copies),
+            "local": section(f"{own_prefix(worker)}local/", local, copies),
+        }
+
+    def check(self, context: Context, has_loaded: bool) -> None:
+        for check in context.declared.checkpoint_checks:
+            check([item for _, item in self.labelled()], has_loaded)
+
+    @contextlib.contextmanager
+    def noting_advances(self) -> Iterator[None]:
+        """Around a skip. A loader that it takes along is in place, and a load would move it."""
+
+        def checksums() -> dict[str, Any]:
+            loaders = ((label, x) for label, x in self.labelled() if _is_loader(x))
+            return {n: section("", {"": value_of(x, n)}, False).checksums() for n, x in loaders}
+
+        before = checksums()
+        yield
+        self._in_place = {label for label, now in checksums().items() if now != before[label]}
+
+    def restore(
+        self, saved: Manifest, worker: int | None, outcome: Outcome, only_generators: bool = False
+    ) -> None:
+        """With no `worker`, from the furthest one's state alone."""
+        if not saved.loop:
+            return
+        nodes, arrays = {"state": saved.loop.state, "local": {}}, outcome.arrays
+        if worker is not None:
+            own, prefix = saved.loop.workers[worker], own_prefix(worker) + STATE_PREFIX
+            nodes = {"state": saved.loop.state | own.state, "local": own.local}
+            hiding = (name for name in arrays if name.startswith(prefix))
+            arrays = {**arrays, **{STATE_PREFIX + n[len(prefix) :]: arrays[n] for n in hiding}}
+        labels = set(self.generators() if only_generators else dict(self.labelled()))
+        for argument, given in self.given.items():
+            for name in filter(nodes[argument].__contains__, given):
+                if f"{argument}[{name!r}]" in labels - self._in_place:
+                    _restore(given[name], name, nodes[argument][name], arrays)
+
+
+def _checked(entries: Any, argument: str) -> Mapping[str, Any]:
     if entries is None:
         return {}
     if not (isinstance(entries, Mapping) and all(isinstance(key, str) and key for key in entries)):
@@ -51,27 +111,43 @@ def checked(entries: Any, argument: str) -> Mapping[str, Any]:
     return entries
 
 
-def of_generator(item: Any) -> Access | None:
-    if isinstance(item, np.random.Generator | np.random.BitGenerator):
-        bits: Any = getattr(item, "bit_generator", item)
-        return Access(lambda: bits.state, lambda state: setattr(bits, "state", state))
-    return None if of_object(item) else _through(item, _OF_GENERATORS)
+def _is_loader(item: Any) -> bool:
+    """torch's loaders and Hugging Face's datasets keep a loaded state for their next epoch."""
+    is_known = hasattr(item, "collate_fn") or hasattr(item, "set_epoch")
+    return is_known and hasattr(item, "__iter__") and bool(of_object(item))
 
 
 def of_object(item: Any) -> Access | None:
-    return _through(item, _OF_OBJECTS)
-
-
-def _through(item: Any, pairs: tuple[tuple[str, str], ...]) -> Access | None:
-    for names in pairs:
+    if not getattr(item, "use_stateful_dataloader", True):  # accelerate's has the methods anyway
+        return None
+    if hasattr(type(item), "consolidate_state_dict"):
+        return _of_sharded_optimizer(item)
+    for names in _OF_OBJECTS:
         if all(callable(getattr(item, name, None)) for name in names):
             return Access(*(getattr(item, name) for name in names))
     return None
 
 
+def _of_sharded_optimizer(zero: Any) -> Access:
+    """ZeroRedundancyOptimizer's own state_dict needs a gather. Each worker keeps its shard."""
+
+    def get() -> dict[str, Any]:
+        groups = [{k: v for k, v in each.items() if k != "params"} for each in zero.param_groups]
+        return {"workers": zero.world_size, "groups": groups, "shard": zero.optim.state_dict()}
+
+    def set_(state: dict[str, Any]) -> None:
+        if state["workers"] != zero.world_size:
+            raise CheckpointError(f"it is sharded over {state['workers']} workers. Use as many.")
+        zero.optim.load_state_dict(state["shard"])
+        for group, saved in zip(zero.param_groups, state["groups"], strict=True):
+            group.update(saved)
+
+    return Access(get, set_)
+
+
 @_checkpointing()
 def value_of(item: Any, name: str) -> Any:
-    if access := of_object(item) or of_generator(item):
+    if access := of_object(item) or generators.of(item):
         return access.get()
     is_writable = isinstance(item, np.ndarray) and item.flags.writeable
     if is_writable or isinstance(item, dict | list) or leaves.is_tensor(item):
@@ -83,15 +159,26 @@ def value_of(item: Any, name: str) -> Any:
     )
 
 
-@_checkpointing()
-def restore(item: Any, name: str, node: Any, arrays: Mapping[str, tuple[Entry, Array]]) -> None:
+@contextlib.contextmanager
+def _restoring(name: str) -> Iterator[None]:
     try:
-        if access := of_object(item) or of_generator(item):
+        with _checkpointing():
+            yield
+    except Exception as error:  # an object's own method may raise anything
+        raise CheckpointError(f"the entry {name!r} cannot be restored: {error}") from error
+
+
+def restore_from(access: Access, name: str, value: Any) -> None:
+    with _restoring(name):
+        access.set(value)
+
+
+def _restore(item: Any, name: str, node: Any, arrays: Any) -> None:
+    with _restoring(name):
+        if access := of_object(item) or generators.of(item):
             access.set(Decoder(arrays, in_place=False).decode(node, access.get()))
         elif (value := Decoder(arrays, in_place=True).decode(node, item)) is not item:
             raise CheckpointError(f"it was saved as {_form(value)}, but is now {_form(item)}.")
-    except Exception as error:  # an object's own method may raise anything
-        raise CheckpointError(f"the entry {name!r} cannot be restored: {error}") from error
 
 
 def _form(value: Any) -> str:

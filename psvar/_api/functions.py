@@ -480,28 +480,49 @@ def constant(
     return _current.job.constant(value, name, root=root)
 
 
-def save(path: PathLike, extra: Any = None) -> None:
-    """A barrier that writes all variables and tables, with their optimizer state, to a checkpoint.
+def save(
+    path: PathLike,
+    extra: Any = None,
+    *,
+    state: Mapping[str, Any] | None = None,
+    local: Mapping[str, Any] | None = None,
+) -> None:
+    """A barrier that writes all variables and tables, and these entries, to a checkpoint.
+
+    It raises if a worker has changes that it has not synced.
 
     Args:
         path: A folder. A checkpoint that is already there stays until the new one is whole and on
             the disk.
-        extra: JSON-like data to save with it. Worker 0's `path` and `extra` count.
+        extra: Anything that an entry may hold, for `load` to return. Worker 0's `path` and `extra`
+            count.
+        state: By name, the model, its optimizer and the like. An entry is an array, dict or list, a
+            random generator, or has `state_dict` and `load_state_dict`.
+        local: The same for what is each worker's own, and means nothing on another number of them.
 
     >>> W = psvar.shared(np.ones(2), "W")
-    >>> psvar.save("best", extra={"epoch": 3})
+    >>> psvar.save("best", extra={"epoch": 3}, state={"losses": [0.5]})
     """
-    _current.job.save(path, extra)
+    _current.job.save(path, extra, state=state, local=local)
 
 
-def load(path: PathLike, *, strict: bool = True) -> Any:
+def load(
+    path: PathLike,
+    *,
+    state: Mapping[str, Any] | None = None,
+    local: Mapping[str, Any] | None = None,
+    strict: bool = True,
+) -> Any:
     """A barrier that restores the declared variables and tables, and returns the saved `extra`.
 
-    Local changes are discarded.
+    Local changes are discarded, and the global random generators are left alone.
 
     Args:
         path: A checkpoint, or the folder of a loop for its newest.
-        strict: With False, names that only the job or only the checkpoint has are skipped.
+        state: Entries as for `save`, which are restored in place.
+        local: The same.
+        strict: With False, names that only the job or only the checkpoint has are skipped, and a
+            fixed table loads into a longer one.
 
     >>> W = psvar.shared(np.ones(2), "W")
     >>> psvar.save("best", extra={"epoch": 3})
@@ -509,7 +530,7 @@ def load(path: PathLike, *, strict: bool = True) -> Any:
     >>> psvar.load("best"), W.value
     ({'epoch': 3}, array([1., 1.]))
     """
-    return _current.job.load(path, strict=strict)
+    return _current.job.load(path, state=state, local=local, strict=strict)
 
 
 def resumable(
@@ -524,21 +545,20 @@ def resumable(
     strict: bool = True,
     background: bool = True,
 ) -> Iterator[Item]:
-    """A barrier that loads the newest checkpoint, and returns the items whose passes are not done.
+    """A barrier that loads the newest checkpoint, and returns the items that are not yet done.
 
-    The loop saves between passes and at its end. On SIGUSR1 or SIGTERM it saves, and exits with
-    status 75.
+    The loop saves between iterations and at its end. On SIGUSR1 or SIGTERM it saves, and exits
+    with status 75.
 
     Args:
         iterable: Is skipped through, or restored if it has `state_dict` and `load_state_dict`.
         path: The folder for this loop's checkpoints.
-        every: Save after each so many passes.
-        seconds: Save when the last save is so old.
+        every: Save after each so many iterations.
+        seconds: Save when the last save is so old. With no `every` either, it is 600.
         keep: How many checkpoints to keep.
-        state: By name, what is alike on all workers. An entry is an array, dict or list, a random
-            generator, or has `state_dict` and `load_state_dict`. It is restored in place.
-        local: The same for what is each worker's own.
-        strict: With False, names that only the job or only the checkpoint has are skipped.
+        state: Entries as for `save`, which are restored in place.
+        local: The same.
+        strict: As for `load`. False also lets a loop go on whose items have changed.
         background: Whether a large save is copied, and written while the training goes on.
 
     >>> totals = {"sum": 0}

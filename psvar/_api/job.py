@@ -25,7 +25,7 @@ from psvar._api import (
 from psvar._api.batches import Batches
 from psvar._api.compression import TopK, with_compression
 from psvar._api.context import Context, beside_overlap, exclusive
-from psvar._api.loop_entries import LoopEntries
+from psvar._api.entries import Entries
 from psvar._api.resumable import Loop
 from psvar._api.syncing import PendingSync
 from psvar._api.table import Table
@@ -103,7 +103,7 @@ class Job:
     @exclusive
     def _leave(self, error: BaseException | None) -> None:
         context, session = self._context, self._context.session
-        must_tell = context.checkpoints.loop or session.membership.min_workers
+        must_tell = session.loops.is_unfinished or session.membership.min_workers
         if error and session.is_healthy and must_tell:
             # Or the others would go on to save steps that lack this worker's part, or wait for it.
             context.end().abandon(error, is_in_call=False)
@@ -111,7 +111,7 @@ class Job:
         if session.is_healthy and not (error or session.is_observer):
             with contextlib.suppress(UsageError):  # a model may have been converted since
                 context.declared.before_push(context.declared.select())
-            checks.warn_of_unsynced_changes(session, "leaves")
+            checks.warn_of_unsynced_changes(session)
         context.end().leave(wait=not error or session.membership.size == 1)
 
     def worker_id(self) -> int:
@@ -346,14 +346,28 @@ class Job:
         return view
 
     @exclusive
-    def save(self, path: PathLike, extra: Any = None) -> None:
+    def save(
+        self,
+        path: PathLike,
+        extra: Any = None,
+        *,
+        state: Mapping[str, Any] | None = None,
+        local: Mapping[str, Any] | None = None,
+    ) -> None:
         """See `psvar.save`."""
-        checkpoint_calls.save(self._context, path, extra)
+        checkpoint_calls.save(self._context, path, extra, state, local)
 
     @exclusive
-    def load(self, path: PathLike, *, strict: bool = True) -> Any:
+    def load(
+        self,
+        path: PathLike,
+        *,
+        state: Mapping[str, Any] | None = None,
+        local: Mapping[str, Any] | None = None,
+        strict: bool = True,
+    ) -> Any:
         """See `psvar.load`."""
-        return checkpoint_calls.load(self._context, path, strict)
+        return checkpoint_calls.load(self._context, path, state, local, strict)
 
     def resumable(
         self,
@@ -369,12 +383,14 @@ class Job:
         background: bool = True,
     ) -> Iterator[Any]:
         """See `psvar.resumable`."""
-        plan = checkpoint_calls.resume_request(path, every, seconds, keep, strict, background)
-        return Loop(self._context, iterable, LoopEntries(state, local)).begin(plan)
+        entries = Entries(state, local)
+        plan = checkpoint_calls.loop_request(
+            path, entries, strict, every, seconds, keep, background
+        )
+        return Loop(self._context, iterable, entries).begin(plan)
 
     def _note_declared(self, spec: Spec) -> None:
         self._context.session.budget.add(spec)
-        self._context.advice.note_declaration(spec)
 
     def _name_of_variable(self, variable: SharedVariable) -> str:
         if not isinstance(variable, SharedVariable):

@@ -1,209 +1,270 @@
-"""`resumable`: a loop that loads its newest checkpoint, and saves between its passes."""
+"""`resumable`: a loop that loads its newest checkpoint, and saves between its iterations."""
 
-import functools
-import itertools
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+import contextlib
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
-from psvar._api import checkpoint_calls, entries, unsynced
-from psvar._api.context import Context, exclusive
-from psvar._api.draws import Draws
-from psvar._api.loop_entries import LoopEntries
-from psvar._api.storable import Decoder, Encoder
+from psvar._api import checkpoint_calls, generators, unsynced
+from psvar._api.context import Context, beside_overlap, exclusive
+from psvar._api.entries import Entries
+from psvar._api.held_gradients import HeldGradients, is_optimizer
+from psvar._api.loop_checks import ReboundEntries, StrayOptimizers
+from psvar._api.loop_items import END, Items, Place
+from psvar._api.refusals import refusing_on_all
+from psvar._api.storable import decoded, section
 from psvar._checkpoint.loop_series import LoopSeries
-from psvar._checkpoint.loop_state import STATE_PREFIX, Section, Snapshot, own_prefix
+from psvar._checkpoint.loop_state import Snapshot, own_prefix
 from psvar._checkpoint.manifest import LoopWorker
-from psvar._checkpoint.requests import LoopRequest, Outcome, ResumeRequest
-from psvar._errors import UsageError
-from psvar._runtime import process, sites
+from psvar._checkpoint.requests import LoopRequest, Outcome
+from psvar._errors import CheckpointError, Error, UsageError, echo_if
+from psvar._protocol.calls import Call
+from psvar._protocol.messages import BeginLoop
+from psvar._runtime import process
 
-_END = object()
+_NOTHING = LoopWorker(False, {}, {}, {}, {}, {}, {})
 
 
 class Loop:
-    def __init__(self, context: Context, iterable: Iterable[Any], given: LoopEntries) -> None:
-        if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
-            raise UsageError(f"a {type(iterable).__name__} is not iterable. Pass range(n), say.")
+    def __init__(self, context: Context, iterable: Iterable[Any], entries: Entries) -> None:
         self._context = context
-        self._iterable = iterable
-        self._own_state = entries.of_object(iterable)
-        self._runs_code = not isinstance(iterable, range | list | tuple)
-        self._entries = given
-        self._draws = Draws(given.generators if self._runs_code and not self._own_state else {})
+        self._entries = entries
+        self._generators = generators.global_ones() | entries.generators()
+        # By these, another number of workers tells whether a saved generator is its own.
+        self._origins = {name: generators.checksum(g) for name, g in self._generators.items()}
+        self._items = Items(iterable, self._generators)
+        self._range = iterable if isinstance(iterable, range) else None
+        self._gradients = {
+            label: HeldGradients(item) for label, item in entries.labelled() if is_optimizer(item)
+        }
+        self._rebound = ReboundEntries(entries)
         self._id = context.session.worker.id
-        self._position = self._start = 0  # how many passes are done, and were at the call
+        self._position = self._start = 0  # how many iterations are done, and were at the call
+        self._ahead: list[Any] = []  # an item that has been fetched early
         self._was_finished = False  # in the checkpoint that it has loaded
+        self._before: tuple[int, int] | None = None  # the steps and bytes pushed before this item
+        self._declared = 0  # how many variables and tables there are
 
-    def begin(self, plan: ResumeRequest) -> Iterator[Any]:
-        """The iterable is skipped through first, as its code may change what is restored."""
+    def begin(self, plan: LoopRequest) -> Iterator[Any]:
         outcome, series = self._load(plan)
-        own = self._take_position(outcome)
-        items = self._iterator(outcome, own)
-        if outcome.manifest:
-            self._restore(outcome, own)
-        self._entries.note_start()
-        return self._passes(items, series)
+        try:
+            if outcome.manifest:
+                self._resume(outcome, series.plan.load.strict)
+            else:
+                self._items.start()
+        except BaseException:
+            series.close()
+            raise
+        return self._iterations(series)
 
     # Resuming
 
     @exclusive
-    def _load(self, plan: ResumeRequest) -> tuple[Outcome, LoopSeries]:
+    def _load(self, plan: LoopRequest) -> tuple[Outcome, LoopSeries]:
         context, checkpoints = self._context, self._context.checkpoints
-        self._capture(copies=False)  # which refuses what cannot be stored
-        context.advice.note_resumable(plan.path)
+        batches = self._items.batches
+        call = Call("resumable", "" if batches is None else f"batches of {batches.settings}")
+        with refusing_on_all(context, call.kind, call.name):
+            self._refuse_used_path(plan)
+            self._capture(copies=False)  # which refuses what cannot be stored
         checkpoints.listen_for_signal()
-        request = LoopRequest(plan, tuple(self._entries.state), tuple(self._entries.local))
-        outcome = checkpoint_calls.take_part(context, "resumable", request)
+        outcome = checkpoint_calls.take_part(context, call, BeginLoop(plan))
+        self._declared = len(context.declared.copies) + len(context.declared.tables)
+        self._path = plan.load.path
         assert checkpoints.loop
         return outcome, checkpoints.loop
 
-    def _take_position(self, outcome: Outcome) -> LoopWorker | None:
-        """Returns what this worker has saved, if it can use that."""
-        if not (saved := outcome.manifest):
-            return None
-        loop, workers = saved.loop, len(self._context.session.membership.workers)
-        own = loop.workers[self._id] if loop and len(loop.workers) == workers else None
-        self._position = self._start = saved.worker_steps[self._id] if own else saved.step
-        self._was_finished = bool(own and own.is_finished)
-        if (
-            own
-            and self._entries.local
-            and not own.local
-            and loop
-            and any(w.local for w in loop.workers)
-        ):
-            process.warn(
-                f"{self._context.session.who} was lost before this save: it has no local in it."
+    def _refuse_used_path(self, plan: LoopRequest) -> None:
+        done = self._context.finished_loops.get(plan.load.path)
+        if done is not None and len((self._range or range(0))[done : done + 1]) == 0:
+            raise UsageError(
+                f"an earlier loop of this job has finished on {plan.load.path}, so this one would "
+                f"skip {done} items. Make one loop over all epochs, or give each a path of its own."
             )
-        if loop and not own and self._id == 0:
-            process.warn(
-                f"the checkpoint was saved by {len(loop.workers)} worker(s), and this job has "
-                f"{workers}. All go on after {self._position} passes, even if a pass now stands "
-                "for more or less data. What each worker had of its own is not restored: local, "
-                "and any changes, pushes or gradients that were not yet synced."
-            )
-        return own
 
-    def _iterator(self, outcome: Outcome, own: LoopWorker | None) -> Iterator[Any]:
-        saved = own.iterable if own else {}
-        if self._own_state and "state" in saved:
-            entries.restore(self._iterable, "the iterable", saved["state"], outcome.arrays)
-            return iter(() if self._was_finished else self._iterable)  # or it might begin again
-        draws = self._draws
-        make: Callable[[], Iterator[Any]] = functools.partial(iter, self._iterable)
-        if not self._position:
-            return draws.watch(-1, make)
-        draws.records = _decoded(saved, outcome).get("draws", {})
-        items = draws.repeat(-1, make)
-        progress, fetch = self._context.session.rank.progress, functools.partial(next, items, _END)
-        for number in range(self._position):
-            if draws.repeat(number, fetch) is _END:
-                process.warn(
-                    f"the iterable at {sites.caller_name()} ends after {number} items, but the "
-                    f"checkpoint has {self._position} passes done. The loop counts as finished."
-                )
-                return iter(())
-            progress.steps.count += 1
-        if not self._was_finished:
-            return items
-        # The checkpoint also has the effects of the code that follows the last item.
-        return iter(()) if (item := fetch()) is _END else itertools.chain([item], items)
+    def _resume(self, outcome: Outcome, strict: bool) -> None:
+        """The iterable is skipped through first, as its code may change what is restored."""
+        context, saved = self._context, outcome.manifest
+        assert saved
+        old, new = len(saved.worker_steps), len(context.session.membership.workers)
+        workers = saved.loop.workers if saved.loop else (_NOTHING,) * old
+        own = workers[self._id % old]
+        self._position = self._start = saved.position_of(self._id, new)
+        self._was_finished = own.is_finished and old == new
+        if (
+            old == new
+            and self._entries.given["local"]
+            and not own.local
+            and any(w.local for w in workers)
+        ):
+            process.warn(f"{context.session.who} was lost before this save: it has no local in it.")
+
+        place, states = (
+            decoded(own.iterable, outcome.arrays),
+            decoded(own.generators, outcome.arrays),
+        )
+        origins = states.pop("origins", {})
+        ours = {n for n, origin in self._origins.items() if old == new or origins.get(n) == origin}
+        for record in place.get("draws", {}).values():
+            for name in record.keys() - ours:
+                del record[name]
+        if any(not each.iterable for each in workers):  # a loss may have changed the items
+            place.pop("facts", None)
+        steps = context.session.rank.progress.steps
+
+        def note_progress() -> None:
+            steps.count += 1
+
+        with self._entries.noting_advances():
+            self._items.resume(
+                Place(self._position, self._was_finished, place, (old, new)), strict, note_progress
+            )
+
+        self._entries.restore(
+            saved, self._id if old == new else None, outcome, only_generators=True
+        )
+        for name in ours & states.keys():
+            self._generators[name].set(states[name])
+        if self._was_finished:  # the checkpoint has the effects of the code after the last item
+            self._ahead = [self._items.fetch(self._position)]
+        states = {name: generator.get() for name, generator in self._generators.items()}
+        self._restore(outcome, workers, old == new)
+        for name, state in states.items():
+            self._generators[name].set(state)
 
     @exclusive
-    def _restore(self, outcome: Outcome, own: LoopWorker | None) -> None:
-        """The shared values come after the entries, as a model may be both."""
-        context, loop = self._context, outcome.manifest and outcome.manifest.loop
-        everything = context.declared.select()
-        try:
-            self._entries.restore(loop.state if loop else {}, own.local if own else {}, outcome)
-        finally:
-            for copy in everything.copies:
-                copy.value[...] = copy.last
-            if own:
-                unsynced.restore(context, _decoded(own.unsynced, outcome))
-            context.declared.after_pull(everything)
-        for label, held in _decoded(own.gradients if own else {}, outcome).items():
-            if label in self._entries.gradients:
-                self._entries.gradients[label].restore(held)
+    def _restore(self, outcome: Outcome, workers: tuple[LoopWorker, ...], is_alike: bool) -> None:
+        context = self._context
+        count = len(context.session.membership.workers)
+
+        def restore_unsynced() -> None:
+            for each in workers[self._id :: count]:
+                saved = decoded(each.unsynced, outcome.arrays)
+                unsynced.restore(context, saved, None if is_alike else count / len(workers))
+
+        checkpoint_calls.restore_entries(context, self._entries, outcome, restore_unsynced)
+        for label, held in decoded(
+            workers[self._id].gradients if is_alike else {}, outcome.arrays
+        ).items():
+            if label in self._gradients:
+                self._gradients[label].restore(held)
 
     # Saving
 
-    def _passes(self, items: Iterator[Any], series: LoopSeries) -> Generator[Any, None, None]:
-        checkpoints, worker = self._context.checkpoints, self._context.session.loops
-        fetch, has_ended = functools.partial(next, items, _END), False
+    def _iterations(self, series: LoopSeries) -> Generator[Any, None, None]:
+        context, items = self._context, self._items
+        checkpoints, worker = context.checkpoints, context.session.loops
+        state = context.session.rank.worker
+        earlier_task, has_ended = context.session.tasks.in_hand, False
         worker.must_stop(self._position, False)
-        earlier_task = self._context.session.tasks.in_hand
+        self._rebound.note_start()
+        optimizers = StrayOptimizers()
+        if not series.plan.load.strict:
+            optimizers.close()
         try:
-            while (item := self._draws.watch(self._position, fetch)) is not _END:
+            while (
+                item := self._ahead.pop() if self._ahead else items.fetch(self._position)
+            ) is not END:
                 if self._position == self._start:
                     self._refuse_tasks(earlier_task)
+                self._before = state.steps, state.bytes_pushed
                 yield item
-                if self._context.checkpoints.loop is not series:
-                    raise UsageError("a resumable loop has begun within another. Keep one of them.")
-                self._position += 1
+                self._position = optimizers.position = self._position + 1
+                self._before = None
+                self._check(series)
+                optimizers.check(self._entries)
                 asks = checkpoints.loop_save_is_late()
-                if worker.must_stop(self._position, asks or series.is_multiple(self._position)):
+                if worker.must_stop(self._position, asks or series.is_due(self._position)):
                     self._stop(series, is_finished=False, asks=asks)
-            self._stop(series, is_finished=True, asks=False)
             has_ended = True
+            self._stop(series, is_finished=True, asks=False)
+            context.finished_loops[self._path] = self._position
         finally:
-            if not has_ended and checkpoints.loop is series:
-                worker.quit()
+            optimizers.close()
+            if not has_ended and context.is_live and checkpoints.loop is series:
+                self._quit(series)
 
     def _refuse_tasks(self, earlier: object) -> None:
         """After a restart each worker would skip whichever items it happened to get."""
         if self._context.session.tasks.in_hand not in (None, earlier):
             raise UsageError(
                 "this resumable loop takes its items from psvar.tasks, so a restart would repeat "
-                "some and lose others. Loop over batches, and call tasks within each pass."
+                "some and lose others. Loop over batches, and call tasks within each iteration."
             )
 
-    @exclusive
+    def _check(self, series: LoopSeries) -> None:
+        declared = self._context.declared
+        if self._context.checkpoints.loop is not series:
+            raise UsageError("a resumable loop has begun within another. Keep one of them.")
+        if len(declared.copies) + len(declared.tables) > self._declared:
+            numbers = {each.number: each.spec for each in declared.copies.values()}
+            numbers |= {each.number: each.spec for each in declared.tables.values()}
+            raise UsageError(
+                f"{numbers[max(numbers)].label} was declared after the call of resumable, so a "
+                "restart could not load it. Declare it before."
+            )
+        if (self._position - self._start).bit_count() == 1:
+            self._rebound.check()
+
+    @beside_overlap
     def _stop(self, series: LoopSeries, is_finished: bool, asks: bool) -> None:
         context, worker = self._context, self._context.session.loops
-        for label in self._entries.left_behind() if self._position > self._start else ():
-            context.advice.note_entry_left_behind(label)
+        self._rebound.check()
         # An iterable may have run code after its last item, or might begin again from there.
-        has_new_end = is_finished and self._runs_code and not self._was_finished
+        has_new_end = is_finished and self._items.runs_code and not self._was_finished
         is_new = has_new_end or self._position != series.saved_position
-        series.snapshot = self._snapshot(copies=False)
-        context.run(worker.stop(self._position, is_finished, is_new, asks), "save")
-        is_needed = is_finished and context.session.rank.protocol.passes.may_save
-        if is_needed:
+        series.snapshot = self._snapshot(copies=False)._replace(is_finished=is_finished)
+        try:
+            context.run(worker.stop(self._position, is_finished, is_new, asks), "save")
+        finally:
+            series.snapshot = series.snapshot if is_finished else None
+        if is_finished and context.session.rank.protocol.passes.may_save:
             # Others may still save, and the script is about to change these arrays.
-            series.snapshot = self._snapshot(copies=True)
+            series.snapshot = self._snapshot(copies=True)._replace(is_finished=True)
             context.run(worker.sit_out_save(), "save")
-        if series.has_saved_end or not is_needed:
+        elif is_finished:
+            series.close()
+        if series.has_saved_end:
             series.snapshot = None
+        if error := series.error:
+            raise echo_if(self._id != 0, CheckpointError(error))
+
+    def _quit(self, series: LoopSeries) -> None:
+        """The others' saves hold this worker as it is now. No push of it may be made twice."""
+        session = self._context.session
+        if self._before == (session.rank.worker.steps, session.rank.worker.bytes_pushed):
+            self._items.put_back()
+        elif self._before:
+            self._position += 1
+        if len(session.membership.workers) == 1:
+            series.close()
+        elif session.is_healthy:
+            series.snapshot = Snapshot(
+                error=f"{session.who} has left the loop within a psvar call."
+            )
+            with contextlib.suppress(Error):
+                series.snapshot = self._snapshot_now()._replace(has_quit=True)
+        session.loops.quit(self._position)
+
+    @beside_overlap
+    def _snapshot_now(self) -> Snapshot:
+        return self._snapshot(copies=True)
 
     def _snapshot(self, copies: bool) -> Snapshot:
         """Training goes on if an entry has come to hold what cannot be stored."""
         try:
+            self._entries.check(self._context, has_loaded=False)
             return self._capture(copies)
         except UsageError as error:
             return Snapshot(error=f"on {self._context.session.who}, {error}")
 
     def _capture(self, copies: bool) -> Snapshot:
-        def section(prefix: str, values: Mapping[str, Any]) -> Section:
-            encoder = Encoder(prefix, copies)
-            nodes = {name: encoder.encode(value, name) for name, value in values.items()}
-            return Section(nodes, list(encoder.tensors.values()))
-
-        (state, local), own = self._entries.values(), own_prefix(self._id)
-        place = (
-            {"state": self._own_state.get()} if self._own_state else {"draws": self._draws.records}
-        )
-        gradients = {label: held.capture() for label, held in self._entries.gradients.items()}
-        return Snapshot(
-            section(STATE_PREFIX, state),
-            section(f"{own}local/", local),
-            section(f"{own}iterable/", place),
-            section(f"{own}unsynced/", unsynced.capture(self._context)),
-            section(f"{own}gradients/", gradients),
-            unsynced.watch(self._context),
-        )
-
-
-def _decoded(nodes: Mapping[str, Any], outcome: Outcome) -> dict[str, Any]:
-    decoder = Decoder(outcome.arrays, in_place=False)
-    return {name: decoder.decode(node) for name, node in nodes.items()}
+        states = {name: each.get() for name, each in generators.global_ones().items()}
+        own = {
+            "iterable": self._items.capture(),
+            "unsynced": unsynced.capture(self._context),
+            "gradients": {label: held.capture() for label, held in self._gradients.items()},
+            "generators": states | {"origins": self._origins},
+        }
+        sections = {n: section(f"{own_prefix(self._id)}{n}/", own[n], copies) for n in own}
+        sections |= self._entries.sections(self._id, copies)
+        return Snapshot(sections, synced_since=unsynced.watch(self._context))

@@ -1,9 +1,10 @@
 """Turns nested values into JSON and named arrays, and back. Nothing is pickled or imported by name.
 
-A node is a JSON value that stands for itself, or an object whose "type" says what it stands for.
+`_checkpoint/nodes.py` says what a node is.
 """
 
 import collections
+import contextlib
 import copy
 import importlib
 import itertools
@@ -15,15 +16,29 @@ import numpy as np
 from psvar._api import leaves
 from psvar._api.structure import imported_jax, is_jax_array, split_by_jax
 from psvar._api.table import Table
+from psvar._checkpoint import nodes
+from psvar._checkpoint.loop_state import Section
 from psvar._checkpoint.manifest import ARRAY_DTYPES, Entry
 from psvar._checkpoint.tensors import Tensor
 from psvar._data.dtypes import Array, dtype_named
 from psvar._errors import CheckpointError, UsageError
 
-_DEEPEST = 50  # well within what pickle and json can recurse through
+_DEEPEST = 100  # well within what pickle and json can recurse through
+_LEAST_IN_ARRAY = 64  # a list of so many floats or ints is stored as an array
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
 _MUTABLE = np.ndarray, dict, list, set, collections.deque
 _DICTS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
+
+
+def section(prefix: str, values: Mapping[str, Any], copies: bool) -> Section:
+    encoder = Encoder(prefix, copies)
+    made = {name: encoder.encode(value, name) for name, value in values.items()}
+    return Section(made, list(encoder.tensors.values()))
+
+
+def decoded(saved: Mapping[str, Any], arrays: Mapping[str, tuple[Entry, Array]]) -> dict[str, Any]:
+    decoder = Decoder(arrays, in_place=False)
+    return {name: decoder.decode(node) for name, node in saved.items()}
 
 
 class Encoder:
@@ -47,12 +62,20 @@ class Encoder:
     def _node(self, value: Any, path: str, depth: int) -> Any:
         if depth > _DEEPEST:
             raise UsageError(f"{path[:80]!r} contains itself, or is nested over {_DEEPEST} deep.")
-        if value is None or type(value) in (bool, int, float, str):
+        if value is None or type(value) in (bool, int, str):
             return value
         if isinstance(value, Table):
             return {"type": "table", "name": value.name}
-        if type(value) is complex:
-            return {"type": "complex", "items": [value.real, value.imag]}
+        if type(value) in (float, complex):
+            return nodes.of_number(value)
+        if isinstance(value, np.ndarray | np.str_) and value.dtype.kind == "U":
+            return (
+                {"type": "strings", "items": [self.encode(value.tolist(), path, depth)]}
+                if value.ndim
+                else str(value)
+            )
+        if type(value) in (list, tuple) and (numbers := _as_numbers(value)) is not None:
+            return self._array(numbers, path, nodes.LIST_SUFFIX) | {"as": type(value).__name__}
         if leaves.is_tensor(value) and value.is_sparse:
             parts = value._indices(), value._values(), list(value.shape), value.is_coalesced()
             return self.encode(parts, path, depth) | {"type": "sparse tensor"}
@@ -72,10 +95,11 @@ class Encoder:
             node["maxlen"] = value.maxlen
         return node
 
-    def _array(self, value: Any, path: str) -> dict[str, Any]:
-        node = {"type": "array", "name": self._prefix + path}
-        while node["name"] in self.tensors:  # as for the keys 1 and "1"
-            node["name"] += "'"
+    def _array(self, value: Any, path: str, suffix: str = "") -> dict[str, Any]:
+        name = self._prefix + path
+        while name + suffix in self.tensors:  # as for the keys 1 and "1"
+            name += "'"
+        node = {"type": "array", "name": name + suffix}
         node["as"], array, dtype = _as_array(value, path)
         if node["as"] == "jax key":
             node["impl"] = str(imported_jax().random.key_impl(value))
@@ -85,6 +109,13 @@ class Encoder:
         blocks = [array.copy() if self._copies else array]
         self.tensors[node["name"]] = Tensor(node["name"], dtype, array.shape, lambda: blocks)
         return node
+
+
+def _as_numbers(items: Any) -> Array | None:
+    if len(items) >= _LEAST_IN_ARRAY and (kinds := set(map(type, items))) in ({float}, {int}):
+        with contextlib.suppress(OverflowError):
+            return np.array(items, np.float64 if float in kinds else np.int64)
+    return None
 
 
 def _as_array(value: Any, path: str) -> tuple[str, Array, str]:
@@ -158,14 +189,17 @@ class Decoder:
     def _value(self, node: dict[str, Any], like: Any) -> Any:
         kind = node["type"]
         if kind == "array":
-            return self._array(node, like)
+            value = self._array(node, like)
+            return self._list(value, like) if node["as"] == "list" else value
+        if kind == "json":
+            return node["value"]
         if kind == "table":  # whose rows are loaded as any table's
             return like
         keys = [self.decode(key) for key in node["keys"]] if "keys" in node else None
         places, likes = range(len(node["items"])) if keys is None else keys, _children(like)
         items = [self.decode(i, likes.get(k)) for k, i in zip(places, node["items"], strict=True)]
-        if kind == "complex":
-            return complex(*items)
+        if kind in nodes.ATOMS:
+            return nodes.ATOMS[kind](*items)
         if kind == "sparse tensor":
             return _torch().sparse_coo_tensor(
                 *items[:3], is_coalesced=items[3], check_invariants=True
@@ -173,9 +207,8 @@ class Decoder:
         is_alike = type(like).__name__ == node["class"]
         if kind == "dict":
             return self._dict(node, dict(zip(places, items, strict=True)), like)
-        if kind == "list" and isinstance(like, list) and self._may_fill(like):
-            like[:] = items
-            return like
+        if kind == "list":
+            return self._list(items, like)
         fits = is_alike and getattr(like, "maxlen", None) == node.get("maxlen")
         if kind in ("set", "deque") and fits and self._may_fill(like):
             like.clear()
@@ -190,6 +223,12 @@ class Decoder:
         if not (is_alike and (split := split_by_jax(like)) and list(split.keys) == keys):
             raise CheckpointError(f"it holds a {node['class']}, and the script has none like it.")
         return split.join(items)
+
+    def _list(self, items: list[Any], like: Any) -> list[Any]:
+        if isinstance(like, list) and self._may_fill(like):
+            like[:] = items
+            return like
+        return items
 
     def _dict(self, node: dict[str, Any], items: dict[Any, Any], like: Any) -> Any:
         if isinstance(like, dict) and self._may_fill(like):
@@ -218,8 +257,8 @@ class Decoder:
                 like[...] = array
                 return like
             return array
-        if kind in ("bytes", "numpy scalar"):
-            return array.tobytes() if kind == "bytes" else array[()]
+        if kind in nodes.OF_ARRAY:
+            return nodes.OF_ARRAY[kind](array)
         jax = importlib.import_module("jax")
         if kind == "jax key":
             array = jax.random.wrap_key_data(array, impl=node["impl"])

@@ -1,7 +1,9 @@
-"""What a worker holds between two passes that the servers lack: its changes and open pushes."""
+"""What a worker holds between two iterations that the servers lack: its changes and open pushes."""
 
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from psvar._api.context import Context
 
@@ -16,7 +18,9 @@ def capture(context: Context) -> dict[str, Any]:
     found: dict[str, dict[str, Any]] = {}
     for name, copy in declared.copies.items():
         own = found[name] = {}
-        if copy.has_changed:
+        if context.overlap and context.overlap.mask >> copy.number & 1:
+            own |= {"value": copy.value, "sent": copy.sent}  # the result is what a load gives
+        elif copy.has_changed:
             own |= {"value": copy.value, "last": copy.last}
         elif is_sync and not state.aliased >> copy.number & 1:  # it may have missed a step
             own["last"] = copy.last
@@ -41,26 +45,43 @@ def watch(context: Context) -> Callable[[], set[str]]:
     return lambda: {name for name, number in numbers.items() if applied() >> number & 1}
 
 
-def restore(context: Context, saved: dict[str, Any]) -> None:
-    """After a load, and before the hooks hear of it."""
+def restore(context: Context, saved: dict[str, Any], growth: float | None) -> None:
+    """After a load, and before the hooks hear of it.
+
+    Where the workers have grown or shrunk by a factor, it adds one earlier worker's changes.
+    """
     session, declared = context.session, context.declared
-    worker = session.worker
+    worker, overlapped = session.worker, []
     for name, own in saved.items():
         if not (item := declared.copies.get(name) or declared.tables.get(name)):
             continue
-        if "last" in own:
+        # A mean stays what it was.
+        scale = growth if item.spec.reduce == "mean" and "int" not in item.spec.dtype else None
+        if growth and "value" in own:
+            value, last = own["value"], own.get("sent", own.get("last"))
+            change = np.subtract(value, last, out=np.zeros_like(value), where=value != last)
+            declared.copies[name].value[...] += change * scale if scale else change
+        elif "sent" in own:
+            overlapped.append(name)
+            declared.copies[name].value[...], declared.copies[name].sent = own["value"], own["sent"]
+        elif "last" in own and not growth:
             worker.set_last_pull(copy := declared.copies[name], own["last"])
             copy.value[...] = own.get("value", own["last"])
         for push in own.get("pushes", ()):
+            rows = push[1] if name in declared.tables else push
+            rows = (rows * scale).astype(rows.dtype) if scale else rows
             if name in declared.tables:
-                keys, rows = push
-                operation = session.tables.push_many([(declared.tables[name], keys, rows)])
-                context.run(operation, "push", name)
+                context.run(
+                    session.tables.push_many([(declared.tables[name], push[0], rows)]), "push", name
+                )
             else:
-                context.run(worker.push(declared.copies[name], push), "push", name)
+                context.run(worker.push(declared.copies[name], rows), "push", name)
         for keys in own.get("deleted", ()):
             context.run(session.tables.delete(declared.tables[name], keys), "push", name)
-        if "waiting" in own and name in declared.waiting:
+        if "waiting" in own and name in declared.waiting and not growth:
             declared.waiting[name].restore(own["waiting"])
         if "pushes" in own and session.options.mode != "sync":  # its next pull ends the step
             worker.note_push(item.number, 0)
+    if overlapped:
+        context.overlap = declared.select(tuple(overlapped))
+        worker.resume_overlap()

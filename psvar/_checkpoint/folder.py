@@ -14,6 +14,7 @@ from pathlib import Path
 from psvar._checkpoint import manifest
 from psvar._checkpoint.lock import locked
 from psvar._checkpoint.manifest import OWN_FILE, DamagedError
+from psvar._checkpoint.replacing import create_like
 from psvar._data.network import Buffer
 from psvar._errors import CheckpointError
 
@@ -34,8 +35,9 @@ def own_files(folder: Path) -> list[Path]:
 
 
 class NewFile:
-    def __init__(self, path: Path) -> None:
-        self._file = path.open("xb", buffering=0)
+    def __init__(self, path: Path, like: Path) -> None:
+        """It gets the permissions of the file `like`, if that exists."""
+        self._file = create_like(path, like, buffering=0)
         self._written = self._written_back = 0
 
     def write(self, data: Buffer) -> None:
@@ -60,8 +62,10 @@ class NewFile:
 class Draft:
     """A save under way, on the rank that has the folder."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, follows: Path | None = None) -> None:
+        """It is no more readable than the checkpoint that it replaces, or `follows` in a series."""
         self.folder = folder
+        self._follows = follows
         self.token = secrets.token_hex(16)
         self._held = contextlib.ExitStack()
         self._new_folders: list[Path] = []
@@ -73,7 +77,12 @@ class Draft:
         make_folder(self.folder)
         self._held.enter_context(locked(self.folder))
         in_use = _tokens_in_use(self.folder)
-        self._pending = NewFile(self.folder / pending_name(self.token))
+        old = self.folder
+        if self._follows and self._new_folders:
+            old = self._follows
+            with contextlib.suppress(OSError):
+                self.folder.chmod(old.stat().st_mode & 0o7777 | 0o700)
+        self._pending = NewFile(self.folder / pending_name(self.token), _most_private_file(old))
         if in_use is not None:
             _remove_all_but(self.folder, {*in_use, self.token})
 
@@ -135,6 +144,13 @@ def flush_folder(folder: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def _most_private_file(folder: Path) -> Path:
+    with contextlib.suppress(OSError):
+        files = [folder / manifest.NAME, *own_files(folder)]
+        return min(files, key=lambda path: (path.stat().st_mode & 0o077).bit_count())
+    return folder / manifest.NAME
 
 
 def _missing(folder: Path) -> list[Path]:

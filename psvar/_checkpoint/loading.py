@@ -18,6 +18,7 @@ from psvar._checkpoint.manifest import (
     KEYS,
     OPEN_TABLE,
     SCORES,
+    TABLE,
     VALUES,
     Entry,
     Manifest,
@@ -45,7 +46,7 @@ class Load:
 
     def run(self, path: Path, strict: bool, more_misfits: Misfits = lambda _: ()) -> Manifest:
         io = self._io
-        io.task, io.serve = f"load the checkpoint at {path}", self._put
+        io.task, io.serve = f"load the checkpoint at {path}", self.put
         source = Source(path, io.decide(lambda: self._fitting_manifest(path, strict, more_misfits)))
         own = self._share_out(source)
         io.stage(lambda: source.verify(own, io.serve_waiting))
@@ -122,7 +123,7 @@ class Load:
                 theirs = [a if len(rows) == len(a) else a.take(rows, axis=0) for a in arrays]
                 self._io.ask(self._servers[place], (entry.name, roles, 0, len(rows)), theirs)
 
-    def _put(self, _reader: int, request: Any, buffers: Sequence[Buffer]) -> None:
+    def put(self, _reader: int, request: Any, buffers: Sequence[Buffer]) -> None:
         name, roles, start, stop = request
         shard = self._shards[name]
         columns = CANDIDATE_COLUMNS | shard.entry.columns()
@@ -160,10 +161,14 @@ def _misfits(manifest: Manifest, shards: Mapping[str, LocalShard], strict: bool)
     saved = {entry.name: entry for entry in manifest.entries if entry.kind != ARRAY}
     in_both = [(saved[name], shard) for name, shard in shards.items() if name in saved]
     for entry, shard in in_both:
-        if _form(entry) != _form(shard.entry):
+        grown = entry._replace(shape=(*shard.entry.shape[:1], *entry.shape[1:]))
+        has_grown = entry.kind == TABLE and _form(grown) == _form(shard.entry)
+        has_grown = has_grown and entry.shape[0] < grown.shape[0]
+        if _form(entry) != _form(shard.entry) and (strict or not has_grown):
+            cure = ", or pass strict=False to load its rows into the first ones" * has_grown
             yield (
                 f"{entry.name!r} was saved as {_form(entry)}, but is declared as "
-                f"{_form(shard.entry)}. Declare it as it was saved."
+                f"{_form(shard.entry)}. Declare it as it was saved{cure}."
             )
     if not strict:
         return

@@ -3,7 +3,9 @@
 import abc
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
 
 from psvar._checkpoint.manifest import (
     CANDIDATE_COLUMNS,
@@ -16,7 +18,7 @@ from psvar._checkpoint.manifest import (
     VARIABLE,
     Entry,
 )
-from psvar._checkpoint.tensors import BLOCK_BYTES, Tensor
+from psvar._checkpoint.tensors import BLOCK_BYTES, Tensor, raw
 from psvar._data.dtypes import Array, dtype_named
 from psvar._data.store import Store
 from psvar._data.tables.open_shard import OpenShard
@@ -82,15 +84,15 @@ class LocalShard(abc.ABC):
 class VariableShard(LocalShard):
     def __init__(self, store: Store, placed: Placed) -> None:
         super().__init__(store, placed, VARIABLE)
-        segment, self._origin, _ = placed.span
+        segment, self.origin, _ = placed.span
         # The rank that holds each range of the flat variable.
         self.ranges = {
-            owner: range(start - self._origin, stop - self._origin)
+            owner: range(start - self.origin, stop - self.origin)
             for owner, (_, start, stop) in placed.shards
         }
         own = self.ranges.get(store.rank, range(0))
         self.start, self.size = own.start, len(own)
-        self._buffer = store.buffers[segment]
+        self.buffer = store.buffers[segment]
         self._chunks = functools.partial(store.directory.chunks, 1 << placed.number)
         self._rank = store.rank
         self._owed: dict[int, Array] = {}  # by a span's start: what other ranks have held back
@@ -98,11 +100,11 @@ class VariableShard(LocalShard):
 
     def held_back(self) -> Iterator[tuple[int, int, Array]]:
         """The pushes that compression has left here: each owner, span's start, and change."""
-        feedback = self._buffer.feedback
-        if not (feedback and self._buffer.update_at(self._origin).is_linear):
+        feedback = self.buffer.feedback
+        if not (feedback and self.buffer.update_at(self.origin).is_linear):
             return
         for owner in self.ranges:
-            for _, start, _ in self._spans(owner):
+            for _, start, _ in self.spans(owner):
                 if (change := feedback.unsent(start)) is not None:
                     yield owner, start, change
 
@@ -111,34 +113,36 @@ class VariableShard(LocalShard):
 
     @property
     def updates(self) -> int:
-        return self._buffer.updates_at(self._origin + self.start) if self.size else 0
+        return self.buffer.updates_at(self.origin + self.start) if self.size else 0
 
     def part(self, role: str, start: int, stop: int) -> Array:
-        arrays = dict(zip(self.entry.columns(), self._buffer.shard_arrays, strict=True))
-        return arrays[role][self._origin + start : self._origin + stop]
+        arrays = dict(zip(self.entry.columns(), self.buffer.shard_arrays, strict=True))
+        return arrays[role][self.origin + start : self.origin + stop]
 
     def _blocks(self, role: str) -> Iterator[Array]:
-        if role != VALUES or not (feedback := self._buffer.feedback):
+        if role != VALUES or not (feedback := self.buffer.feedback):
             yield self.part(role, self.start, self.start + self.size)
             return
         # The values as a barrier would leave them, while the job's own stay as they are.
-        for _, start, stop in self._spans(self._rank):
-            values = feedback.exact(start, self._buffer.values[start:stop]).copy()
+        for _, start, stop in self.spans(self._rank):
+            values = feedback.exact(start, self.buffer.values[start:stop]).copy()
             if start in self._owed:
-                update, done = self._buffer.update_at(start), self.updates
+                update, done = self.buffer.update_at(start), self.updates
                 update.apply(values, self._owed.pop(start), self._divisor, (), done + 1, done)
             yield values
 
-    def _spans(self, owner: int) -> list[Span]:
-        return [span for chunk in self._chunks().get(owner, ()) for span in chunk]
+    def spans(self, owner: int | None = None) -> list[Span]:
+        """That server's, or else those of all."""
+        owners = self.ranges if owner is None else [owner]
+        return [span for each in owners for chunk in self._chunks().get(each, ()) for span in chunk]
 
     def _reset(self, updates: int, keeps_state: bool) -> None:
         for role in () if keeps_state else self.entry.columns().keys() - {VALUES}:
             self.part(role, self.start, self.start + self.size).fill(0)
-        for _, start, _ in self._spans(self._rank):
-            self._buffer.restart(start, updates)
-        if feedback := self._buffer.feedback:
-            for _, start, _ in (span for owner in self.ranges for span in self._spans(owner)):
+        for _, start, _ in self.spans(self._rank):
+            self.buffer.restart(start, updates)
+        if feedback := self.buffer.feedback:
+            for _, start, _ in self.spans():
                 feedback.forget(start)
 
 
@@ -205,6 +209,29 @@ class Candidates:
 
     def put(self, arrays: Mapping[str, Array]) -> None:
         self._shard.restore_candidates(*(arrays[role][:, 0] for role in (KEYS, COUNTS, SCORES)))
+
+
+def finding_nan(tensor: Tensor, on_nan: Callable[[], object]) -> Tensor:
+    """The same tensor. It looks at each block as that passes, while it is in the cache."""
+
+    def blocks() -> Iterator[Array]:
+        for data in map(raw, tensor.blocks()):
+            for start in range(0, len(data), BLOCK_BYTES):
+                block = data[start : start + BLOCK_BYTES]
+                if np.isnan(block.view(dtype_named(tensor.dtype))).any():
+                    on_nan()
+                yield block
+
+    return tensor if "int" in tensor.dtype else tensor._replace(blocks=blocks)
+
+
+def names_with_nan(shards: Mapping[str, LocalShard]) -> set[str]:
+    found: set[str] = set()
+    for name, shard in shards.items():
+        values = finding_nan(shard.tensors()[VALUES], functools.partial(found.add, name))
+        for _ in values.blocks() if shard.size else ():
+            pass
+    return found
 
 
 def local_shards(store: Store, mask: int) -> dict[str, LocalShard]:

@@ -17,20 +17,21 @@ from pathlib import Path
 from psvar._errors import CheckpointError
 
 NAME = "psvar.lock"
+OF_LOOP = "psvar-loop.lock"  # in the folder of a series, for as long as its loop runs
 
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 _TAKEN = (errno.EAGAIN, errno.EACCES)
 _REMOVED = (errno.ENOENT, errno.ESTALE)
 
-# By process, device and inode. The process id keeps a forked child from inheriting a claim.
-_claims: dict[tuple[int, int, int], object] = {}
+# By process, device, inode and name. The process id keeps a forked child from inheriting a claim.
+_claims: dict[tuple[int, int, int, str], object] = {}
 
 
 @contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, name: str = NAME) -> Iterator[None]:
     """Raises CheckpointError if another saver has the folder. The file is gone afterwards."""
-    path = folder / NAME
-    with _claimed_in_this_process(folder), contextlib.ExitStack() as stack:
+    path = folder / name
+    with _claimed_in_this_process(folder, name), contextlib.ExitStack() as stack:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         stack.callback(os.close, descriptor)
         if not _acquire(descriptor, path):
@@ -38,6 +39,7 @@ def locked(folder: Path) -> Iterator[None]:
                 f"another job is saving to {folder}. Give each job a path of its own. If that "
                 f"job's host has crashed, delete {path}."
             )
+        owner = os.getpid()
         with contextlib.suppress(OSError):
             # If this job is killed, whoever may write to the folder can take the file over.
             os.fchmod(descriptor, folder.stat().st_mode & 0o666)
@@ -45,15 +47,15 @@ def locked(folder: Path) -> Iterator[None]:
             yield
         finally:
             with contextlib.suppress(OSError):
-                if _is_at(descriptor, path):
+                if os.getpid() == owner and _is_at(descriptor, path):  # and no forked child
                     path.unlink()
 
 
 @contextlib.contextmanager
-def _claimed_in_this_process(folder: Path) -> Iterator[None]:
+def _claimed_in_this_process(folder: Path, name: str) -> Iterator[None]:
     """A process's record locks never conflict, and closing a second descriptor would end them."""
     status, claim = folder.stat(), object()
-    key = os.getpid(), status.st_dev, status.st_ino
+    key = os.getpid(), status.st_dev, status.st_ino, name
     if _claims.setdefault(key, claim) is not claim:
         raise CheckpointError(
             f"another job is saving to {folder}, from this same process. Give each job a path of "

@@ -1,60 +1,113 @@
-"""One rank's record of a resumable loop's checkpoints."""
+"""One rank's record of a resumable loop's checkpoints. The leader also keeps their folder."""
 
-from psvar._checkpoint import series
-from psvar._checkpoint.loop_state import Section, Snapshot
-from psvar._checkpoint.requests import ResumeRequest
-from psvar._checkpoint.saving import OfLoop
-from psvar._checkpoint.source import Source
-from psvar._protocol.membership import Membership
+import contextlib
+import tempfile
+import time
+from pathlib import Path
+
+from psvar._checkpoint import folder, lock, series, source
+from psvar._checkpoint.loop_state import Snapshot
+from psvar._checkpoint.manifest import Manifest
+from psvar._checkpoint.requests import LoopRequest
+from psvar._errors import CheckpointError
 from psvar._protocol.messages import LoopSave
+
+MOST_FAILURES = 3  # in a row
 
 
 class LoopSeries:
-    def __init__(
-        self, plan: ResumeRequest, rank: int, membership: Membership, loaded: Source | None
-    ) -> None:
+    def __init__(self, plan: LoopRequest, declared: int) -> None:
         self.plan = plan
+        self.path = plan.load.path
+        self.declared = declared  # before the loop: a restart could load no others
         self.snapshot: Snapshot | None = None  # of this rank's worker, for the next save
         self.saved_position: int | None = None  # of that worker, in the newest checkpoint
+        self.saved_at = time.monotonic()
         self.has_saved_end = False  # whether a save has had all workers at the end of the loop
-        self._workers = membership.workers
-        self._id = membership.worker_id.get(rank, 0)
-        self._loaded_number = series.step_of(loaded.folder) if loaded else 0
-        if loaded:
-            saved = loaded.manifest
-            is_alike = saved.loop and len(saved.worker_steps) == len(self._workers)
-            self.saved_position = saved.worker_steps[self._id] if is_alike else saved.step
+        self.failures = 0  # of the last saves
+        self.error = ""  # that the workers are to raise
+        self.damaged: set[Path] = set()
+        self._loaded: Path | None = None
+        self._own_at = self._furthest_at = 0  # the positions when a save last began
+        self._held = contextlib.ExitStack()
+        self._known: dict[int, Path] | None = None  # by number, so that no save lists the folder
+        # The last checkpoint with no new NaN, and the names that had one by then.
+        self._sound: Path | None = None
+        self._with_nan: set[str] = set()
 
-    def is_multiple(self, passes: int) -> bool:
-        return bool(self.plan.every and passes % self.plan.every == 0)
+    # On every rank
 
-    def folder_number(self, task: LoopSave) -> int:
+    def note_start(self, loaded: Path | None, with_nan: set[str], position: int) -> None:
+        self._loaded = self._sound = loaded
+        self._with_nan, self.saved_at = with_nan, time.monotonic()
+        self._own_at = self._furthest_at = position
+        self.saved_position = position if loaded else None
+
+    def is_due(self, position: int) -> bool:
+        """The first worker to reach a multiple asks for the save. That one may have finished."""
+        every = self.plan.every
+        if not every or position % every:
+            return False
+        return position > self._furthest_at or position - self._own_at >= every
+
+    def note_begun(self, task: LoopSave, worker: int) -> None:
+        self._own_at, self._furthest_at = task.positions[worker], max(task.running, default=0)
+
+    def path_for(self, task: LoopSave) -> Path:
         """The highest is the newest, also where a finished loop was ahead and others go on."""
-        return max(step_of(task), self._loaded_number)
+        loaded = series.step_of(self._loaded) if self._loaded else 0
+        return series.path_of(self.path, max(task.step, loaded))
 
-    def contents(self, task: LoopSave, clock: int) -> OfLoop:
-        if own := self.snapshot:
-            own = own._replace(unsynced=own.unsynced.without(own.synced_since()))
-            if self._id != task.furthest:
-                own = own._replace(state=Section({}))
-        return OfLoop(self._workers, task.are_finished, clock, own, task.furthest)
+    def close(self) -> None:
+        self.snapshot = None
+        self._held.close()
 
-    def without(self, task: LoopSave, lost: set[int]) -> LoopSave | None:
-        """The same save with another worker's state, if the one that had to write it is lost."""
-        live = [worker for worker, rank in enumerate(self._workers) if rank not in lost]
-        if task.furthest in live or not live:
-            return None
-        return task._replace(furthest=max(live, key=task.positions.__getitem__))
+    # On the leader
 
-    def note_saved(self, task: LoopSave) -> None:
-        self.saved_position = task.positions[self._id]
+    def open(self) -> list[Path]:
+        """Takes the folder for this job, and returns its checkpoints, the newest first."""
+        if series.is_member(self.path):
+            raise CheckpointError(
+                f"{self.path} is one checkpoint of a series. Resume from {self.path.parent}."
+            )
+        folder.make_folder(self.path)
+        with tempfile.TemporaryFile(dir=self.path):  # fails before any training
+            pass
+        self._held.enter_context(lock.locked(self.path, lock.OF_LOOP))
+        return source.newest_first(self.path)
 
-    def note_tried(self, task: LoopSave) -> None:
-        if all(task.are_finished):
-            self.has_saved_end, self.snapshot = True, None
+    def refuse_new_nan(self, saved: Manifest) -> None:
+        if saved.before_nan and (sound := self.path / saved.before_nan).exists():
+            raise CheckpointError(
+                f"the newest checkpoint in {self.path} has a NaN in a variable or table. The last "
+                f"one without is {sound}. To go on from there, mend the cause and delete the later "
+                "ones. To go on with the NaN, move that one away."
+            )
 
+    @property
+    def newest(self) -> Path | None:
+        return self._known[max(self._known)] if self._known else self._loaded
 
-def step_of(task: LoopSave) -> int:
-    """The lowest position of those that have not finished."""
-    running = (position for position, is_over in zip(*task[:2], strict=True) if not is_over)
-    return min(running, default=max(task.positions))
+    def before_nan(self, path: Path, with_nan: set[str]) -> str | None:
+        """For the manifest of the save to this path."""
+        sound = self._sound
+        is_sound = with_nan <= self._with_nan or sound in (None, path, self.path)
+        return None if is_sound or sound is None else sound.name
+
+    def prune(self, path: Path, with_nan: set[str]) -> None:
+        """After the save to this path. Later ones stay, and so does what a link leads to."""
+        if with_nan <= self._with_nan:
+            self._sound, self._with_nan = path, with_nan
+        if self._known is None:
+            self._known = series.clear_unfinished(self.path)
+        self._known[newest := series.step_of(path)] = path
+        self.damaged.discard(path)
+        older = sorted((number for number in self._known if number <= newest), reverse=True)
+        damaged = {series.step_of(each) for each in self.damaged}.intersection(older)
+        for number in [
+            *damaged,
+            *[each for each in older if each not in damaged][self.plan.keep :],
+        ]:
+            if self._known[number] != self._sound:
+                with contextlib.suppress(OSError, CheckpointError):
+                    folder.remove_checkpoint(self._known.pop(number))

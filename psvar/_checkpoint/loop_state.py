@@ -1,20 +1,23 @@
-"""What a resumable loop adds to a checkpoint: each worker's position and its own arrays."""
+"""What a checkpoint holds beside variables and tables: the entries, and each rank's own arrays."""
 
+import json
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from psvar._checkpoint import nodes, tensors
 from psvar._checkpoint.io_group import IoGroup
-from psvar._checkpoint.manifest import ARRAY, VALUES, Entry, Loop, Manifest
-from psvar._checkpoint.requests import LoopRequest
+from psvar._checkpoint.manifest import ARRAY, VALUES, Entry, Loop
+from psvar._checkpoint.requests import LoadRequest
 from psvar._checkpoint.source import Source
 from psvar._checkpoint.tensors import Tensor
 from psvar._data.dtypes import Array
 from psvar._data.network import Buffer
 from psvar._protocol import wording
 
-STATE_PREFIX = "state:"
+STATE_PREFIX, EXTRA_PREFIX = "state:", "extra:"
 
 
 def own_prefix(worker: int) -> str:
@@ -28,107 +31,108 @@ class Section(NamedTuple):
     tensors: Sequence[Tensor] = ()
 
     def without(self, names: set[str]) -> "Section":
-        nodes = {name: node for name, node in self.nodes.items() if name not in names}
-        kept = set(_arrays_in(nodes.values()))
-        return Section(nodes, [tensor for tensor in self.tensors if tensor.name in kept])
+        rest = {name: node for name, node in self.nodes.items() if name not in names}
+        kept = {leaf["name"] for node in rest.values() for _, leaf in nodes.leaves(node)}
+        is_list = {
+            tensor.name for tensor in self.tensors if tensor.name.endswith(nodes.LIST_SUFFIX)
+        }
+        return Section(rest, [tensor for tensor in self.tensors if tensor.name in kept | is_list])
+
+    def checksums(self) -> list[dict[str, Any]]:
+        """Of the nodes, and of the tensors."""
+        return [
+            {name: zlib.crc32(json.dumps(node).encode()) for name, node in self.nodes.items()},
+            {each.name: (each.dtype, each.shape, _checksum(each)) for each in self.tensors},
+        ]
+
+    def unlike(self, ours: list[Any], theirs: list[Any], prefix: str) -> "Section":
+        """What differs, by the checksums. Its arrays get the prefix, and then hide the others."""
+        names, arrays = (
+            {name for name in own if own[name] != other.get(name)}
+            for own, other in zip(ours, theirs, strict=True)
+        )
+        return Section(
+            {name: node for name, node in self.nodes.items() if name in names},
+            [
+                each._replace(name=prefix + each.name)
+                for each in self.tensors
+                if each.name in arrays
+            ],
+        )
 
 
-def _arrays_in(nodes: Iterable[Any]) -> Iterator[str]:
-    for node in nodes:
-        if isinstance(node, dict):
-            yield from (
-                [node["name"]] if node["type"] == "array" else _arrays_in(node.get("items", ()))
-            )
+def _checksum(tensor: Tensor) -> int:
+    crc = 0
+    for block in tensor.blocks():
+        crc = tensors.crc32()(tensors.raw(block), crc)
+    return crc
 
 
 class Snapshot(NamedTuple):
-    """One worker between two passes."""
+    """One worker at a save."""
 
-    state: Section = Section({})
-    local: Section = Section({})
-    iterable: Section = Section({})
-    unsynced: Section = Section({})
-    gradients: Section = Section({})
-    synced_since: Callable[[], set[str]] = set  # the names in `unsynced` that are out of date
+    # Named as the fields of `LoopWorker`, and "extra".
+    sections: Mapping[str, Section] = {}
+    is_finished: bool = False  # whether its iterable has run out
+    has_quit: bool = False
+    synced_since: Callable[[], set[str]] = set  # the names in "unsynced" that are out of date
     error: str = ""  # if it could not be taken
 
 
-class LoadedArrays(Mapping[str, tuple[Entry, Array]]):
-    """Those that one worker needs of a checkpoint, as bytes."""
+def read_arrays(
+    io: IoGroup, source: Source, prefixes: Sequence[str]
+) -> dict[str, tuple[Entry, Array]]:
+    """Those whose names begin so, as bytes. All ranks call it, each with its own prefixes.
 
-    def __init__(self, manifest: Manifest, worker: int | None, workers: int) -> None:
-        is_alike = manifest.loop is not None and len(manifest.loop.workers) == workers
-        self._prefixes = {
-            each: (STATE_PREFIX, *[own_prefix(each)] * is_alike) for each in range(workers)
-        }
-        self._entries = [entry for entry in manifest.entries if entry.kind == ARRAY]
-        self._arrays = {
-            entry.name: (entry, np.empty(entry.nbytes, np.uint8))
-            for entry in (() if worker is None else self._needed_by(worker))
-        }
+    The leader reads for a rank that cannot see the files.
+    """
 
-    def __getitem__(self, name: str) -> tuple[Entry, Array]:
-        return self._arrays[name]
+    def needed(prefixes: Sequence[str]) -> list[Entry]:
+        entries, starts = source.manifest.entries, tuple(prefixes)
+        return [each for each in entries if each.kind == ARRAY and each.name.startswith(starts)]
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrays)
+    def put(_reader: int, request: Any, buffers: Sequence[Buffer]) -> None:
+        (name, start), block = request, np.frombuffer(buffers[0], np.uint8)
+        arrays[name][1][start : start + len(block)] = block
 
-    def __len__(self) -> int:
-        return len(self._arrays)
+    def read(wishes: Mapping[int, Sequence[str]]) -> None:
+        for rank, entry in ((r, each) for r in wishes for each in needed(wishes[r])):
+            for piece in entry.pieces:
+                with source.shard(piece.file, io.serve_waiting) as reader:
+                    start = 0
+                    for block in reader.blocks(piece.arrays[VALUES], entry.label):
+                        io.ask(rank, (entry.name, start), [block])
+                        start += len(block)
 
-    def fill(self, io: IoGroup, source: Source, workers: Sequence[int]) -> None:
-        """All ranks call it. The leader reads for a worker that cannot see the files."""
-        io.serve = self._put
-        files = {piece.file for entry, _ in self.values() for piece in entry.pieces}
-        blind = io.stage(
-            lambda: not all(map(source.has, files)),
-            lambda answers: [rank for rank, is_blind in answers.items() if is_blind],
-        )
-        served = blind if io.leads else []
-
-        def read() -> None:
-            for rank in dict.fromkeys(
-                [io.rank] * (io.rank in workers and io.rank not in blind) + served
-            ):
-                for entry in self._needed_by(workers.index(rank)):
-                    self._read(io, source, entry, rank)
-
-        io.stage(read)
-
-    def _needed_by(self, worker: int) -> list[Entry]:
-        return [each for each in self._entries if each.name.startswith(self._prefixes[worker])]
-
-    def _read(self, io: IoGroup, source: Source, entry: Entry, rank: int) -> None:
-        for piece in entry.pieces:
-            stretch = piece.arrays[VALUES]
-            with source.shard(piece.file, io.serve_waiting) as reader:
-                if rank == io.rank:
-                    reader.check(stretch, entry.label, self[entry.name][1])
-                    continue
-                start = 0
-                for block in reader.blocks(stretch, entry.label):
-                    io.ask(rank, (entry.name, start), [block])
-                    start += len(block)
-
-    def _put(self, _reader: int, request: Any, buffers: Sequence[Buffer]) -> None:
-        name, start = request
-        block = np.frombuffer(buffers[0], np.uint8)
-        self[name][1][start : start + len(block)] = block
+    arrays = {entry.name: (entry, np.empty(entry.nbytes, np.uint8)) for entry in needed(prefixes)}
+    files, io.serve = {piece.file for entry, _ in arrays.values() for piece in entry.pieces}, put
+    blind = io.stage(
+        lambda: () if all(map(source.has, files)) else prefixes,
+        lambda wishes: {rank: each for rank, each in wishes.items() if each},
+    )
+    own = {} if io.rank in blind else {io.rank: prefixes}
+    io.stage(lambda: read(own | (blind if io.leads else {})))
+    return arrays
 
 
-def misfits(loop: Loop | None, request: LoopRequest, workers: int) -> Iterator[str]:
-    """For a strict load."""
-    sides = {"state": (loop.state if loop else {}, request.state_names)}
-    if loop is None or len(loop.workers) == workers:
+def misfits(loop: Loop | None, request: LoadRequest, workers: int, is_loop: bool) -> Iterator[str]:
+    """For a strict load. One by hand may leave out `local` as a whole."""
+    sides: dict[str, tuple[Iterable[str], Iterable[str]]] = {
+        "state": (loop.state if loop else {}, request.state_names)
+    }
+    is_alike = loop is None or len(loop.workers) == workers
+    if is_alike and (is_loop or request.local_names):
         locals_ = (worker.local for worker in (loop.workers if loop else ()))  # a lost one has none
         sides["local"] = next(filter(None, locals_), {}), request.local_names
+    elif request.local_names and not is_loop:
+        yield "another number of workers has saved it, so its local fits none. Leave out local."
     for argument, (saved, given) in sides.items():
         for side, names in {
-            f"in the checkpoint's {argument} but not given": saved.keys() - set(given),
-            f"given as {argument} but not in the checkpoint": set(given) - saved.keys(),
+            f"in the checkpoint's {argument} but not given": set(saved) - set(given),
+            f"given as {argument} but not in the checkpoint": set(given) - set(saved),
         }.items():
             if names:
                 yield (
-                    f"{side}: {wording.some(sorted(map(repr, names)), 8)}. Give the same names, or "
-                    "pass strict=False to skip these."
+                    f"{side}: {wording.some(sorted(map(repr, names)), 8)}. Pass the same names as "
+                    f"{argument}=, or strict=False to skip these."
                 )

@@ -1,22 +1,21 @@
 """One rank's side of a job's checkpoints: when one is due, and the thread that does the work."""
 
-import functools
-import tempfile
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from psvar._checkpoint import folder, loop_state, nodes, series, source
+from psvar._checkpoint import loop_state, source
+from psvar._checkpoint.held_back import HeldBack
 from psvar._checkpoint.io_group import Dismissed, IoGroup
-from psvar._checkpoint.loading import Load, Misfits
-from psvar._checkpoint.local_shards import LocalShard, local_shards
-from psvar._checkpoint.loop_series import LoopSeries, step_of
-from psvar._checkpoint.loop_state import LoadedArrays
+from psvar._checkpoint.loading import Load
+from psvar._checkpoint.local_shards import LocalShard, local_shards, names_with_nan
+from psvar._checkpoint.loop_series import MOST_FAILURES, LoopSeries
+from psvar._checkpoint.loop_state import EXTRA_PREFIX, STATE_PREFIX, Snapshot, own_prefix
 from psvar._checkpoint.manifest import DamagedError, Manifest
-from psvar._checkpoint.requests import LoadRequest, LoopRequest, Outcome, ResumeRequest, SaveRequest
-from psvar._checkpoint.saving import Behind, Save
+from psvar._checkpoint.requests import LoadRequest, LoopRequest, Outcome, SaveRequest
+from psvar._checkpoint.saving import Behind, Contents, Save
 from psvar._checkpoint.stop_signals import StopSignals
 from psvar._data.messages import Note
 from psvar._data.network import Buffer, Transport
@@ -26,13 +25,17 @@ from psvar._errors import PREEMPTED_STATUS, CheckpointError
 from psvar._protocol.messages import BeginCheckpoint, BeginLoop, LoopSave
 from psvar._runtime import process
 
+Shards = Mapping[str, LocalShard]
+
 
 class CheckpointManager(Checkpoints):
     def __init__(self, store: Store, transport: Transport) -> None:
         self.outcome = Outcome()  # of the last task that was asked for
+        self.snapshot: Snapshot | None = None  # of this rank's worker, for a save by hand
         self.loop: LoopSeries | None = None  # the resumable one that has begun last
         self._store = store
-        self._servers = store.membership.servers
+        self._membership = store.membership
+        self._id = store.membership.worker_id.get(store.rank)
         self._io = IoGroup(store.rank, store.membership, transport)
         self._thread: threading.Thread | None = None
         self._crash: Exception | None = None
@@ -40,8 +43,6 @@ class CheckpointManager(Checkpoints):
         self._signals = StopSignals(saves=not store.membership.is_observer(store.rank))
         self.listen_for_signal = self._signals.listen
         self._is_released = False  # whether the job goes on, although the thread may not have ended
-        self._damaged: set[Path] = set()
-        self._saved_at = 0.0
 
     @property
     def doing(self) -> str:
@@ -50,10 +51,8 @@ class CheckpointManager(Checkpoints):
 
     def loop_save_is_late(self) -> bool:
         assert self.loop
-        return self._signals.have_come or self._is_older_than(self.loop.plan.seconds)
-
-    def _is_older_than(self, seconds: float) -> bool:
-        return time.monotonic() - self._saved_at >= seconds and not self.is_writing
+        is_old = time.monotonic() - self.loop.saved_at >= self.loop.plan.seconds
+        return self._signals.have_come or (is_old and not self.is_writing)
 
     @property
     def is_writing(self) -> bool:
@@ -67,7 +66,10 @@ class CheckpointManager(Checkpoints):
     def start(self, task: object, begin: BeginCheckpoint) -> None:
         if isinstance(task, BeginLoop):
             self.listen_for_signal()  # on a dedicated server, which runs no script
-        shards, self._is_released = local_shards(self._store, begin.declared), False
+        declared = (
+            self.loop.declared if self.loop and isinstance(task, LoopSave) else begin.declared
+        )
+        shards, self._is_released = local_shards(self._store, declared), False
         self._thread = threading.Thread(
             target=self._work, args=(task, begin, shards), name="psvar checkpoint", daemon=True
         )
@@ -98,14 +100,14 @@ class CheckpointManager(Checkpoints):
             self._thread.join()  # even after a failure, as it needs no other rank
         self._io.dismiss()
         if self.loop:
-            self.loop.snapshot = None
+            self.loop.close()
         self._signals.close()
 
     @property
     def stop_is_wanted(self) -> bool:
         return self._signals.have_come and bool(self.loop)
 
-    def _work(self, task: object, begin: BeginCheckpoint, shards: Mapping[str, LocalShard]) -> None:
+    def _work(self, task: object, begin: BeginCheckpoint, shards: Shards) -> None:
         try:
             if isinstance(task, LoopSave):
                 self._save_loop(task, begin, shards)
@@ -116,140 +118,191 @@ class CheckpointManager(Checkpoints):
         except Exception as error:
             self._crash = error
 
-    def _carry_out(
-        self, task: object, begin: BeginCheckpoint, shards: Mapping[str, LocalShard]
-    ) -> Outcome:
-        load = Load(self._io, self._servers, shards)
+    def _carry_out(self, task: object, begin: BeginCheckpoint, shards: Shards) -> Outcome:
+        load = Load(self._io, self._membership.servers, shards)
         try:
-            if isinstance(task, SaveRequest):
-                self._save(begin, shards, task.path, task.extra)
-                return Outcome()
+            if isinstance(task, BeginLoop):
+                return self._begin_loop(load, task.request, begin, shards)
             if isinstance(task, LoadRequest):
-                loaded = load.run(self._io.decide(lambda: source.find(task.path)), task.strict)
-                self.first_step = _clock_of(loaded) - begin.clock
-                return Outcome(
-                    has_changed_values=True, extra=nodes.plain(loaded.extra, {}.__getitem__)
+                return self._load(
+                    load, self._io.decide(lambda: source.find(task.path)), task, begin
                 )
-            assert isinstance(task, BeginLoop)
-            return self._begin_loop(load, task.request, begin)
+            assert isinstance(task, SaveRequest)
+            clock = self.first_step + begin.clock
+            contents = Contents(clock, (clock,) * len(begin.positions), clock, self.snapshot)
+            self._retrying(
+                lambda: Save(self._io, self._membership, shards, task.path, contents).run()
+            )
+            return Outcome()
         except CheckpointError as error:
-            return Outcome(str(error), load.has_changed_values)
+            return Outcome(error.with_traceback(None), load.has_changed_values)
 
-    def _save(
-        self,
-        begin: BeginCheckpoint,
-        shards: Mapping[str, LocalShard],
-        path: Path,
-        extra: Any,
-    ) -> None:
-        steps = tuple(self.first_step + each.clock for each in begin.positions)
-        save = Save(self._io, self._servers, shards, path)
-        save.run(self.first_step + begin.clock, steps, {"type": "json", "value": extra})
+    # Saving
 
-    def _behind(self, plan: ResumeRequest, is_last: bool) -> Behind | None:
-        def has_room(sizes: Mapping[int, int]) -> bool:
-            """For twice the copies of all ranks on this host, as they all copy now."""
-            store, host_of = self._store, self._store.membership.host_of
-            nbytes = sum(n for rank, n in sizes.items() if host_of[rank] == host_of[store.rank])
-            return 2 * nbytes < store.allocator.memory.available()
-
-        def release() -> None:
-            self._is_released = True
-
-        return Behind(has_room, release) if plan.background and not is_last else None
-
-    def _begin_loop(self, load: Load, request: LoopRequest, begin: BeginCheckpoint) -> Outcome:
-        plan, rank, membership = request.plan, self._store.rank, self._store.membership
-        workers, self.loop, outcome = membership.workers, None, Outcome()
-
-        def misfits(saved: Manifest) -> Iterator[str]:
-            yield from loop_state.misfits(saved.loop, request, len(workers)) if plan.strict else ()
-
-        if newest := self._load_newest(load, plan, misfits):
-            arrays = LoadedArrays(newest.manifest, membership.worker_id.get(rank), len(workers))
-            arrays.fill(self._io, newest, workers)
-            self.first_step = _clock_of(newest.manifest) - begin.clock
-            outcome = Outcome(has_changed_values=True, manifest=newest.manifest, arrays=arrays)
-        self.loop, self._saved_at = LoopSeries(plan, rank, membership, newest), time.monotonic()
-        return outcome
-
-    def _save_loop(
-        self, task: LoopSave, begin: BeginCheckpoint, shards: Mapping[str, LocalShard]
-    ) -> None:
-        loop = self.loop
-        assert loop is not None
-
-        behind = self._behind(loop.plan, begin.stop or any(task.are_finished))
-
-        def save(path: Path, task: LoopSave = task) -> None:
-            contents = loop.contents(task, self.first_step + begin.clock)
-            try:
-                Save(self._io, self._servers, shards, path).run(
-                    step_of(task), task.positions, None, contents, behind
-                )
-            except CheckpointError:
-                # Behind the training, the state has changed by now, and a further save will come.
-                may_retry = self._store.membership.min_workers and not behind
-                again = may_retry and self._io.decide(lambda: loop.without(task, self._io.lost))
-                if not again:
-                    raise
-                save(path, again)
-            loop.note_saved(task)
-
-        self._save_in_series(loop.plan, loop.folder_number(task), begin.stop, save)
-        loop.note_tried(task)
-
-    def _save_in_series(
-        self, plan: ResumeRequest, step: int, stops: bool, save: Callable[[Path], None]
-    ) -> None:
-        path = series.path_of(plan.path, step)
+    def _retrying(self, save: Callable[[], None]) -> None:
+        """If a worker was lost in it. Not behind the training, where the state has changed."""
+        lost = len(self._io.lost)
         try:
-            save(path)
-            self._damaged.discard(path)
-            self._io.decide(lambda: series.prune(plan.path, step, plan.keep, self._damaged))
+            save()
+        except CheckpointError:
+            may_retry = self._membership.min_workers and not self._is_released
+            if not (may_retry and self._io.decide(lambda: len(self._io.lost) > lost)):
+                raise
+            self._retrying(save)
+
+    def _save_loop(self, task: LoopSave, begin: BeginCheckpoint, shards: Shards) -> None:
+        loop, own = self.loop, self._id or 0
+        assert loop is not None
+        loop.note_begun(task, own)
+        # A save on a signal ends the job only once the workers are at one position.
+        stops = begin.stop and len(set(task.running)) <= 1
+        must_succeed = stops or not task.running or loop.failures + 1 >= MOST_FAILURES
+        must_wait = must_succeed or begin.stop or any(task.are_finished) or not loop.plan.background
+        path, held_back = loop.path_for(task), list(HeldBack(self._store, shards).tensors())
+        clock = self.first_step + begin.clock
+        contents = Contents(task.step, task.positions, clock, loop.snapshot, held_back)
+        behind = None if must_wait else Behind(self._has_room, self._release)
+        try:
+            self._retrying(
+                lambda: Save(self._io, self._membership, shards, path, contents).run(loop, behind)
+            )
         except CheckpointError as error:
-            if stops:
-                self._signals.have_come = False
-            self._say(f"step {step} was NOT saved, and the job goes on: {error}")
+            loop.failures += 1
+            if must_succeed:
+                which = (
+                    f"{loop.failures} saves in a row have"
+                    if task.running and not stops
+                    else "the loop's last save has"
+                )
+                loop.error, self._signals.have_come = f"{which} failed: {error}", False
+            else:
+                self._say(f"step {task.step} was NOT saved, and the job goes on: {error}")
         else:
-            self._ends_job = stops
+            loop.saved_position, loop.failures, self._ends_job = task.positions[own], 0, stops
             if stops:
                 then = f"Exiting with status {PREEMPTED_STATUS}."
                 self._say(f"saved {path} after SIGUSR1 or SIGTERM. {then}")
-        self._saved_at = time.monotonic()
+        loop.saved_at = time.monotonic()
+        if not task.running or self._ends_job:
+            loop.has_saved_end = True
+            loop.close()
+
+    def _has_room(self, sizes: Mapping[int, int]) -> bool:
+        """For twice the copies of all ranks on this host, as they all copy now."""
+        store, host_of = self._store, self._membership.host_of
+        nbytes = sum(n for rank, n in sizes.items() if host_of[rank] == host_of[store.rank])
+        return 2 * nbytes < store.allocator.memory.available()
+
+    def _release(self) -> None:
+        self._is_released = True
+
+    # Loading
+
+    def _load(
+        self,
+        load: Load,
+        path: Path,
+        request: LoadRequest,
+        begin: BeginCheckpoint,
+        loop: LoopSeries | None = None,
+        more_prefixes: Sequence[str] = (),
+    ) -> Outcome:
+        workers = len(self._membership.workers)
+
+        def misfits(saved: Manifest) -> Iterator[str]:
+            if loop:
+                loop.refuse_new_nan(saved)
+            if request.strict:
+                yield from loop_state.misfits(saved.loop, request, workers, bool(loop))
+
+        saved = load.run(path, request.strict, misfits)
+        prefixes = [*more_prefixes]
+        if (me := self._id) is not None:
+            prefixes += [EXTRA_PREFIX, *[STATE_PREFIX] * bool(request.state_names)]
+            if len(saved.worker_steps) == workers:
+                prefixes += [own_prefix(me)] * bool(
+                    loop or request.state_names or request.local_names
+                )
+            elif loop:
+                old = len(saved.worker_steps)
+                prefixes += [own_prefix(me % old) + part for part in ("iterable/", "generators/")]
+                prefixes += [f"{own_prefix(each)}unsynced/" for each in range(me, old, workers)]
+        arrays = loop_state.read_arrays(self._io, source.Source(path, saved), prefixes)
+        self.first_step = (saved.loop.clock if saved.loop else saved.step) - begin.clock
+        return Outcome(None, True, saved, arrays)
+
+    def _begin_loop(
+        self, load: Load, plan: LoopRequest, begin: BeginCheckpoint, shards: Shards
+    ) -> Outcome:
+        if self.loop:
+            self.loop.close()
+        io, held_back = self._io, HeldBack(self._store, shards)
+        self.loop, loop = None, LoopSeries(plan, begin.declared)
+        io.task = f"keep checkpoints in {loop.path}"
+        try:
+            path, outcome = self._load_newest(
+                loop,
+                lambda path: self._load(load, path, plan.load, begin, loop, [held_back.prefix]),
+            )
+            io.serve = load.put
+            io.stage()  # all serve before any asks
+            self.held_back, with_nan = io.stage(
+                lambda: (held_back.restore(io, outcome.arrays), names_with_nan(shards)), _united
+            )
+        except BaseException:
+            loop.close()
+            raise
+        position = (
+            outcome.manifest.position_of(self._id or 0, len(begin.positions))
+            if outcome.manifest
+            else 0
+        )
+        loop.note_start(path, with_nan, position)
+        self.loop = loop
+        if io.leads:
+            print(
+                f"psvar: {self._start_in_words(path or loop.path, outcome.manifest)}\n",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
+        return outcome
 
     def _load_newest(
-        self, load: Load, plan: ResumeRequest, misfits: Misfits
-    ) -> source.Source | None:
-        self._io.task = f"keep checkpoints in {plan.path}"
-        paths = self._io.decide(functools.partial(_candidates, plan.path))
+        self, loop: LoopSeries, load: Callable[[Path], Outcome]
+    ) -> tuple[Path | None, Outcome]:
+        paths = self._io.decide(loop.open)
         for path, older in zip(paths, [*paths[1:], None], strict=False):
             try:
-                return source.Source(path, load.run(path, plan.strict, misfits))
+                return path, load(path)
             except DamagedError as error:
                 if older is None:
                     raise CheckpointError(
-                        f"{error} No other checkpoint in {plan.path} is whole. To start afresh, "
+                        f"{error} No other checkpoint in {loop.path} is whole. To start afresh, "
                         "move that folder away."
                     ) from None
-                self._damaged.add(path)
+                loop.damaged.add(path)
                 self._say(f"{error} Using {older} instead.")
-        return None
+        return None, Outcome()
+
+    def _start_in_words(self, path: Path, saved: Manifest | None) -> str:
+        where = f"{path} on {self._membership.host_of[self._io.rank]}"
+        if saved is None:
+            return f"the loop starts afresh, as {where} has no checkpoint."
+        text = f"the loop resumes after {saved.step} iterations, from {where}."
+        if (old := len(saved.worker_steps)) == len(self._membership.workers):
+            return text
+        ahead = max(saved.worker_steps) - saved.step
+        repeats = f" Some were up to {ahead} further, which are done again." * bool(ahead)
+        return f"{text} It was saved by {old} worker(s), whose local is not restored.{repeats}"
 
     def _say(self, text: str) -> None:
         if self._io.leads:
             process.warn(text)
 
 
-def _clock_of(saved: Manifest) -> int:
-    return saved.loop.clock if saved.loop else saved.step
-
-
-def _candidates(path: Path) -> list[Path]:
-    """Also makes sure, before any training, that the folder can be written to."""
-    if series.is_member(path):
-        raise CheckpointError(f"{path} is one checkpoint of a series. Resume from {path.parent}.")
-    folder.make_folder(path)
-    with tempfile.TemporaryFile(dir=path):
-        pass
-    return source.newest_first(path)
+def _united(told: Mapping[int, tuple[int, set[str]]]) -> tuple[int, set[str]]:
+    mask, names = 0, set[str]()
+    for its_mask, its_names in told.values():
+        mask, names = mask | its_mask, names | its_names
+    return mask, names

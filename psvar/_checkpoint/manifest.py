@@ -10,6 +10,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from psvar._checkpoint import nodes
 from psvar._data.dtypes import SUPPORTED
 from psvar._errors import CheckpointError
@@ -117,9 +119,13 @@ class LoopWorker(NamedTuple):
     iterable: dict[str, Any]
     unsynced: dict[str, Any]
     gradients: dict[str, Any]
+    state: dict[str, Any]  # the entries that differ from the furthest worker's
+    generators: dict[str, Any]
 
 
 class Loop(NamedTuple):
+    """Since version 3 a save by hand has it too."""
+
     clock: int
     state: dict[str, Any]
     workers: tuple[LoopWorker, ...]
@@ -131,7 +137,12 @@ class Manifest(NamedTuple):
     extra: Any  # a node
     files: tuple[ShardFile, ...]
     entries: tuple[Entry, ...]
-    loop: Loop | None = None  # with it, the steps count passes
+    loop: Loop | None = None
+    before_nan: str | None = None  # if it has a new NaN: the last of its series without
+
+    def position_of(self, worker: int, workers: int) -> int:
+        """Where a loop goes on, in a job of so many workers."""
+        return self.worker_steps[worker] if len(self.worker_steps) == workers else self.step
 
 
 def itemsize(dtype: str) -> int:
@@ -146,14 +157,11 @@ def is_listed(entry: Entry) -> bool:
 
 def dump(manifest: Manifest) -> bytes:
     """Raises CheckpointError rather than give what a load would refuse."""
-    try:
-        data = _encode(manifest)
-    except RecursionError:
-        raise CheckpointError("extra is nested too deeply to be saved. Flatten it.") from None
+    data = _encode(manifest)
     if len(data) > MAX_BYTES:
         raise CheckpointError(
             f"the checkpoint's manifest would have {len(data):,} bytes, and {_LIMIT}. Keep large "
-            "data in variables and not in extra, or use fewer variables, tables or servers."
+            "data in arrays, or use fewer variables, tables or servers."
         )
     parse(data, "the new manifest")
     return data
@@ -161,16 +169,20 @@ def dump(manifest: Manifest) -> bytes:
 
 def _encode(manifest: Manifest) -> bytes:
     """The last field is the checksum of all bytes before it."""
-    fields = {"format": FORMAT, "version": VERSION, **_plain(manifest._replace(extra=None))}
-    if not manifest.loop:
-        del fields["loop"]
+    fields = {"format": FORMAT, "version": VERSION, **manifest._asdict()}
+    fields |= {"files": _plain(manifest.files), "entries": _plain(manifest.entries)}
+    if loop := fields.pop("loop"):
+        fields["loop"] = loop._asdict() | {"workers": [each._asdict() for each in loop.workers]}
     for entry in fields["entries"]:
         entry["init"] = list(map(nodes.of_number, entry["init"]))
     for entry, name in itertools.product(fields["entries"], _NEW_IN_ENTRY):
         if not entry[name]:
             del entry[name]
-    body = json.dumps(fields | {"extra": manifest.extra}, indent=1).removesuffix("\n}")
-    data = f"{body},\n ".encode()
+    # An indent would make json several times slower.
+    lines = (
+        f' "{name}": {json.dumps(value, allow_nan=False)},\n' for name, value in fields.items()
+    )
+    data = "".join(["{\n", *lines, " "]).encode()
     return data + _CHECKSUM + b"%d\n}\n" % zlib.crc32(data)
 
 
@@ -220,11 +232,14 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
         parts = tuple(piece(**each) for each in pieces)
         rest["row_state"] = tuple(rest.get("row_state", ()))
         rest["candidates"] = tuple(piece(**each) for each in rest.get("candidates", ()))
-        rest["init"] = tuple(nodes.plain(each, {}.__getitem__) for each in rest.get("init", ()))
+        rest["init"] = tuple(nodes.plain(each, np.array) for each in rest.get("init", ()))
         return Entry(shape=tuple(shape), state=tuple(state), pieces=parts, **rest)
 
     def loop(workers: list[Any], **rest: Any) -> Loop:
-        return Loop(workers=tuple(LoopWorker(**each) for each in workers), **rest)
+        return Loop(
+            workers=tuple(LoopWorker(**{"state": {}, "generators": {}} | each) for each in workers),
+            **rest,
+        )
 
     return Manifest(
         fields["step"],
@@ -233,6 +248,7 @@ def _manifest(fields: dict[str, Any]) -> Manifest:
         tuple(ShardFile(f["name"], f["nbytes"], Stretch(**f["header"])) for f in fields["files"]),
         tuple(entry(**each) for each in fields["entries"]),
         loop(**fields["loop"]) if "loop" in fields else None,
+        fields.get("before_nan"),
     )
 
 
@@ -243,6 +259,8 @@ def _are_counts(*numbers: object) -> bool:
 def _faults(manifest: Manifest) -> Iterator[str]:
     if not _are_counts(manifest.step, *manifest.worker_steps):
         yield "a step is no count"
+    if not re.fullmatch(r"(step-[0-9]+)?", manifest.before_nan or ""):
+        yield "before_nan names no checkpoint"
     if (loop := manifest.loop) and not _is_whole_loop(loop, len(manifest.worker_steps)):
         yield "its loop lacks a part"
     for file in manifest.files:

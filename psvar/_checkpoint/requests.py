@@ -2,49 +2,38 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from psvar._checkpoint.manifest import Entry, Manifest
 from psvar._data.dtypes import Array
+from psvar._errors import Error
 
 
 class SaveRequest(NamedTuple):
     path: Path
-    extra: Any
 
 
 class LoadRequest(NamedTuple):
     path: Path
     strict: bool
-
-
-class ResumeRequest(NamedTuple):
-    """Loads the newest checkpoint of a series, and saves to the series from then on."""
-
-    path: Path
-    strict: bool
-    every: int | None
-    seconds: float
-    keep: int
-    background: bool = False
-
-
-class LoopRequest(NamedTuple):
-    """The same for a resumable loop, whose `every` counts passes."""
-
-    plan: ResumeRequest
     state_names: tuple[str, ...]
     local_names: tuple[str, ...]
 
 
-Request = SaveRequest | LoadRequest | LoopRequest
+class LoopRequest(NamedTuple):
+    """Loads the newest checkpoint of a series, and saves to the series from then on."""
+
+    load: LoadRequest
+    every: int | None
+    seconds: float
+    keep: int
+    background: bool
 
 
 class Outcome(NamedTuple):
     """The same on every rank, but for the arrays."""
 
-    error: str = ""
+    error: Error | None = None
     has_changed_values: bool = False
-    extra: Any = None
-    manifest: Manifest | None = None  # that a loop goes on from
+    manifest: Manifest | None = None  # that was loaded
     arrays: Mapping[str, tuple[Entry, Array]] = {}  # those of it that this worker needs, as bytes

@@ -1,6 +1,7 @@
 """Every rank's part in a save. Each writes its own files, through the leader if it must."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,9 @@ import numpy as np
 
 from psvar._checkpoint import folder, manifest, tensors
 from psvar._checkpoint.io_group import IoGroup
-from psvar._checkpoint.local_shards import LocalShard, VariableShard
-from psvar._checkpoint.loop_state import Section, Snapshot
+from psvar._checkpoint.local_shards import LocalShard, VariableShard, finding_nan
+from psvar._checkpoint.loop_series import LoopSeries
+from psvar._checkpoint.loop_state import Section, Snapshot, own_prefix
 from psvar._checkpoint.manifest import (
     ARRAY,
     OPEN_TABLE,
@@ -28,6 +30,7 @@ from psvar._checkpoint.tensors import Tensor
 from psvar._data.dtypes import Array, dtype_named
 from psvar._data.network import Buffer
 from psvar._errors import CheckpointError
+from psvar._protocol.membership import Membership
 
 # A smaller checkpoint is written sooner than the training would notice.
 _LEAST_BYTES_BEHIND = 16 << 20
@@ -37,22 +40,26 @@ class _Written(NamedTuple):
     file: ShardFile
     pieces: dict[str, tuple[Piece, int]]  # by name, each with its count of updates
     candidates: dict[str, Piece]
+    with_nan: set[str]
 
 
-class OfLoop(NamedTuple):
-    """What a loop adds to a save."""
+class Contents(NamedTuple):
+    """What a save holds beside the shards."""
 
-    workers: Sequence[int]  # their ranks
-    are_finished: tuple[bool, ...]
+    step: int
+    worker_steps: tuple[int, ...]
     clock: int
-    own: Snapshot | None  # on a worker. Only the furthest has the state.
-    furthest: int
+    own: Snapshot | None  # on a worker
+    held_back: Sequence[Tensor] = ()
 
 
-class _WrittenByWorker(NamedTuple):
-    file: ShardFile
+class _Own(NamedTuple):
+    """What a rank has written beside its shards. Its pieces have yet to get their file's number."""
+
+    file: ShardFile | None
     entries: list[Entry]
-    nodes: list[dict[str, Any]]  # of each section of its snapshot
+    nodes: dict[str, dict[str, Any]]  # of each section of its snapshot
+    is_finished: bool
 
 
 class _Owed(NamedTuple):
@@ -64,9 +71,9 @@ class _Owed(NamedTuple):
 class _Stream:
     """A file that the leader writes for this rank."""
 
-    def __init__(self, io: IoGroup, name: str) -> None:
+    def __init__(self, io: IoGroup, name: str, token: str) -> None:
         self._io = io
-        self._name = name
+        self._file = name, token
         self._chunk = np.empty(io.chunk_bytes + tensors.BLOCK_BYTES, np.uint8)
         self._filled = 0
 
@@ -82,7 +89,7 @@ class _Stream:
         self._send(is_last=True)
 
     def _send(self, is_last: bool) -> None:
-        self._io.ask(self._io.leader, (self._name, is_last), [self._chunk[: self._filled]])
+        self._io.ask(self._io.leader, (*self._file, is_last), [self._chunk[: self._filled]])
         self._filled = 0
 
 
@@ -103,8 +110,22 @@ class _ShardsToWrite:
         self._rows = {name: each.tensors() for name, each in shards.items() if each.size}
         waiting = {name: each.candidates for name, each in shards.items() if each.candidates}
         self._candidates = {name: (c.size, c.tensors()) for name, c in waiting.items() if c.size}
-        by_role = *self._rows.values(), *(its for _, its in self._candidates.values())
-        self.tensors = [tensor for each in by_role for tensor in each.values()]
+        self._with_nan: set[str] = set()
+
+    def copy(self) -> None:
+        for by_role in self._by_role():
+            by_role.update({role: _copied(tensor) for role, tensor in by_role.items()})
+
+    def tensors(self) -> list[Tensor]:
+        notes = {
+            by_role[VALUES].name: functools.partial(self._with_nan.add, name)
+            for name, by_role in self._rows.items()
+        }
+        found = (tensor for by_role in self._by_role() for tensor in by_role.values())
+        return [finding_nan(t, notes[t.name]) if t.name in notes else t for t in found]
+
+    def _by_role(self) -> list[dict[str, Tensor]]:
+        return [*self._rows.values(), *(its for _, its in self._candidates.values())]
 
     def written(self, number: int, file: ShardFile, where: Mapping[str, Stretch]) -> _Written:
         def piece(start: int, size: int, by_role: Mapping[str, Tensor]) -> Piece:
@@ -114,7 +135,8 @@ class _ShardsToWrite:
             name: (piece(start, size, self._rows.get(name, {})), updates)
             for name, (start, size, updates) in self._places.items()
         }
-        return _Written(file, pieces, {n: piece(0, *each) for n, each in self._candidates.items()})
+        candidates = {name: piece(0, *each) for name, each in self._candidates.items()}
+        return _Written(file, pieces, candidates, self._with_nan)
 
 
 def _copied(tensor: Tensor) -> Tensor:
@@ -129,70 +151,106 @@ def _copied(tensor: Tensor) -> Tensor:
 
 class Save:
     def __init__(
-        self, io: IoGroup, servers: Sequence[int], shards: Mapping[str, LocalShard], path: Path
+        self,
+        io: IoGroup,
+        membership: Membership,
+        shards: Mapping[str, LocalShard],
+        path: Path,
+        contents: Contents,
     ) -> None:
         self._io = io
-        self._servers = servers
+        self._servers, self._workers = membership.servers, membership.workers
         self._shards = shards
         self._path = path
+        self._contents = contents
+        self._snapshot = own = contents.own or Snapshot()
+        self._sections = {"state": Section({}), **own.sections}
+        if "unsynced" in own.sections:
+            self._sections["unsynced"] = own.sections["unsynced"].without(own.synced_since())
+        self._sections["held back"] = Section({}, contents.held_back)
         self._files: dict[str, folder.NewFile] = {}
 
-    def run(
-        self,
-        step: int,
-        worker_steps: tuple[int, ...],
-        extra: Any,
-        loop: OfLoop | None = None,
-        behind: "Behind | None" = None,
-    ) -> None:
-        io, draft = self._io, folder.Draft(self._path)
+    def run(self, loop: LoopSeries | None = None, behind: Behind | None = None) -> None:
+        io, draft = self._io, folder.Draft(self._path, loop.newest if loop else None)
         io.task, io.serve = f"save the checkpoint at {self._path}", self._serve
         shards = _ShardsToWrite(self._shards)
-        sections = (
-            [each for each in loop.own if isinstance(each, Section)] if loop and loop.own else []
-        )
-        own = [tensor for section in sections for tensor in section.tensors]
-        nbytes = sum(tensor.nbytes for tensor in (*shards.tensors, *own))
 
-        def prepare() -> int:
+        def prepare() -> tuple[int, bool]:
+            if self._snapshot.error:
+                raise CheckpointError(self._snapshot.error)
+            if extra := self._sections.get("extra"):  # too large a one is refused at once
+                manifest.dump(Manifest(0, (), extra.nodes["extra"], (), ()))
             self._send_held_back()
-            return nbytes
+            nbytes = sum(tensor.nbytes for tensor in (*shards.tensors(), *self._own_tensors()))
+            return nbytes, self._snapshot.has_quit
 
-        def begin(sizes: dict[int, int]) -> tuple[str, dict[int, int]]:
-            manifest.dump(Manifest(step, worker_steps, extra, (), ()))  # refuses a bad extra early
+        def begin(told: dict[int, tuple[int, bool]]) -> tuple[str, dict[int, int], int]:
+            steps = dict(zip(self._workers, self._contents.worker_steps, strict=True))
+            if not (live := [rank for rank in steps if rank in told]):
+                raise CheckpointError("all workers are lost.")
             draft.begin()
-            return draft.token, sizes
+            furthest = max(live, key=lambda rank: (steps[rank], not told[rank][1]))
+            return draft.token, {rank: nbytes for rank, (nbytes, _) in told.items()}, furthest
 
-        def write() -> tuple[_Written | None, _WrittenByWorker | None]:
-            arrays, worker_arrays = shards.tensors, own
-            if behind and sum(sizes.values()) >= _LEAST_BYTES_BEHIND and behind.has_room(sizes):
-                arrays, worker_arrays = list(map(_copied, arrays)), list(map(_copied, own))
-                behind.release()
-            written = self._write_shards(token, shards, arrays)
-            return written, self._write_own(token, loop, sections, worker_arrays)
-
-        def commit(results: dict[int, tuple[_Written, _WrittenByWorker]]) -> None:
+        def commit(results: dict[int, tuple[_Written, _Own]]) -> None:
             written = [results[rank][0] for rank in self._servers]
-            files = tuple(each.file for each in written)
-            entries = tuple(_entry(shard, written) for shard in self._shards.values())
-            new = Manifest(step, worker_steps, extra, files, entries)
+            new = self._manifest(written, {r: own for r, (_, own) in results.items()}, furthest)
+            with_nan = set().union(*(each.with_nan for each in written))
+            before_nan = loop.before_nan(self._path, with_nan) if loop else None
+            draft.commit(new._replace(before_nan=before_nan))
             if loop:
-                by_worker = [
-                    results[rank][1]
-                    if rank in results
-                    else self._write_for_lost(token, loop, worker)
-                    for worker, rank in enumerate(loop.workers)
-                ]
-                new = _with_loop(new, loop, by_worker)
-            draft.commit(new)
+                with contextlib.suppress(OSError):
+                    loop.prune(self._path, with_nan)
 
         try:
-            token, sizes = io.stage(prepare, begin)
-            io.stage(write, commit)
+            token, sizes, furthest = io.stage(prepare, begin)
+            if behind and sum(sizes.values()) >= _LEAST_BYTES_BEHIND and behind.has_room(sizes):
+                shards.copy()
+                for name, section in self._sections.items():
+                    self._sections[name] = Section(section.nodes, [*map(_copied, section.tensors)])
+                behind.release()
+            self._leave_out_what_is_alike(furthest)
+            io.stage(lambda: (self._write_shards(token, shards), self._write_own(token)), commit)
         finally:
             for file in self._files.values():
                 file.abandon()
             draft.close()
+
+    def _own_tensors(self) -> list[Tensor]:
+        return [tensor for section in self._sections.values() for tensor in section.tensors]
+
+    def _leave_out_what_is_alike(self, furthest: int) -> None:
+        """The furthest worker writes `extra` and `state`, and the others only what differs."""
+        io, state = self._io, self._sections["state"]
+        ours = state.checksums() if len(self._workers) > 1 else []
+        theirs = io.stage(
+            lambda: ours if io.rank == furthest else None, lambda all: all.get(furthest)
+        )
+        if theirs is not None and io.rank != furthest and io.rank in self._workers:
+            prefix = own_prefix(self._workers.index(io.rank))
+            self._sections |= {"state": state.unlike(ours, theirs, prefix), "extra": Section({})}
+
+    def _manifest(self, written: list[_Written], owns: dict[int, _Own], furthest: int) -> Manifest:
+        if furthest not in owns:
+            raise CheckpointError(
+                f"worker {self._workers.index(furthest)} was lost while it saved."
+            )
+        files = [each.file for each in written]
+        entries = [_entry(shard, written) for shard in self._shards.values()]
+        for own in owns.values():
+            for entry in own.entries:
+                entries.append(entry._replace(pieces=(entry.pieces[0]._replace(file=len(files)),)))
+            files += [own.file] if own.file else []
+        state, extra = owns[furthest].nodes.pop("state"), owns[furthest].nodes.get("extra", {})
+        workers = tuple(
+            LoopWorker(
+                own.is_finished, *(own.nodes.get(name, {}) for name in LoopWorker._fields[1:])
+            )
+            for own in (owns.get(rank, _Own(None, [], {}, False)) for rank in self._workers)
+        )
+        step, worker_steps, clock, *_ = self._contents
+        loop = Loop(clock, state, workers)
+        return Manifest(step, worker_steps, extra.get("extra"), tuple(files), tuple(entries), loop)
 
     def _send_held_back(self) -> None:
         for name, shard in self._shards.items():
@@ -200,36 +258,22 @@ class Save:
                 for owner, start, change in shard.held_back():
                     self._io.ask(owner, _Owed(name, start, change.dtype.name), [change])
 
-    def _write_shards(
-        self, token: str, shards: "_ShardsToWrite", arrays: Sequence[Tensor]
-    ) -> _Written | None:
+    def _write_shards(self, token: str, shards: _ShardsToWrite) -> _Written | None:
         if self._io.rank not in self._servers:
             return None
         number = self._servers.index(self._io.rank)
-        return shards.written(number, *self._write(token, number, arrays))
+        return shards.written(number, *self._write(token, number, shards.tensors()))
 
-    def _write_for_lost(self, token: str, loop: OfLoop, worker: int) -> _WrittenByWorker:
-        """An empty file, under another name than the one that the worker may have begun."""
-        if worker == loop.furthest:
-            raise CheckpointError(f"worker {worker} was lost while it wrote the loop's state.")
-        file, _ = self._write(token, len(self._servers) + len(loop.workers) + worker, [])
-        return _WrittenByWorker(file, [], [{} for each in Snapshot() if isinstance(each, Section)])
-
-    def _write_own(
-        self, token: str, loop: OfLoop | None, sections: Sequence[Section], arrays: Sequence[Tensor]
-    ) -> _WrittenByWorker | None:
-        if loop is None or loop.own is None:
-            return None
-        if loop.own.error:
-            raise CheckpointError(loop.own.error)
-        number = len(self._servers) + loop.workers.index(self._io.rank)
-        file, where = self._write(token, number, arrays)
+    def _write_own(self, token: str) -> _Own:
+        arrays, number = self._own_tensors(), len(self._servers) + self._io.rank
+        file, where = self._write(token, number, arrays) if arrays else (None, {})
         entries = [
             Entry(name, ARRAY, shape, dtype, (), None, 0, None, (piece,))
             for name, dtype, shape, _ in arrays
-            for piece in [Piece(number, 0, math.prod(shape), {VALUES: where[name]})]
+            for piece in [Piece(0, 0, math.prod(shape), {VALUES: where[name]})]
         ]
-        return _WrittenByWorker(file, entries, [section.nodes for section in sections])
+        nodes = {name: section.nodes for name, section in self._sections.items()}
+        return _Own(file, entries, nodes, self._snapshot.is_finished)
 
     def _write(
         self, token: str, number: int, arrays: Sequence[Tensor]
@@ -255,9 +299,14 @@ class Save:
     def _open(self, name: str, token: str) -> folder.NewFile | _Stream:
         with contextlib.suppress(OSError):  # the leader's attempt will tell the cause
             if (self._path / folder.pending_name(token)).exists():
-                self._files[name] = folder.NewFile(self._path / name)
-                return self._files[name]
-        return _Stream(self._io, name)
+                return self._file(name, token)
+        return _Stream(self._io, name, token)
+
+    def _file(self, name: str, token: str) -> folder.NewFile:
+        if name not in self._files:
+            pending = self._path / folder.pending_name(token)
+            self._files[name] = folder.NewFile(self._path / name, like=pending)
+        return self._files[name]
 
     def _serve(self, _: int, request: Any, buffers: Sequence[Buffer]) -> None:
         if isinstance(request, _Owed):
@@ -265,25 +314,10 @@ class Save:
             assert isinstance(shard, VariableShard)
             shard.add_owed(request.start, np.frombuffer(buffers[0], dtype_named(request.dtype)))
             return
-        name, is_last = request
-        if name not in self._files:
-            self._files[name] = folder.NewFile(self._path / name)
-        self._files[name].write(buffers[0])
+        name, token, is_last = request
+        self._file(name, token).write(buffers[0])
         if is_last:
             self._files[name].finish()
-
-
-def _with_loop(new: Manifest, loop: OfLoop, written: Sequence[_WrittenByWorker]) -> Manifest:
-    state = {name: node for each in written for name, node in each.nodes[0].items()}
-    workers = tuple(
-        LoopWorker(is_finished, *each.nodes[1:])
-        for is_finished, each in zip(loop.are_finished, written, strict=True)
-    )
-    return new._replace(
-        files=(*new.files, *(each.file for each in written)),
-        entries=(*new.entries, *(entry for each in written for entry in each.entries)),
-        loop=Loop(loop.clock, state, workers),
-    )
 
 
 def _entry(shard: LocalShard, written: Sequence[_Written]) -> Entry:

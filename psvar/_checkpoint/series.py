@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-from collections.abc import Collection
 from pathlib import Path
 
 from psvar._checkpoint import folder, manifest
@@ -29,17 +28,18 @@ def finished(series: Path) -> list[tuple[int, Path]]:
     return [(step, path) for step, path in _steps(series) if not _is_unfinished(path)]
 
 
-def prune(series: Path, step: int, keep: int, damaged: Collection[Path]) -> None:
-    """After the save of `step`. Later steps stay, and so does what a link leads to."""
-    for number, path in _steps(series):
+def clear_unfinished(series: Path) -> dict[int, Path]:
+    """Returns the others by their steps, less the links."""
+    others = {}
+    for step, path in _steps(series):
         with contextlib.suppress(OSError, CheckpointError):
-            is_unfinished = _is_unfinished(path)
-            if path.is_symlink() or (number > step and not is_unfinished):
+            if path.is_symlink():
                 continue
-            if keep and not is_unfinished and path not in damaged:
-                keep -= 1
-            else:
+            if _is_unfinished(path):
                 folder.remove_checkpoint(path)
+            else:
+                others[step] = path
+    return others
 
 
 def _steps(series: Path) -> list[tuple[int, Path]]:

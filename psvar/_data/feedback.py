@@ -16,6 +16,7 @@ class Feedback:
         self.codec = codec
         self._unsent: dict[int, Array] = {}  # of pushes
         self._exact: dict[int, Array] = {}  # a server's values, where the groups' copies lag
+        self.records = {"unsent": self._unsent, "exact": self._exact}  # for checkpoints
 
     def unsent(self, start: int) -> Array | None:
         return self._unsent.get(start)

@@ -80,6 +80,10 @@ class AsyncWorker(Worker):
         yield from self._transfer(ADD | GET * self._has_read, changed, {}, announcement)
         self._count_step()
 
+    def resume_overlap(self) -> None:
+        super().resume_overlap()
+        self._has_read = True
+
     def _finish_overlap(self, selection: Selection) -> Operation[None]:
         yield from self._flush()
         if not self._has_read:

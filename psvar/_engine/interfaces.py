@@ -52,6 +52,7 @@ class Checkpoints:
     """The work on files while the job is quiesced. As it stands, it does none."""
 
     first_step = 0  # the step that clock 0 stands for
+    held_back = 0  # the variables for which a load has just restored what compression held back
 
     @property
     def stop_is_wanted(self) -> bool:

@@ -2,7 +2,7 @@
 
 from psvar._engine.rank import Rank
 from psvar._protocol.calls import Block, Operation
-from psvar._protocol.messages import RequestStop, Stop
+from psvar._protocol.messages import Quit, RequestStop, Stop
 
 
 class LoopWorker:
@@ -10,6 +10,11 @@ class LoopWorker:
         self._rank = rank
         self._protocol = rank.protocol
         self._passes = rank.protocol.passes
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether the worker is in a loop, or has just broken out of one."""
+        return self._passes.begun > 0 or self._rank.quit is not None
 
     def must_stop(self, position: int, is_due: bool) -> bool:
         """After so many passes. It needs no turn with the rank, as most gaps end here."""
@@ -21,6 +26,7 @@ class LoopWorker:
 
     def stop(self, position: int, is_finished: bool, is_new: bool, asks: bool) -> Operation[None]:
         """Until the save is done or put off. With `asks`, the others know of no reason to stop."""
+        asks |= not (is_finished or self._rank.options.mode == "sync")  # where all keep their pace
         rank, passes, quiescence = self._rank, self._passes, self._protocol.quiescence
         block = Block(lambda: not passes.own_stop or bool(quiescence.current), "pass", position)
         rank.worker.in_last_step = rank.worker.in_earlier_steps = 0
@@ -45,10 +51,9 @@ class LoopWorker:
         protocol = self._protocol
         yield Block(lambda: not (protocol.quiescence.current or protocol.failure), "checkpoint")
 
-    def quit(self) -> None:
+    def quit(self, position: int) -> None:
         """This may run in the garbage collector, and so on any thread."""
+        rank = self._rank
+        rank.worker.in_last_step = rank.worker.in_earlier_steps = 0
         self._passes.begun = 0
-        if self._rank.membership.min_workers:
-            self._rank.has_left_loop = True
-        else:
-            self._passes.has_quit = True
+        rank.quit = Quit(rank.number, position), rank.now()

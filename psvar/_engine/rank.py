@@ -29,6 +29,7 @@ from psvar._protocol.steps import union
 # Bounds on one poll, or busy peers could keep a worker from its own call.
 _MESSAGES_IN_A_POLL = 64
 _TASKS_IN_A_POLL = 16
+_SECONDS_TO_FAIL = 2.0  # from an exception to the end of the job
 _NOT_PROGRESS = {messages.Waiting, messages.Probe, messages.Status, messages.Reported, Failure}
 _NOT_PROGRESS |= {messages.AskPace, messages.Pace, messages.AskNewest, messages.Lookup}
 _REQUESTS = {messages.TakeTicket, messages.AskNewest, messages.Snapshot, Bring, FetchVersion}
@@ -59,9 +60,9 @@ class Rank:
         self.is_checkpointing = False
         self._is_last_checkpoint = False  # whether no worker may be left to wait for its files
         self.replay: Replay | None = None  # of the worker's last call
-        # A `break` ends the saves of a resumable loop, but the exception of a worker that is then
-        # lost must not. Only a further call tells the two apart.
-        self.has_left_loop = False
+        # A `break` out of a resumable loop, and when. An exception looks the same at first, and no
+        # save may hold that worker. So the others hear of it only at a further call, or in a while.
+        self.quit: tuple[messages.Quit, float] | None = None
         self.site, self.now = surroundings.site, surroundings.now
         self._surroundings = surroundings
         self._began = surroundings.now()
@@ -164,8 +165,15 @@ class Rank:
             return
         self.progress.look(now := self._surroundings.now())
         self.tell(events.Tick(now))
+        if self.quit and now - self.quit[1] > _SECONDS_TO_FAIL and not self.membership.min_workers:
+            self._tell_of_quit()
         if self.checkpoints.stop_is_wanted and not self.protocol.passes.is_asked:
             self.tell(messages.RequestStop())
+
+    def _tell_of_quit(self) -> None:
+        told, self.quit = self.quit, None
+        if told and not self.protocol.failure:
+            self.tell(told[0])
 
     def describe_wait(self, block: Block) -> Wait:
         # Such a worker is about to end its step, perhaps by way of an average.
@@ -199,8 +207,8 @@ class Rank:
         quiescence, self.replay = self.protocol.quiescence, None
         if self.open_step.tables:
             operation = self.open_step.beside(operation)
-        if self.has_left_loop:
-            self.has_left_loop, self.protocol.passes.has_quit = False, True
+        if self.quit:
+            self._tell_of_quit()
         try:
             if quiescence.current:
                 yield from self._await_checkpoint()
@@ -326,6 +334,11 @@ class Rank:
             return True
         if is_done and not (self._is_last_checkpoint and self.checkpoints.is_writing):
             self.is_checkpointing = False
+            held_back, self.checkpoints.held_back = self.checkpoints.held_back, 0
+            if self.options.mode == "sync":
+                self.protocol.steps.held_back |= held_back
+            elif self.number in self.membership.worker_id:
+                self.executor.transfers.held_back |= held_back & ~self.store.nonlinear_mask
             self.tell(messages.CheckpointDone(self.checkpoints.ends_job))
             return True
         return has_moved

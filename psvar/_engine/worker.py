@@ -160,6 +160,10 @@ class Worker(abc.ABC):
             copy.sent[...] = copy.value
             yield POLL
 
+    def resume_overlap(self) -> None:
+        """After a load of its result, and of each copy's `sent`."""
+        self.state.is_overlapping = True
+
     def finish_sync(self, selection: Selection) -> Operation[None]:
         yield from self._finish_overlap(selection)
         self.state.is_overlapping = False

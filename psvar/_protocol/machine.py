@@ -50,7 +50,7 @@ class Protocol:
         self.clocks: Steps | Clocks = steps if options.mode == "sync" else clocks
         self.averages = averages = Averages(out, votes)
         self.collectives = collectives = Collectives(out, self.clocks, averages, votes, quiescence)
-        self.passes = passes = Passes(out, quiescence, is_sync=options.mode == "sync")
+        self.passes = passes = Passes(out, quiescence, options.mode)
         self.lost = out.lost
         self._losses = Losses(out)
         self.snapshots = snapshots = Snapshots(out, votes)
@@ -301,7 +301,7 @@ class Protocol:
     def _on_tick(self, _own: int, tick: events.Tick) -> None:
         self.watch.on_tick(tick.now, self.failure is not None)
         self.quiescence.on_tick(tick.now)
-        self.passes.on_tick()
+        self.passes.on_tick(tick.now)
         if self._shows_progress and not (self.failure or self.collectives.have_workers_left):
             self.survey.on_tick(tick.now, self.tickets.given)
         if self.detector.is_due(tick.now) and not self.failure:

@@ -248,6 +248,7 @@ class Ask(NamedTuple):
 class Reached(NamedTuple):
     """Up: the answer. This worker has gone by all gaps before the one after so many passes."""
 
+    rank: int
     position: int
 
 
@@ -269,7 +270,10 @@ class GoOn(NamedTuple):
 
 
 class Quit(NamedTuple):
-    """Up: a worker has broken out of its loop."""
+    """Up: a worker has broken out of its loop, after so many whole passes."""
+
+    rank: int
+    position: int
 
 
 class BeginLoop(NamedTuple):
@@ -282,8 +286,16 @@ class LoopSave(NamedTuple):
     """The task of a `Quiesce`. It has an item for each worker."""
 
     positions: tuple[int, ...]
-    are_finished: tuple[bool, ...]
-    furthest: int  # the worker whose state is saved
+    are_finished: tuple[bool, ...]  # or have broken out
+
+    @property
+    def running(self) -> list[int]:
+        """The positions of the others."""
+        return [position for position, is_over in zip(*self, strict=True) if not is_over]
+
+    @property
+    def step(self) -> int:
+        return min(self.running, default=max(self.positions))
 
 
 # Observers' reads in sync mode

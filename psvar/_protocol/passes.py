@@ -1,10 +1,11 @@
-"""Stops all workers between the same two passes of a resumable loop, for a save.
+"""Stops all workers between two passes of a resumable loop, for a save.
 
 A worker stops by itself at a multiple of `every` and at the loop's end, and sends `Stop` up. For
 any other save the coordinator sends `Ask` down: each rank answers with the first gap between passes
-that its worker has not gone by, and the worker stops at each gap from then on. The coordinator lets
-a worker go on that has stopped short of the furthest. Once all have stopped or finished, the job is
-quiesced (`quiesce.py`), and the end of that lets them go on.
+that its worker has not gone by, and the worker stops at each gap from then on. In sync mode and for
+a signal, the coordinator lets a worker go on that has stopped short of the furthest. Otherwise it
+does so only while a worker ahead may be waiting for that one. Once all have stopped or finished,
+the job is quiesced (`quiesce.py`), and the end of that lets them go on.
 
 The messages follow the tree, so that none is overtaken by a barrier or by the end of a save.
 """
@@ -22,14 +23,14 @@ from psvar._protocol.messages import (
     Stop,
 )
 from psvar._protocol.outbox import Outbox
-from psvar._protocol.quiesce import Quiescence
+from psvar._protocol.quiesce import GRACE_SECONDS, Quiescence
 
 
 class Passes:
-    def __init__(self, out: Outbox, quiescence: Quiescence, is_sync: bool) -> None:
+    def __init__(self, out: Outbox, quiescence: Quiescence, mode: str) -> None:
         self._out = out
         self._quiescence = quiescence
-        self._is_sync = is_sync
+        self._mode = mode
         self.begin_loop()
 
     def begin_loop(self) -> None:
@@ -37,7 +38,6 @@ class Passes:
         # opposite, so either the worker stops, or the answer names a later gap.
         self.begun = 0  # passes. The worker sets it to 0 once it has no further gap.
         self.is_asked = False
-        self.has_quit = False  # set by the worker, and told at the next tick
         self.stop_at = 0  # it need not stop before this gap
         self.own_stop: Stop | None = None
         self.may_save = True  # as far as its worker has been told
@@ -45,9 +45,18 @@ class Passes:
         # On the coordinator:
         self._stopped: dict[int, Stop] = {}
         self._finished: dict[int, int] = {}  # the positions of those that have gone on
-        self._earliest = 0  # the first gap at which all can still stop
-        self._has_asked = self._has_news = self._is_over = False
-        self._put_offs = 0  # since the last save
+        self._is_over = False
+        self._begin_round(aligns=False)
+
+    def _begin_round(self, aligns: bool) -> None:
+        self._aligns = aligns or self._mode == "sync"  # whether all must stop at one gap
+        self._earliest = 0  # the first gap at which all can still do so
+        self._heading: dict[int, int] = {}  # the next gap of each worker, as far as it is known
+        # Whether any worker ahead may be waiting for one behind, and else from when on.
+        self._may_lean = self._mode != "async"
+        self._leans_at: float | None = None
+        self._has_asked = self._has_news = False
+        self._put_offs = 0
 
     @property
     def waits(self) -> dict[int, Wait]:
@@ -73,24 +82,25 @@ class Passes:
         self.is_asked = True
         stop = self.own_stop
         if position := stop.position * (not stop.is_finished) if stop else self.begun:
-            self.on_reached(self._out.rank, Reached(position))
+            self.on_reached(self._out.rank, Reached(self._out.rank, position))
 
     def on_go_on(self, _coordinator: int, message: GoOn) -> None:
         self.own_stop, self.stop_at = None, message.position
         self.may_save = not message.is_over
 
-    def on_tick(self) -> None:
-        # During a load the news might reach the coordinator after the next loop has begun.
-        if self.has_quit and not self._quiescence.current:
-            self.has_quit = False
-            self.on_quit(self._out.rank, Quit())
+    def on_tick(self, now: float) -> None:
+        """A wait outside psvar shows only by its length."""
+        if self._has_asked and not (self._may_lean or self._quiescence.current):
+            self._leans_at = self._leans_at or now + GRACE_SECONDS
+            self._may_lean = now >= self._leans_at
+            self._review()
 
     def on_saved(self, save: LoopSave) -> None:
         """A worker that has finished waits on, so that what follows its loop is in no save."""
         self._is_over |= all(save.are_finished)
         self._stopped = {r: s for r, s in self._stopped.items() if s.is_finished}
-        self.is_asked = self._has_asked = self._has_news = False
-        self._put_offs = 0
+        self.is_asked = False
+        self._begin_round(aligns=self._quiescence.is_on_signal)
         if self.own_stop and not self.own_stop.is_finished:
             self.own_stop = None
         self._review()
@@ -100,6 +110,7 @@ class Passes:
     def on_reached(self, _sender: int, message: Reached) -> None:
         if self._is_for_coordinator(message):
             self._earliest = max(self._earliest, message.position)
+            self._heading[message.rank] = max(self._heading.get(message.rank, 0), message.position)
             self._review()
 
     def on_stop(self, sender: int, stop: Stop) -> None:
@@ -113,25 +124,32 @@ class Passes:
 
     def on_quit(self, _sender: int, message: Quit) -> None:
         if self._is_for_coordinator(message):
-            self._is_over = True
+            self._finished[message.rank] = message.position
             self._review()
 
     def drop(self, rank: int) -> None:
         self._stopped.pop(rank, None)
         self._finished.pop(rank, None)
+        self._heading.pop(rank, None)
         self._review()
 
     def put_off(self, cause: str) -> None:
         """Some who have stopped are waited for within a pass. Those that have finished go first."""
+        count, self._may_lean = len(self._stopped), True
+        self._review()
+        if len(self._stopped) < count:
+            return
         if finished := [rank for rank, stop in self._stopped.items() if stop.is_finished]:
             for rank in finished:
                 self._let_go(rank)
             return
         text = f"the checkpoint after {self._earliest} passes is put off, as {cause}"
         self._out.to_self.append(Notice("put off", text))
-        self._earliest += 2**self._put_offs if self._has_asked else 1
+        further = 2**self._put_offs if self._has_asked else 1
+        self._earliest += further
         self._put_offs += 1
-        self._review()
+        for rank in list(self._stopped):
+            self._let_go(rank, further)
 
     def _is_for_coordinator(self, message: object) -> bool:
         """Elsewhere it passes the message up."""
@@ -143,37 +161,51 @@ class Passes:
         if not self._stopped or self._quiescence.current:
             return
         workers = [rank for rank in self._out.membership.workers if rank not in self._out.lost]
-        for rank, stop in list(self._stopped.items()):
-            if self._is_over or (stop.position < self._earliest and not stop.is_finished):
+        while early := self._early():
+            for rank in early:
                 self._let_go(rank)
         if not self._stopped or len(self._stopped) + len(self._finished) < len(workers):
             return
-        if not self._has_news:
-            self._is_over = all(stop.is_finished for stop in self._stopped.values())
+        is_end = all(stop.is_finished for stop in self._stopped.values())
+        if not (self._has_news or (is_end and self._finished)):  # who keep copies until then
+            self._is_over = is_end
             for rank in list(self._stopped):
                 self._let_go(rank)
             return
         places = {rank: (position, True) for rank, position in self._finished.items()}
         places |= {rank: (stop.position, stop.is_finished) for rank, stop in self._stopped.items()}
         # A server may still be applying the last step to its rows.
-        clock = max(stop.wait.clock for stop in self._stopped.values()) * self._is_sync
-        membership, running = (
-            self._out.membership,
-            [each for each in places.values() if not each[1]],
-        )
-        furthest = membership.worker_id[max(workers, key=lambda rank: places[rank][0])]
+        clock = max(stop.wait.clock for stop in self._stopped.values()) * (self._mode == "sync")
+        membership = self._out.membership
+        running = [each for each in places.values() if not each[1]]
         # After a restart, a lost worker goes on where the others do.
         of_lost = min(running, default=max(places.values()))
         positions, are_finished = zip(
             *(places.get(r, of_lost) for r in membership.workers), strict=True
         )
-        self._quiescence.begin(LoopSave(positions, are_finished, furthest), clock)
+        self._quiescence.begin(LoopSave(positions, are_finished), clock)
 
-    def _let_go(self, rank: int) -> None:
+    def _early(self) -> list[int]:
+        """Those that have stopped, and must go on."""
+        if self._is_over:
+            return list(self._stopped)
+        stops = [stop for stop in self._stopped.values() if not stop.is_finished]
+        if self._aligns:
+            return [stop.rank for stop in stops if stop.position < self._earliest]
+        ahead = {gap for rank, gap in self._heading.items() if self.is_awaited(rank)}
+        furthest = max(ahead, default=0) * self._may_lean
+        averages = max((stop.wait.averages for stop in stops), default=0)  # some may not wait
+        return [
+            stop.rank
+            for stop in stops
+            if stop.position + 1 in ahead
+            or stop.position < furthest
+            or stop.wait.averages < averages
+        ]
+
+    def _let_go(self, rank: int, further: int = 1) -> None:
         stop = self._stopped.pop(rank)
         if stop.is_finished:
             self._finished[rank] = stop.position
-        elif self._is_over:
-            text = "a worker has left the resumable loop early, so the others save no more."
-            self._out.to_self.append(Notice("quit", text))
-        self._out.send(rank, GoOn(self._earliest, self._is_over))
+        self._heading[rank] = self._earliest if self._aligns else stop.position + further
+        self._out.send(rank, GoOn(self._heading[rank], self._is_over))

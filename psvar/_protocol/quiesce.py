@@ -26,6 +26,7 @@ class Quiescence:
         self.current: Quiesce | None = None
         self.is_confirmed = False  # whether this rank has promised to change nothing
         self.is_overdue = False
+        self.is_on_signal = False  # whether a rank had one when the last task began
         self.tasks_done = 0  # how many saves and loads that a call waits for have ended
         self._out = out
         self._overdue_at: float | None = None
@@ -67,6 +68,7 @@ class Quiescence:
     def on_begin(self, _parent: int, begin: BeginCheckpoint) -> None:
         assert self.current is not None
         self._out.send_down(begin)
+        self.is_on_signal = begin.stop
         self._out.actions.append(RunCheckpoint(self.current.task, begin))
 
     def on_done(self, sender: int, message: CheckpointDone) -> None:

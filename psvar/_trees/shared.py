@@ -1,7 +1,6 @@
 """Shares a tree of arrays, as one variable for each leaf."""
 
 import functools
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
@@ -81,9 +80,11 @@ class SharedTree(Generic[Tree]):
         self._in_place = {path for path, leaf in leaves.items() if variables[path].value is leaf}
         self._owners = {id(_owner(variable.value)) for variable in variables.values()}
         self._remember_form(leaves, rebuild)
-        self._has_unread_pull = self._has_warned = False
-        if copied := [each for path, each in variables.items() if path not in self._in_place]:
-            Attachment(copied[0], lambda: None, self._note_pull)
+        self._has_unread_pull = self._is_syncing = False
+        self._copied = [each for path, each in variables.items() if path not in self._in_place]
+        self._before: list[Array] | None = None  # their values before another call's pull
+        if self._copied:
+            Attachment(self._copied[0], self._note_values, self._note_pull)
 
     @property
     def variables(self) -> Mapping[str, SharedVariable]:
@@ -111,10 +112,17 @@ class SharedTree(Generic[Tree]):
         self._check_paths(leaves)
         start_copies(leaves.values())
         arrays = {path: self._incoming(leaf, path) for path, leaf in leaves.items()}
-        if self._has_unread_pull:
-            self._warn_of_older_tree()
+        if self._has_unread_pull and not all(
+            np.array_equal(array, self._variables[path].value) for path, array in arrays.items()
+        ):
+            raise UsageError(
+                f"the tree {self._name!r} is from before its last pull, and would undo that. After "
+                "a load, the call of resumable, psvar.sync() or the merge of an overlapped sync, "
+                "go on from the handle's value."
+            )
         for path, array in arrays.items():
             self._variables[path].value = array
+        self._before = None
         self._remember_form(leaves, rebuild)
 
     def sync(
@@ -131,24 +139,24 @@ class SharedTree(Generic[Tree]):
         """
         if tree is not None:
             self.value = tree
-        functions.sync(*self._variables.values(), weight=weight, barrier=barrier)
+        self._is_syncing = True
+        try:
+            functions.sync(*self._variables.values(), weight=weight, barrier=barrier)
+        finally:
+            self._is_syncing = False
         return self.value
 
     def __repr__(self) -> str:
         return f"<psvar.SharedTree {self._name!r} of {len(self._variables)} variables>"
 
-    def _note_pull(self) -> None:
-        self._has_unread_pull = True
+    def _note_values(self) -> None:
+        if not (self._is_syncing or self._has_unread_pull):
+            self._before = [each.value.copy() for each in self._copied]
 
-    def _warn_of_older_tree(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            logging.getLogger("psvar").warning(
-                "psvar: the tree %r was set to values from before its last pull, which undoes that "
-                "pull. After a load, a resume, psvar.sync() or the merge of an overlapped sync, go "
-                "on from the handle's value.",
-                self._name,
-            )
+    def _note_pull(self) -> None:
+        before, self._before = self._before, None
+        now = (each.value for each in self._copied)
+        self._has_unread_pull |= before is None or not all(map(np.array_equal, before, now))
 
     def _remember_form(self, leaves: dict[str, Any], rebuild: Rebuild) -> None:
         self._rebuild = rebuild

@@ -1,7 +1,6 @@
 """What a checkpoint is on disk, and what happens when that is not as it should be."""
 
 import errno
-import functools
 import json
 import os
 import shutil
@@ -209,16 +208,13 @@ def test_a_save_and_a_load_agree_on_the_limit(saved, tmp_path, monkeypatch):
 def test_too_large_an_extra_is_refused_before_anything_is_written(saved, tmp_path, monkeypatch):
     monkeypatch.setattr(manifest, "MAX_BYTES", 10_000)
     monkeypatch.setattr(os, "fsync", lambda _: pytest.fail("it has written"))
-    with pytest.raises(psvar.CheckpointError, match="not in extra"):
+    with pytest.raises(psvar.CheckpointError, match="data in arrays"):
         psvar.save(tmp_path, "x" * 10_000)
 
 
 def test_no_manifest_is_written_that_would_not_parse():
     with pytest.raises(psvar.CheckpointError, match="a step is no count"):
         manifest.dump(manifest.Manifest(-1, (), None, (), ()))
-    nested = functools.reduce(lambda inner, _: [inner], range(200_000), [])
-    with pytest.raises(psvar.CheckpointError, match="nested too deeply"):
-        manifest.dump(manifest.Manifest(0, (), nested, (), ()))
 
 
 def test_a_shard_may_not_link_out_of_its_folder(saved, tmp_path, tmp_path_factory):
@@ -336,10 +332,7 @@ def test_all_is_on_the_disk_before_the_switch_and_the_switch_before_the_old_file
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (
-            lambda path: psvar.save(path, {"x": {1}}),
-            "extra cannot be saved as JSON: it holds a set",
-        ),
+        (lambda path: psvar.save(path, {"x": print}), "'extra/x' is a builtin"),
         (lambda path: psvar.save(None), "path=None"),
         (lambda path: psvar.resumable([], path, every=0), "every=0"),
         (lambda path: psvar.resumable([], path, seconds=-1), "seconds=-1"),
@@ -350,6 +343,59 @@ def test_bad_arguments_write_nothing(tmp_path, call, cause):
     with pytest.raises(psvar.UsageError, match=cause):
         call(tmp_path / "new")
     assert not list(tmp_path.iterdir())
+
+
+def test_extra_comes_back_as_it_was_from_valid_json(tmp_path):
+    extra = {"label": {0: "cat"}, "shape": (2, 3), "odd": [np.nan, -np.inf, complex(np.nan, 1)]}
+    extra |= {"arrays": [np.arange(3), np.array(["a"])], "long": [*range(99)], "l": (np.nan,) * 99}
+    psvar.table("E", (None,), init=0.5)
+    psvar.save(tmp_path, extra)
+    json.loads((tmp_path / "manifest.json").read_text(), parse_constant=pytest.fail)
+    assert repr(psvar.load(tmp_path)) == repr(psvar.read_checkpoint(tmp_path).extra) == repr(extra)
+    assert list(psvar.read_checkpoint(tmp_path)) == ["E"]
+
+
+def test_a_strict_load_leaves_out_no_state_and_the_global_generators_alone(tmp_path):
+    model = np.zeros(2)
+    for _ in psvar.resumable(range(3), tmp_path / "loop", state={"m": model}, local={"l": [1]}):
+        model += 1
+        psvar.save(tmp_path / "best", state={"m": model}, local={"l": [2]})
+    for path, own in ((tmp_path / "loop", [1]), (tmp_path / "best", [2])):
+        with pytest.raises(psvar.CheckpointError, match="state but not given: 'm'"):
+            psvar.load(path)
+        psvar.load(path, strict=False)
+        psvar.load(path, state={"m": (loaded := np.zeros(2))})
+        np.random.seed(1)
+        psvar.load(path, state={"m": model}, local={"l": (local := [])})
+        assert (loaded.tolist(), local) == ([3, 3], own)
+        assert np.random.rand() == np.random.RandomState(1).rand()
+
+
+def test_a_fixed_table_loads_into_a_longer_one(tmp_path):
+    psvar.table("E", (3,), init=1)
+    psvar.save(tmp_path)
+    for rows, strict in ((5, True), (2, False)):
+        psvar.init()
+        psvar.table("E", (rows,))
+        with pytest.raises(psvar.CheckpointError, match="was saved as table of shape"):
+            psvar.load(tmp_path, strict=strict)
+    psvar.init()
+    table = psvar.table("E", (5,), init=7)
+    psvar.load(tmp_path, strict=False)
+    assert table.pull().tolist() == [1, 1, 1, 7, 7]
+
+
+def test_a_private_checkpoint_is_followed_by_private_ones(tmp_path):
+    def write(total):
+        psvar.init()
+        psvar.shared(np.ones(1), "W")
+        psvar.save(tmp_path / "best")
+        list(psvar.resumable(range(total), tmp_path / "loop", every=1))
+        return [path for path in tmp_path.rglob("*") if path.is_file()]
+
+    for path in write(1):
+        path.chmod(0o600)
+    assert {path.stat().st_mode & 0o777 for path in write(4)} == {0o600}
 
 
 def test_the_checkpoint_of_format_version_1_opens_whole():

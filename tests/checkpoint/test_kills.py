@@ -131,7 +131,7 @@ def test_digits_loses_a_host_in_training_and_finishes_on_the_other_two(tmp_path,
     flags = ["--npernode", 1, "--max-restarts", 1, "--min-hosts", 2]
     command = psvar_run(*flags, write_script(tmp_path, LOSES_A_HOST), *digits)
     outcome = run_in_cluster(command, env=quick_digits)
-    assert "going on from step 100" in outcome.check().stdout
+    assert "the loop resumes after 100 iterations" in outcome.check().stderr
     assert "node3" in outcome.stderr
     assert float(re.search(r"accuracy ([\d.]+)% with 2 workers", outcome.stdout)[1]) >= 95
 

@@ -4,8 +4,10 @@ import collections
 import enum
 import itertools
 import random
+import re
 import shutil
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -64,6 +66,7 @@ def test_every_kind_of_value_comes_back_as_it_was(tmp_path):
         ],
         "arrays": [np.arange(6).reshape(2, 3).T.astype(d) for d in ("?", "u1", "i2", "f2", "c8")],
         "odd arrays": [np.array(2.5), np.zeros((0, 3)), np.float32(0.1), np.float64(0.1)],
+        "long": [[n / 3 for n in range(99)], tuple(range(99)), [2**70] * 99, [1, 1.0] * 50],
         "named": Point(1, np.uint64(2**63)),
     }
     run_loop(tmp_path, state={"saved": saved})
@@ -151,15 +154,57 @@ def test_what_an_iterables_code_does_to_an_entry_counts_once(tmp_path):
     assert psvar.read_checkpoint(tmp_path).state == {"e": {"count": 3}}
 
 
-def test_an_entry_that_the_loop_has_replaced_in_its_variable_gets_a_warning(tmp_path, caplog):
-    totals, settings, kept = {"sum": 0}, {"lr": 0.1}, {"sum": 0}
-    for _ in psvar.resumable(
-        range(4), tmp_path, every=2, state={"a": totals, "b": settings, "c": kept}
-    ):
-        totals = {"sum": totals["sum"] + 1}
-        kept["sum"] += 1
-    [warning] = caplog.messages
-    assert warning.startswith("psvar: state['a'] of the loop at test_loop_state.py")
+def test_an_entry_that_the_loop_has_replaced_in_its_variable_is_refused(tmp_path):
+    def out_of_reach():
+        totals = {"sum": 0}
+        for _ in psvar.resumable(range(9), tmp_path, state={"a": totals}):
+            totals = {"sum": totals["sum"] + 1}
+
+    def under_its_name():
+        model = {"w": (w := np.zeros(2))}
+        for _ in psvar.resumable(range(9), tmp_path, state={"model": model}):
+            w = w + 1
+
+    for train, path in ((out_of_reach, "state['a']"), (under_its_name, "state['model']['w']")):
+        with pytest.raises(psvar.UsageError, match=re.escape(f"replaced {path} in its variable")):
+            train()
+    assert not list(tmp_path.iterdir())
+
+
+def test_entries_that_get_the_new_values_or_need_none_are_not_refused(tmp_path):
+    w, v = np.zeros(2), np.zeros(2)
+    state = {"w": w, "v": v, "best": w, "settings": {"lr": 0.1}}
+    for _ in psvar.resumable(range(4), tmp_path, every=2, state=state):
+        w, v = w + 1, v + 1
+        state["w"], state["v"][:] = w, v
+    assert_equal([psvar.read_checkpoint(tmp_path).state[name] for name in "wv"], [[4, 4]] * 2)
+
+
+def test_a_torch_optimizer_with_state_must_be_reached_by_an_entry(tmp_path):
+    torch = pytest.importorskip("torch")
+    weight = torch.nn.Parameter(torch.zeros(1))
+    weight.grad = torch.ones(1)
+
+    def train(name, momentum, entry=lambda _: []):
+        optimizer = torch.optim.SGD([weight], 1, momentum=momentum)
+        for _ in psvar.resumable(range(9), tmp_path / name, state={"e": entry(optimizer)}):
+            optimizer.step()
+            torch.optim.Adam([weight]).step()  # whose state ends with the iteration
+
+    def wrapper(optimizer):
+        return types.SimpleNamespace(state_dict=optimizer.state_dict, load_state_dict=print)
+
+    train("plain", 0)
+    train("wrapped", 0.9, wrapper)
+    with pytest.raises(psvar.UsageError, match="steps a SGD that is no entry"):
+        train("lost", 0.9)
+
+
+def test_a_declaration_within_the_loop_is_refused_before_any_save(tmp_path):
+    with pytest.raises(psvar.UsageError, match="table 'late' was declared after the call"):
+        for _ in psvar.resumable(range(1), tmp_path, every=1):
+            psvar.table("late", (2,))
+    assert not list(tmp_path.iterdir())
 
 
 def test_accumulated_gradients_are_saved_and_spent_ones_are_not(tmp_path):
@@ -185,18 +230,15 @@ def test_accumulated_gradients_are_saved_and_spent_ones_are_not(tmp_path):
     assert [any("gradients" in name for name in each) for each in saved] == [True, False] * 2
 
 
-def test_a_longer_loop_goes_on_and_a_shorter_one_is_told(tmp_path, caplog):
-    assert run_loop(tmp_path, 2) == [0, 1]
-    assert run_loop(tmp_path, 4) == [2, 3]
-    assert not caplog.messages
-    assert run_loop(tmp_path, 3) == []
-    assert "ends after 3 items, but the checkpoint has 4" in caplog.text
+def test_a_path_serves_a_job_again_only_for_a_longer_range(tmp_path):
+    assert list(psvar.resumable(range(2), tmp_path)) == [0, 1]
+    assert list(psvar.resumable(range(4), tmp_path)) == [2, 3]
+    for epoch in (range(4), "abcde"):
+        with pytest.raises(psvar.UsageError, match="would skip 4 items"):
+            psvar.resumable(epoch, tmp_path)
 
 
-def test_two_loops_on_one_path_get_a_warning_and_nested_ones_an_error(tmp_path, caplog):
-    for _ in range(2):
-        list(psvar.resumable(range(2), tmp_path / "epoch"))
-    assert "Give each loop a path of its own" in caplog.text
+def test_nested_loops_are_refused(tmp_path):
     with pytest.raises(psvar.UsageError, match="within another"):
         for _ in psvar.resumable(range(2), tmp_path / "outer"):
             list(psvar.resumable(range(2), tmp_path / "inner"))
@@ -216,7 +258,7 @@ def circle():
         ({"log": {"file": sys.stdout}}, "'log/file' is a"),
         ({"log": [enum.IntEnum("Phase", "warm").warm]}, "'log/0' is a Phase"),
         ({"log": [random.Random()]}, "an entry of its own"),
-        ({"names": np.array(["a"])}, "has dtype str"),
+        ({"names": np.array([None])}, "has dtype object"),
         ({"mask": np.ma.array([1])}, "masked"),
         ({"circle": circle()}, "contains itself"),
         ([np.ones(1)], "must be a dict"),
@@ -287,6 +329,18 @@ def test_a_checkpoint_of_version_2_resumes(tmp_path):
     total = sum(np.float32(rng.random()) for _ in range(3))
     resumed = fixture_loop(tmp_path / "run")
     assert_equal(resumed, [[33, 63], np.float32([3, total]), [6, 6], (2, b"ab"), 3])
+
+
+def test_a_checkpoint_of_version_3_resumes_on_another_number_of_workers(tmp_path):
+    from fixtures.make_loop_checkpoint import train
+
+    shutil.copytree(fixture := FIXTURE.with_name("checkpoint-v3"), tmp_path / "step-000000002")
+    weights, log, own = train(tmp_path)
+    assert_equal([weights, own], [[15, 15], [0, 5]])
+    assert (log["losses"][98:], log["best"]) == ([24.5, 24.75, 0, 1, 2], float("inf"))
+    saved = psvar.read_checkpoint(fixture)
+    assert_equal(saved["worker1:state:own"], [1, 5])
+    assert_equal(saved.pull("E", [3]), log["rows"].pull([3]))
 
 
 def test_what_was_one_thing_at_two_places_is_so_again(tmp_path):

@@ -7,7 +7,8 @@ import shlex
 import sys
 
 import pytest
-from launching import PROGRAMS, run_in_cluster, write_script
+from launching import PROGRAMS, run_in_cluster, run_job, write_script
+from packages import need
 
 import psvar
 
@@ -60,3 +61,9 @@ def test_a_host_that_cannot_see_the_folder_gets_its_state_through_worker_0(tmp_p
     job = f"{LAUNCH} {write_script(tmp_path, OWN_DISKS)}"
     outcome = run_in_cluster(f"{job} 3 && {job} 0", hosts=2).check()
     assert outcome.stdout.count("done") == 2
+
+
+@pytest.mark.one_mpi
+def test_accelerates_loader_and_a_sharded_optimizer_resume(tmp_path):
+    need("torch", "accelerate")
+    run_job(2, PROGRAMS / "resumed_wrappers.py", tmp_path, limit=120).check()

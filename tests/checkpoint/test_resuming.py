@@ -1,6 +1,8 @@
 """A loop's series of checkpoints: which are kept, and which one is used."""
 
 import os
+import re
+import shutil
 import signal
 import sys
 import time
@@ -107,14 +109,83 @@ def test_a_periodic_save_that_fails_warns_and_training_goes_on(tmp_path, caplog)
     assert psvar.read_checkpoint(tmp_path).step == 4
 
 
-def test_a_periodic_save_that_fails_leaves_no_folder(tmp_path, caplog, monkeypatch):
+@pytest.mark.parametrize(
+    ("total", "last", "cause"), [(3, 2, "the loop's last save"), (99, 5, "3 saves in a row")]
+)
+def test_saves_that_fail_raise_in_the_end_and_leave_nothing(
+    tmp_path, monkeypatch, total, last, cause
+):
     def fail(*_):
         raise OSError("the disk is gone")
 
     monkeypatch.setattr(os, "replace", fail)
-    count_to(3, tmp_path, every=2)
-    assert caplog.text.count("was NOT saved") == 2
-    assert list(tmp_path.iterdir()) == []
+    steps = []
+    with pytest.raises(psvar.CheckpointError, match=f"{cause} .* the disk is gone"):
+        count_to(total, tmp_path, steps.append, every=2)
+    assert (steps[-1], list(tmp_path.iterdir())) == (last, [])
+
+
+def test_with_no_period_it_saves_every_ten_minutes(tmp_path, monkeypatch):
+    real, steps = time.monotonic, []
+    monkeypatch.setattr(time, "monotonic", lambda: real() + 250 * len(steps))
+    count_to(7, tmp_path, steps.append, keep=9)
+    assert steps_in(tmp_path) == [3, 6, 7]
+
+
+@pytest.mark.parametrize("kind", ["variable", "table"])
+def test_the_last_checkpoint_before_a_nan_is_kept_and_named(tmp_path, kind):
+    def train(total, nan_at=None):
+        with psvar.init():
+            psvar.shared(np.array([np.nan, 1]), "with a gap from the start")
+            weights, rows = psvar.shared(np.zeros(1, "f2"), "W"), psvar.table("E", (None,))
+            for step in psvar.resumable(range(total), tmp_path, every=2):
+                change = [np.nan if step == nan_at else 1]
+                weights.push(change) if kind == "variable" else rows.push([7], change)
+                psvar.sync()
+
+    train(2)
+    train(12, nan_at=5)
+    assert steps_in(tmp_path) == [4, 10, 12]
+    with pytest.raises(psvar.CheckpointError, match=f"without is {tmp_path}/step-000000004"):
+        train(14)
+    for step in (10, 12):
+        shutil.rmtree(tmp_path / f"step-{step:09}")
+    train(8)
+    assert steps_in(tmp_path) == [6, 8]
+
+
+def test_a_second_job_is_refused_while_a_loop_runs_on_its_path(tmp_path):
+    script = "import psvar, sys; psvar.init(); psvar.resumable([], sys.argv[1], strict=False)"
+    second = [
+        sys.executable,
+        "-c",
+        script,
+        tmp_path,
+    ]
+    outcomes = []
+    count_to(3, tmp_path, lambda step: step == 1 and outcomes.append(run(second)), every=1)
+    assert f"another job is saving to {tmp_path}." in outcomes[0].stderr
+    assert count_to(4, tmp_path) == 3
+
+
+def test_one_line_says_where_a_loop_starts(tmp_path, capsys):
+    count_to(2, tmp_path), count_to(3, tmp_path)
+    first, second = capsys.readouterr().err.splitlines()
+    assert re.fullmatch(rf"psvar: the loop starts afresh, as {tmp_path} on \S+ has no.*", first)
+    assert re.search(rf"resumes after 2 iterations, from {tmp_path}/step-000000002 on \S", second)
+
+
+def test_a_save_looks_at_no_more_files_for_all_that_are_kept(tmp_path, monkeypatch):
+    looks, marks, stat = [], [], os.stat
+    monkeypatch.setattr(os, "stat", lambda *args, **kw: looks.append(1) or stat(*args, **kw))
+    count_to(20, tmp_path, lambda _: marks.append(len(looks)), every=1, keep=99)
+    assert marks[19] - marks[18] == marks[4] - marks[3]
+
+
+def test_a_series_of_version_1_goes_on(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path / "step-000000003")
+    with psvar.init():
+        assert list(psvar.resumable(range(5), tmp_path, strict=False)) == [3, 4]
 
 
 def test_sigusr1_saves_at_the_end_of_that_step_and_exits(tmp_path):

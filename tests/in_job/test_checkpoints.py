@@ -1,13 +1,12 @@
 """save and load, in every mode and on every data path."""
 
-import logging
 import shutil
 import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import add, assert_all, counters, lag_behind
+from helpers import add, assert_all, counters
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from setups import LARGE, SETUPS, SMALL
@@ -119,30 +118,30 @@ def test_any_layout_and_mode_loads_what_another_saved(setup, folder, monkeypatch
     other.run(second)
 
 
-def test_save_and_a_failed_load_keep_local_changes_while_others_step_on(job, folder, caplog):
+def test_a_refused_save_and_a_failed_load_keep_local_changes(job, folder):
     variables = counters()
+    variables[0] += psvar.worker_id() == 1
+    with pytest.raises(psvar.UsageError, match=f"never synced, to 'n{SMALL}'"):
+        psvar.save(folder)
+    with pytest.raises(psvar.CheckpointError, match="no such folder"):
+        psvar.load(folder / "missing")
+    psvar.sync(barrier=True)
+    assert_all(variables[:1], 1)
 
-    def fail_to_load(path):
-        with pytest.raises(psvar.CheckpointError, match="no such folder"):
-            psvar.load(path / "missing")
 
-    for call in (psvar.save, fail_to_load):
-        variables[0] += 1  # never synced before the call
-        if psvar.worker_id() == 1:
-            lag_behind(1)
-            for variable in variables:
-                variable.push(np.full(variable.shape, 100))
-            psvar.step()
-        with caplog.at_level(logging.WARNING, "psvar"):
-            call(folder)
-        psvar.sync(barrier=True)
-        psvar.barrier()
-    assert_all(variables[:1], 200 + 2 * job.workers)
-    assert_all(variables[1:], 200)
-    assert_array_equal(psvar.read_checkpoint(folder)[variables[0].name], 100)
-    assert (
-        caplog.text.count(f"saves with local changes that were never synced, to 'n{SMALL}'.") == 1
-    )
+def test_entries_that_differ_are_kept_for_each_worker_and_the_rest_once(job, folder):
+    def entries(me):
+        return {"model": {"w": np.full(9, me >= 0), "mean": np.full(2, me % 2), "n": max(me, 1)}}
+
+    me = psvar.worker_id()
+    psvar.save(folder, me, state=entries(me), local={"own": [me]})
+    loaded, own = entries(-1), []
+    assert psvar.load(folder, state=loaded, local={"own": own}) == 0
+    np.testing.assert_equal([loaded, own], [entries(me), [me]])
+    saved = psvar.read_checkpoint(folder)
+    np.testing.assert_equal(saved.state, entries(0))
+    theirs = [f"worker{n}:state:model/mean" for n in range(1, job.workers, 2)]
+    assert sorted(saved) == ["state:model/mean", "state:model/w", *theirs]
 
 
 def test_a_damaged_file_fails_every_worker_before_any_value_changes(job, folder):

@@ -2,12 +2,14 @@
 
 import itertools
 import os
+import shutil
 import signal
 import time
 
 import numpy as np
 import pytest
 from helpers import Signals, triangle
+from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from setups import LARGE
 
@@ -88,6 +90,7 @@ def test_each_pass_counts_once_although_the_loops_differ_in_length(setup, folder
     setup.run(count)
 
 
+@pytest.mark.only(mode="sync")
 def test_a_loop_with_no_psvar_calls_saves_at_multiples_and_at_its_end(job, folder):
     assert list(psvar.resumable("abcdefg", folder, every=3, keep=5)) == list("abcdefg")
     if psvar.worker_id() == 0:
@@ -104,10 +107,10 @@ def test_a_timed_save_holds_up_no_wait_that_psvar_cannot_see(job, folder):
     if me == 0:
         assert len(saved_steps(folder)) > 1
         for path in folder.iterdir():
-            assert len(set(psvar.read_checkpoint(path).worker_steps)) == 1
+            assert np.ptp(psvar.read_checkpoint(path).worker_steps) <= (job.mode != "sync") * 3
 
 
-@pytest.mark.only(servers=None)
+@pytest.mark.only(servers=None, mode="sync")
 def test_a_save_that_would_deadlock_is_put_off(job, folder, caplog):
     for step in psvar.resumable(range(3), folder, every=1, keep=9):
         if step == (psvar.worker_id() == 1):
@@ -118,13 +121,119 @@ def test_a_save_that_would_deadlock_is_put_off(job, folder, caplog):
         assert saved_steps(folder) == [2, 3]
 
 
-def test_the_others_go_on_after_one_has_broken_out(job, folder):
-    for step in psvar.resumable(range(5), folder, every=2):
-        if step == 3 and psvar.worker_id() == 1:
-            break
-    psvar.barrier()
-    if psvar.worker_id() == 0:
-        assert saved_steps(folder) == [2]
+@pytest.mark.every_setup
+@pytest.mark.parametrize("at_top", [True, False])
+def test_saves_go_on_after_one_has_broken_out(setup, folder, at_top):
+    def count(total):
+        done = psvar.shared(np.zeros(1), "done")
+        for step in psvar.resumable(iter(range(total)), folder, every=2):
+            if step >= 3 and psvar.worker_id() == 1 and (at_top or total > 7):
+                break
+            psvar.sync()
+            done += 1
+            if step == 2 and psvar.worker_id() == 1 and not at_top:
+                break
+        psvar.sync(barrier=True)
+        assert done[0] == total * (setup.workers - 1) + 3
+        if psvar.worker_id() == 0:
+            assert psvar.read_checkpoint(folder).worker_steps[:3] == (total, 3, total)
+
+    setup.run(lambda: count(7))
+    setup.run(lambda: count(9))
+
+
+@pytest.mark.only(mode="async")
+def test_a_save_takes_each_worker_where_it_is(setup, folder):
+    """Worker 1 ends its first pass only once another has made ten."""
+
+    def count(until=None):
+        me, done = psvar.worker_id(), psvar.shared(np.zeros(setup.workers), "done")
+        for step in psvar.resumable(range(20), folder, every=10, keep=9):
+            if step == until:
+                break
+            while until and (me, step) == (1, 0) and done.pull().max() < 10:
+                time.sleep(0.001)
+            time.sleep(0.05 * bool(until and me == 1))
+            done[me] += 1
+            psvar.sync()
+        psvar.sync(barrier=True)
+        return done.value.tolist()
+
+    setup.run(lambda: count(until=11))
+    if MPI.COMM_WORLD.rank == 0:
+        first, *later = sorted(folder.glob("step-*"))
+        saved = psvar.read_checkpoint(first)
+        assert max(saved.worker_steps) >= 10 > saved.worker_steps[1]
+        assert tuple(saved["done"]) == saved.worker_steps
+        for path in later:
+            shutil.rmtree(path)
+    assert setup.run(count) in ([20] * setup.workers, None)
+
+
+@pytest.mark.every_setup
+@pytest.mark.only(mode="sync")
+@pytest.mark.parametrize("compress", [None, psvar.TopK(0.05)], ids=["overlap", "compression"])
+def test_overlap_and_compression_resume_to_the_bits_of_a_run_with_no_saves(setup, folder, compress):
+    def train(steps, until=None):
+        me, options = psvar.worker_id(), {"reduce": "mean", "compress": compress}
+        plain = psvar.shared(np.zeros(LARGE), "plain", **options)
+        ruled = psvar.shared(np.zeros(LARGE), "ruled", optimizer=psvar.optim.Adam(0.1), **options)
+        for step in steps():
+            if step == until:
+                return None
+            for variable in (plain, ruled):
+                variable += np.sin(variable.value + np.arange(LARGE) * (step + me))
+            psvar.sync(wait=bool(compress))
+        psvar.sync(barrier=True)
+        return plain.value.tobytes(), ruled.value.tobytes()
+
+    def loop():
+        return psvar.resumable(range(7), folder, every=2)
+
+    unsaved = setup.run(lambda: train(lambda: range(7)))
+    for until in (3, 5):
+        setup.run(lambda until=until: train(loop, until))
+    for _ in range(2):  # the second finds it finished
+        assert setup.run(lambda: train(loop)) == unsaved
+
+
+@pytest.mark.only(mode="sync", servers=None)
+def test_batches_resume_on_another_number_of_workers_and_split_data_raises(setup, folder):
+    def count(name, until=None):
+        me, workers = psvar.worker_id(), psvar.num_workers()
+        items = {
+            "batches": lambda: psvar.batches(48, 12),
+            "wrapped": lambda: (rows for rows in psvar.batches(48, 12)),
+            "each batch split": lambda: (
+                rows[me::workers] for rows in np.arange(48).reshape(4, 12)
+            ),
+            "by id": lambda: range(me, 48, workers),
+            "by id, counted": lambda: range(48 // workers),
+            "by id, of no length": lambda: iter(np.arange(48)[me::workers].reshape(-1, 4)),
+        }[name]()
+        seen = psvar.shared(np.zeros(48), "seen")
+        for step, rows in enumerate(psvar.resumable(items, folder / name, every=2)):
+            if step == until:
+                return
+            psvar.sync()
+            seen[rows] += 1  # which the save finds unsynced
+        psvar.sync(barrier=True)
+        assert_array_equal(seen.value, 1)
+
+    def refused(name):
+        with pytest.raises(psvar.CheckpointError, match="would skip or repeat data"):
+            count(name)
+
+    for name in (
+        "batches",
+        "wrapped",
+        "each batch split",
+        "by id",
+        "by id, counted",
+        "by id, of no length",
+    ):
+        setup.run(lambda name=name: count(name, until=2))
+        psvar.run(lambda name=name: (refused if "by id" in name else count)(name), servers=1)
 
 
 def test_what_follows_a_finished_loop_may_meet_the_others_passes(job, folder):
@@ -158,8 +267,22 @@ def test_sigusr1_on_one_worker_saves_and_stops_all(setup, folder):
     assert setup.run(lambda: count(signals_at=None)) in (triangle(29), None)
 
 
+@pytest.mark.only(mode="async")
+def test_a_signal_brings_workers_of_any_pace_to_one_position(setup, folder):
+    def train():
+        for step in psvar.resumable(range(10**9), folder):
+            time.sleep(0.001 + 0.01 * (psvar.worker_id() == 1))
+            if (step, psvar.worker_id()) == (30, 0):
+                os.kill(os.getpid(), signal.SIGUSR1)
+
+    with pytest.raises(SystemExit):
+        setup.run(train)
+    if MPI.COMM_WORLD.rank == 0:
+        assert len(set(psvar.read_checkpoint(folder).worker_steps)) == 1
+
+
 @pytest.mark.only(servers=None, mode="sync")
-def test_another_number_of_workers_takes_the_lowest_unfinished_position(setup, folder, caplog):
+def test_another_number_of_workers_takes_the_lowest_unfinished_position(setup, folder, capsys):
     def first():
         me, model = psvar.worker_id(), np.zeros(2)
         state, local = {"model": model}, {"own": [me]}
@@ -173,8 +296,8 @@ def test_another_number_of_workers_takes_the_lowest_unfinished_position(setup, f
     def second():
         model, own = np.zeros(2), ["new"]
         steps = psvar.resumable(range(9), folder, state={"model": model}, local={"own": own})
-        assert (model.tolist(), own, list(steps)) == ([4, 4], ["new"], [4, 5, 6, 7, 8])
-        assert psvar.allreduce(sum("saved by 4 worker(s)" in m for m in caplog.messages)) == 1
+        assert (model.tolist(), own, list(steps)) == ([5, 5], ["new"], [5, 6, 7, 8])
+        assert psvar.allreduce(capsys.readouterr().err.count("saved by 4 worker(s)")) == 1
 
     setup.run(first)
     psvar.run(second, mode="async", servers=1)

@@ -9,7 +9,6 @@ import runpy
 import socket
 import sys
 from pathlib import Path
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -84,13 +83,12 @@ def check_that_adam_on_averaged_gradients_matches_one_process():
         jax.jit(psvar.average)(half)
 
 
-def check_that_a_tree_which_the_loop_has_left_behind_gets_a_warning():
+def check_that_a_tree_which_the_loop_has_left_behind_is_refused():
     model, params = {"params": linear(0)}, {"w": jnp.zeros(1)}
-    with mock.patch("psvar._runtime.session.Session.warn_once") as warn:
+    with pytest.raises(psvar.UsageError, match=r"replaced state\['params'\] in its variable"):
         state = {"model": model, "params": (_start := params)}
         for _ in psvar.resumable(range(2), "/dev/shm/left behind", state=state):
             model["params"], params = jax.tree.map(lambda x: x + 1, (model["params"], params))
-    assert [call.args[0] for call in warn.call_args_list] == ["left behind: state['params']"]
 
 
 def check_an_optimizers_state_and_weights():

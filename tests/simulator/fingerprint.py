@@ -16,6 +16,7 @@ from psvar._engine.progress import Progress
 from psvar._protocol.deadlock import Detector
 from psvar._protocol.membership import Membership
 from psvar._protocol.options import Options
+from psvar._protocol.passes import Passes
 from psvar._protocol.quiesce import Quiescence
 from psvar._protocol.watch import Watch
 from simulator.ledger import LooseLedger, SyncLedger
@@ -99,7 +100,7 @@ def _parts(thing):
             return [repr(thing)]
         case functools.partial():
             return [thing.func, thing.args, thing.keywords]
-        case Detector() | Quiescence() | Watch():
+        case Detector() | Passes() | Quiescence() | Watch():
             # A timer event outlasts every delay, so times decide nothing.
             return ["a time" if isinstance(each, float) else each for each in vars(thing).values()]
     slots = [getattr(thing, name) for name in getattr(thing, "__slots__", ())]

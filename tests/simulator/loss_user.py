@@ -79,10 +79,8 @@ class LossOracle:
     def check_loop_save(self, save):
         self.loop_saves.add(save)
         told = enumerate(zip(*save[:2], strict=True))
-        if (
-            len({at for worker, (at, is_over) in told if not is_over and worker not in self.dead})
-            > 1
-        ):
+        running = {at for worker, (at, is_over) in told if not is_over and worker not in self.dead}
+        if self.scenario.mode == "sync" and len(running) > 1:
             raise Violation(f"{save} has the workers at different passes")
 
     def check_shards(self, *_):

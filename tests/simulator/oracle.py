@@ -79,10 +79,10 @@ class Oracle:
         self.loop_saves.add(save)
         for worker, told in enumerate(zip(*save[:2], strict=True)):
             kinds = [op.kind for op in self.scenario.programs[worker][: self.begun[worker]]]
-            is_in_pass = not (kinds[-1] == "gap" or "end" in kinds)
-            if is_in_pass or told != (self.passes_done(worker), "end" in kinds):
+            is_out = "end" in kinds or "break" in kinds
+            if not (kinds[-1] == "gap" or is_out) or told != (self.passes_done(worker), is_out):
                 raise Violation(f"{save} began while worker {worker} was at {kinds}")
-        if len({position for position, is_over in zip(*save[:2], strict=True) if not is_over}) > 1:
+        if self.scenario.mode == "sync" and len(set(save.running)) > 1:
             raise Violation(f"{save} has the workers at different passes")
 
     def check_return(self, worker, values):

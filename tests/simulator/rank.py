@@ -14,7 +14,7 @@ from simulator.violation import Violation
 
 # Longer than a rank waits before it tells of a wait, or judges those that it was told of.
 _TIMER_SECONDS = 1.0
-_RIGHTFUL_WARNINGS = "the checkpoint after", "has left the resumable", "GPU arrays", " lost"
+_RIGHTFUL_WARNINGS = "the checkpoint after", "GPU arrays", " lost"
 
 
 class Surroundings:

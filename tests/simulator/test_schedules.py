@@ -10,7 +10,7 @@ from simulator.model import Model
 from simulator.schedules import run_seed
 from simulator.small_jobs import MODES, SmallJob
 
-SEEDS = *range(400), 657  # the last has the one kind of table that the others lack
+SEEDS = *range(400), 725, 657  # the last two have the kinds of table that the others lack
 
 
 def test_seeded_schedules_keep_every_promise():

@@ -34,6 +34,10 @@ def spec_of(rank, scenario, op):
     return spec._replace(compress=1.0) if is_plain and scenario.compresses else spec
 
 
+def _nothing():
+    yield None
+
+
 class User:
     def __init__(self, rank, oracle, backend):
         self.raised = None  # the name of the error that ended the program
@@ -184,9 +188,8 @@ class User:
         return self._loops.stop(self._oracle.passes_done(self._id), True, True, False)
 
     def _break(self, _):
-        self._loops.quit()
-        self._rank.tick()
-        yield None
+        self._loops.quit(self._oracle.passes_done(self._id))
+        yield from self._rank.call(_nothing())
 
     def _finish(self, _):
         return self._averages.finish()

@@ -120,20 +120,21 @@ def test_integer_leaves_are_not_compressed_and_take_no_optimizer():
     assert psvar.share(tree, compress="int8").sync({"w": 2.0, "count": 2}) == {"w": 2, "count": 2}
 
 
-@pytest.mark.parametrize("pull", [psvar.load, lambda _: psvar.sync(wait=False).wait()])
-def test_a_tree_from_before_a_pull_gets_one_warning(tmp_path, caplog, pull):
-    handle = psvar.share([1.0])
-    psvar.save(tmp_path)
-    pull(tmp_path)
-    tree = handle.sync(handle.value)
-    psvar.sync(wait=False)
-    tree = handle.sync(tree)
-    assert not caplog.messages
-    for _ in range(2):
-        pull(tmp_path)
-        handle.sync(tree)
-    [warning] = caplog.messages
-    assert "undoes that pull" in warning
+def test_a_tree_from_before_a_pull_is_refused_if_it_would_undo_that(tmp_path):
+    def train(total, goes_on_from_handle):
+        psvar.init()
+        handle = psvar.share(tree := [0.0])
+        steps = psvar.resumable(range(total), tmp_path)
+        tree = handle.value if goes_on_from_handle else tree
+        for _ in steps:
+            psvar.sync()  # which changes nothing
+            tree = handle.sync([tree[0] + 1])
+        return tree
+
+    assert train(5, False) == [5]
+    with pytest.raises(psvar.UsageError, match="would undo that"):
+        train(6, False)
+    assert train(6, True) == [6]
 
 
 def looped():

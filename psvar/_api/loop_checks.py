@@ -1,0 +1,142 @@
+"""Refuses a resumable loop whose checkpoints would lack part of its training."""
+
+import itertools
+import sys
+import weakref
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+
+from psvar._api import leaves
+from psvar._api.entries import Entries
+from psvar._api.loop_items import mark
+from psvar._api.structure import is_jax_array
+from psvar._errors import UsageError
+from psvar._runtime import sites
+
+_MOST_KEYS = 256
+
+
+class ReboundEntries:
+    """psvar saves the object that it was given, which `w = w - d` leaves behind."""
+
+    def __init__(self, entries: Entries) -> None:
+        self._entries = entries
+        # Not the frame itself, which would keep the loop from ending at a `break`.
+        frame = sites._outside_psvar(sys._getframe())
+        self._code: CodeType | None = frame and frame.f_code
+        self._named: dict[str, int] = {}  # the ids of those that a variable of their name held
+        self._reachable: dict[str, int] = {}
+
+    def note_start(self) -> None:
+        variables = self._variables()
+        self._named = {path: id(x) for path, key, x in self._all() if variables.get(key) is x}
+        del variables
+        self._reachable = {path: number for path, number, is_held in self._tops() if is_held}
+
+    def check(self) -> None:
+        variables = self._variables()  # before Python 3.13, this also frees their earlier values
+        for path, key, item in self._all() if self._named else ():
+            now = variables.get(key, item)
+            is_left = self._named.get(path) == id(item) and now is not item
+            if is_left and type(now) is type(item) and _differ(now, item):
+                raise _refusal(path)
+        variables = item = now = None  # type: ignore[assignment]
+        for path, number, is_held in self._tops():
+            if not is_held and self._reachable.get(path) == number:
+                raise _refusal(path)
+
+    def _variables(self) -> Mapping[str, Any]:
+        frame: FrameType | None = sys._getframe().f_back
+        while frame and frame.f_code is not self._code:
+            frame = frame.f_back
+        return {**frame.f_globals, **frame.f_locals} if frame else {}
+
+    def _all(self) -> Iterator[tuple[str, str, Any]]:
+        """The entries, and what those that are dicts hold, each with its path and key."""
+        for argument, given in self._entries.given.items():
+            for name, entry in given.items():
+                inner = entry.items() if isinstance(entry, dict) else ()
+                found = [(f"{argument}[{name!r}]", name, entry)]
+                found += [
+                    (f"{found[0][0]}[{k!r}]", k, x) for k, x in itertools.islice(inner, _MOST_KEYS)
+                ]
+                yield from (each for each in found if _is_data(each[2]))
+
+    def _tops(self) -> Iterator[tuple[str, int, bool]]:
+        """Each entry's path and id, and whether the script can still reach it."""
+        given = self._entries.given
+        for argument in given:
+            is_held = sys.getrefcount(given[argument]) > 2
+            for name in given[argument]:
+                if _is_data(given[argument][name]):
+                    count = sys.getrefcount(given[argument][name])
+                    yield f"{argument}[{name!r}]", id(given[argument][name]), is_held or count > 2
+
+
+def _is_data(item: Any) -> bool:
+    return (
+        isinstance(item, np.ndarray | dict | list) or leaves.is_tensor(item) or is_jax_array(item)
+    )
+
+
+def _differ(first: Any, second: Any) -> bool:
+    """Unless the script has written its new value back into the entry."""
+    if isinstance(first, dict):
+        return first.keys() != second.keys() or any(_differ(first[k], second[k]) for k in first)
+    if isinstance(first, list | tuple):
+        return len(first) != len(second) or any(map(_differ, first, second))
+    if hasattr(first, "shape") and first is not second:
+        return mark(leaves.read(first, "")) != mark(leaves.read(second, ""))
+    return mark(first) != mark(second)
+
+
+def _refusal(path: str) -> UsageError:
+    return UsageError(
+        f"the loop has replaced {path} in its variable, so the checkpoints would hold its starting "
+        'value. Change it in place, as in `w -= d`, or keep it in a dict of your own: `model["w"] '
+        '= model["w"] - d`, with state={"model": model}.'
+    )
+
+
+class StrayOptimizers:
+    """Finds a torch optimizer that keeps state between iterations, and that no entry saves."""
+
+    def __init__(self) -> None:
+        self.position = 0
+        self._first_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self._saved: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._due: weakref.WeakSet[Any] = weakref.WeakSet()
+        module = sys.modules.get("torch.optim.optimizer")
+        self._hooks = [module.register_optimizer_step_post_hook(self._on_step)] if module else []
+
+    def _on_step(self, optimizer: Any, *_: object) -> None:
+        if optimizer in self._saved or not vars(optimizer).get("state"):
+            return
+        if optimizer not in self._first_steps:
+            self._hooks.append(optimizer.register_state_dict_pre_hook(self._saved.add))
+        if self._first_steps.setdefault(optimizer, self.position) != self.position:
+            self._due.add(optimizer)
+
+    def check(self, entries: Entries) -> None:
+        if not self._due:
+            return
+        entries.values()  # a wrapper's state_dict calls that of its optimizer
+        for optimizer in set(self._due).difference(self._saved):
+            if any(
+                p.numel() and any(v is not None for v in s.values())
+                for p, s in optimizer.state.items()
+            ):
+                raise UsageError(
+                    f"the loop steps a {type(optimizer).__name__} that is no entry, so a restart "
+                    'would lose its state, such as momentum. Pass state={"optimizer": optimizer}, '
+                    "and its scheduler too."
+                )
+        self._saved.update(self._due)
+        self._due.clear()
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
