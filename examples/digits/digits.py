@@ -98,9 +98,7 @@ def train(weights: Weights, images: Array, labels: Array, args: argparse.Namespa
         steps = psvar.resumable(steps, args.checkpoints, every=args.every, state={"losses": losses})
 
     with tqdm(total=args.epochs, unit="epoch", disable=psvar.worker_id() != 0) as progress:
-        for done, (step, rows) in enumerate(steps):
-            if step > 1 and not done and psvar.worker_id() == 0:
-                print(f"going on from step {step - 1}")
+        for step, rows in steps:
             descend(weights, images[rows], labels[rows])
             psvar.sync()
             if step % count == 0:

@@ -15,7 +15,7 @@ import numpy as np
 from psvar._checkpoint import manifest, series, tensors
 from psvar._checkpoint.manifest import DamagedError, Entry, Manifest, Piece, Stretch
 from psvar._data.dtypes import Array
-from psvar._errors import CheckpointError
+from psvar._errors import CheckpointError, Error
 
 
 def find(path: Path) -> Path:
@@ -62,6 +62,8 @@ def _opened(folder: Path, name: str) -> Iterator[io.FileIO]:
 def _telling_errors(path: Path) -> Iterator[None]:
     try:
         yield
+    except Error:  # which is a RuntimeError, as is a loop of links
+        raise
     except PermissionError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}.") from None
     except (OSError, RuntimeError) as error:

@@ -99,3 +99,31 @@ def test_it_starts_anywhere_in_more_samples_than_fit_the_memory():
 def test_a_bad_argument_is_named(arguments):
     with psvar.init(), pytest.raises(psvar.UsageError, match=f"^{next(iter(arguments))}="):
         psvar.batches(**{"size": 9, "batch_size": 3} | arguments)
+
+
+@pytest.mark.parametrize("wrap", [lambda loader: loader, enumerate], ids=["loader", "enumerate"])
+def test_a_loader_whose_workers_prefetch_resumes_where_the_loop_was(tmp_path, wrap):
+    data = pytest.importorskip("torch.utils.data")
+    loaded = tmp_path / "loaded"
+
+    def collate(samples):
+        with loaded.open("a") as file:
+            file.write(".")
+        return [*map(int, samples)]
+
+    def run(stop, seed=0):
+        loaded.write_text("")
+        with psvar.init():
+            batches = psvar.batches(20, 3, epochs=2, seed=seed)
+            options = {"num_workers": 2, "collate_fn": collate, "multiprocessing_context": "fork"}
+            loader = data.DataLoader(range(20), batch_sampler=batches, **options)
+            loop = psvar.resumable(wrap(loader), tmp_path / "run", every=1)
+            seen = [item[1] if wrap is enumerate else item for item in itertools.islice(loop, stop)]
+            loop.close()
+            return seen, [rows.tolist() for rows in batches]
+
+    first, whole = run(stop=6)  # which is within the sixth
+    with pytest.raises(psvar.Error, match="seed"):
+        run(stop=None, seed=1)
+    assert first[:5] + run(stop=None)[0] == whole
+    assert len(loaded.read_text()) == (14 if wrap is enumerate else 9)
