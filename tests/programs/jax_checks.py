@@ -241,7 +241,7 @@ with psvar.init():
     check_that_registered_subclasses_come_back_as_given()
     check_that_a_numpy_start_may_go_on_in_jax()
     check_bad_input()
-    check_that_a_tree_which_the_loop_has_left_behind_gets_a_warning()
+    check_that_a_tree_which_the_loop_has_left_behind_is_refused()
 
 sys.path.insert(0, str(EXAMPLES))
 runpy.run_path(str(EXAMPLES / "jax_digits.py"), run_name="__main__")
