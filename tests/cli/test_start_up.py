@@ -77,11 +77,13 @@ def test_ranks_that_never_join_each_other_are_no_success_and_get_no_restart(tmp_
     [
         "os.environ['PSVAR_MPI'] = '0'",
         "from mpi4py import MPI; MPI.Finalize()",
+        "import subprocess; subprocess.run([sys.executable, '-c', 'import psvar; psvar.init()'], "
+        "close_fds=False, capture_output=True, check=True)",
         "import torch.distributed as d; "
         "d.init_process_group('gloo', f'file://{__file__}.store', rank=rank, world_size=2); "
         "d.destroy_process_group()",
     ],
-    ids=["PSVAR_MPI=0", "mpi4py", "torch"],
+    ids=["PSVAR_MPI=0", "mpi4py", "in a child", "torch"],
 )
 def test_the_other_ways_to_be_one_job(tmp_path, source):
     if "torch" in source:
