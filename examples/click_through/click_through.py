@@ -32,7 +32,7 @@ class Model(nn.Module):
             # A module's name may have no dot, and a column's may.
             self.features[f"column{number}"] = kind(
                 None, args.width, name, optimizer=psvar.optim.RowAdagrad(args.lr), init=0,
-                update="step", max_rows=args.max_rows, evict=args.evict, min_count=args.min_count,
+                max_rows=args.max_rows, evict=args.evict, min_count=args.min_count,
             )  # fmt: skip
         inputs = len(self.features) * args.width
         self.head = nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 1))

@@ -3,7 +3,7 @@
     psvar run -n 3 examples/diloco/torch_diloco.py text.txt
     psvar run -n 3 examples/diloco/torch_diloco.py text.txt --every 1 --average
 
-Each worker runs AdamW on its own part of the text. Every 50 steps the servers average the workers'
+Each worker runs AdamW on its part of each batch. Every 50 steps the servers average the workers'
 changes, and apply them with Nesterov momentum, as in DiLoCo (Douillard et al., 2023).
 """
 
@@ -11,6 +11,7 @@ import argparse
 import math
 import sys
 import unicodedata
+from itertools import islice
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # For common.py.
@@ -21,7 +22,7 @@ import torch
 from common import Array, InputError
 from torch import nn
 from torch.nn.functional import cross_entropy, scaled_dot_product_attention
-from tqdm import trange
+from tqdm import tqdm
 
 import psvar.torch
 
@@ -29,6 +30,7 @@ CONTEXT = 64
 HEADS = 4
 HELD_OUT_SHARE = 0.05
 HELD_OUT_PASSAGES = 512  # At most.
+STEPS_BETWEEN_SAVES = 100  # At least.
 TRAFFIC = ("bytes_sent", "network_bytes_sent")
 
 
@@ -85,19 +87,26 @@ def rate_factor(step: int, steps: int) -> float:
     return min((step + 1) / (steps / 20), (1 + math.cos(math.pi * step / steps)) / 2)
 
 
-def train(model: nn.Module, mine: torch.Tensor, args: argparse.Namespace) -> Array:
+def train(model: nn.Module, passages: torch.Tensor, args: argparse.Namespace) -> Array:
     """Returns the bytes that this worker has sent during the steps."""
     adam = torch.optim.AdamW(model.parameters(), args.lr)
     outer = None if args.average else psvar.optim.SGD(args.outer_lr, momentum=0.9, nesterov=True)
     optimizer = psvar.torch.LocalSGD(adam, model, args.every, outer=outer)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: rate_factor(n, args.steps))
-    rng = np.random.default_rng([args.seed, psvar.worker_id()])
+    epochs = math.ceil(args.steps / math.ceil(len(passages) / args.batch))
+    batches = psvar.batches(len(passages), args.batch, epochs=epochs, seed=args.seed)
+    steps = tqdm(islice(batches, args.steps), total=args.steps, disable=psvar.worker_id() != 0)
+    if args.checkpoints:
+        # Right after a sync, when no worker has changes of its own, which fewer workers would lose.
+        every = args.every * math.ceil(STEPS_BETWEEN_SAVES / args.every)
+        state = {"model": model, "optimizer": optimizer, "schedule": schedule}
+        steps = psvar.resumable(steps, args.checkpoints, every=every, state=state)
 
     psvar.barrier()  # The starting weights are no part of the count.
     before = psvar.stats()
-    for _ in trange(args.steps, unit="step", disable=psvar.worker_id() != 0):
+    for rows in steps:
         optimizer.zero_grad()
-        model(mine[rng.integers(len(mine), size=args.batch)]).backward()
+        model(passages[rows]).backward()
         optimizer.step()
         schedule.step()
     optimizer.flush()
@@ -109,8 +118,8 @@ def main(args: argparse.Namespace) -> None:
     torch.manual_seed(args.seed)
     device, me, workers = psvar.torch.device(), psvar.worker_id(), psvar.num_workers()
     model = LanguageModel(alphabet, HEADS * args.head_width, args.layers).to(device)
-    mine = torch.tensor(np.array_split(training, workers)[me], device=device)
-    pushed, between_hosts = psvar.allreduce(train(model, mine, args))
+    passages = torch.tensor(training, device=device)
+    pushed, between_hosts = psvar.allreduce(train(model, passages, args))
 
     if me == 0:
         with torch.no_grad():
@@ -128,9 +137,9 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add = parser.add_argument
     add("text", type=Path, help="plain text, or packed as .gz, .bz2 or .xz")
     add("--characters", type=common.count, default=10_000_000, help="read no more than these")
-    add("--encoding", default="utf-8", help="of a file that has no byte order mark")
+    add("--encoding", type=common.known_encoding, help="of a file that is not UTF-8")
     add("--steps", type=common.count, default=1000, help="of each worker")
-    add("--batch", type=common.count, default=4, help="passages in a step of one worker")
+    add("--batch", type=common.count, default=12, help="passages in a step, of all workers")
     add("--every", type=common.count, default=50, help="steps from one sync to the next")
     add("--average", action="store_true", help="no outer optimizer: plain local SGD")
     add("--lr", type=common.positive, default=0.005, help="AdamW's highest learning rate")
@@ -138,6 +147,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     add("--layers", type=common.count, default=2, help="of the transformer")
     add("--head-width", type=common.count, default=16, help=f"of each of {HEADS} attention heads")
     add("--seed", type=common.natural, default=0, help="of everything that is random")
+    add("--checkpoints", type=Path, metavar="FOLDER", help="save there, and resume from there")
     return parser.parse_args(arguments)
 
 

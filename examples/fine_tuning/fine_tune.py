@@ -56,13 +56,9 @@ def main(args: argparse.Namespace) -> None:
         optimizer, round(WARM_UP_SHARE * total), total
     )
     state = {"model": model, "optimizer": optimizer, "schedule": schedule}
-    # psvar saves the generator of the CPU unasked.
-    local = (
-        {"dropout": torch.cuda.default_generators[device.index]} if device.type == "cuda" else {}
-    )
 
     model.train()
-    for _, rows in loop.steps(state=state, local=local):
+    for _, rows in loop.steps(state=state):
         optimizer.zero_grad()
         loss = torch.nn.functional.cross_entropy(*outputs(training[rows]))
         loss.backward()

@@ -25,10 +25,11 @@ def execute(args: argparse.Namespace) -> int:
     if (extra := checkpoint.extra) is not None:
         print(f"extra: {json.dumps(extra, default=repr)}")
     if loop := manifest.loop:
-        finished = sum(worker.is_finished for worker in loop.workers)
-        print(f"a loop of {len(loop.workers)} worker(s), of which {finished} have finished")
-        print(f"state: {json.dumps(list(loop.state))}")
-        print(f"local: {json.dumps(list(loop.workers[0].local))}")
+        if finished := sum(worker.is_finished for worker in loop.workers):
+            print(f"{finished} of {len(loop.workers)} worker(s) have finished the loop")
+        for label, names in {"state": loop.state, "local": loop.workers[0].local}.items():
+            if names:
+                print(f"{label}: {json.dumps(list(names))}")
     rows = [
         (
             entry.name if entry.name.isprintable() else ascii(entry.name),

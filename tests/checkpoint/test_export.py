@@ -115,6 +115,43 @@ def test_inspect_and_export_reach_the_state(tmp_path, capsys):
         command("export", LOOP_FIXTURE, out, "--state", "modle")
 
 
+def test_a_plain_torch_model_loads_an_exported_one_with_its_tables(tmp_path):
+    torch = pytest.importorskip("torch")
+    load_file = pytest.importorskip("safetensors.torch").load_file
+    nn, ids = torch.nn, torch.tensor([[0, 2], [3, 4]])
+
+    def outputs(model):
+        return model["head"](model["words"](ids).sum(1) + model["tags"](ids))
+
+    def over_tables(rows):
+        options = {"optimizer": psvar.optim.Adagrad(1), "init": psvar.normal(1)}
+        words = psvar.torch.Embedding(rows, 3, "words", padding_idx=2, **options)
+        tags = psvar.torch.EmbeddingBag(rows, 3, "tags", **options)
+        return nn.ModuleDict({"words": words, "tags": tags, "head": nn.Linear(3, 1)})
+
+    def exported(rows):
+        with psvar.init():
+            outputs(model := over_tables(rows)).sum().backward()
+            psvar.sync()
+            psvar.save(tmp_path / "saved", state={"model": model})
+            out = tmp_path / f"{rows}.safetensors"
+            command("export", tmp_path / "saved", out, "--state", "model")
+            with torch.no_grad():
+                return load_file(out), outputs(model)
+
+    state, right = exported(5)
+    modules = {"words": nn.Embedding(5, 3, 2), "tags": nn.EmbeddingBag(5, 3)}
+    (plain := nn.ModuleDict({**modules, "head": nn.Linear(3, 1)})).load_state_dict(state)
+    torch.testing.assert_close(outputs(plain), right)
+
+    state, right = exported(None)
+    assert state["tags.keys"].tolist() == [0, 2, 3, 4]
+    state["tags.weight"] += 1
+    with psvar.init(), torch.no_grad():
+        (again := over_tables(None)).load_state_dict(state)
+        torch.testing.assert_close(outputs(again), right + again["head"].weight.sum())
+
+
 def test_a_private_export_stays_private(tmp_path):
     (out := tmp_path / "model.npz").touch(0o600)
     command("export", FIXTURE, out, "--force")

@@ -26,6 +26,7 @@ COMMANDS = {
     "torch": [
         "digits/torch_digits.py --epochs 2 --every 10",
         "click_through/click_through.py table.csv --epochs 2 --batch 99 --every 5",
+        "diloco/torch_diloco.py text.txt --steps 110 --every 10 --layers 1 --head-width 2",
     ],
 }
 DEPEND_ON_THE_WORKERS = {"word2vec", "torch_diloco"}  # by their noise words, and their local steps
