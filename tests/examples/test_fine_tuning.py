@@ -46,7 +46,7 @@ def test_it_learns_resumes_to_the_same_bits_and_its_folder_loads(tmp_path):
         command = f"{launch} {script} reviews.txt {options} --save {name}"
         env = {"CUDA_VISIBLE_DEVICES": ""}
         outcome = run_in_cluster(command, hosts=2, cwd=tmp_path, env=env, limit=600).check()
-        assert "psvar:" not in outcome.stderr
+        assert outcome.stderr.count("psvar:") == 1  # which says where the loop starts
         assert float(re.search(r"accuracy ([\d.]+)% with 2 workers", outcome.stdout)[1]) >= 70
         return (tmp_path / name / "model.safetensors").read_bytes()
 
