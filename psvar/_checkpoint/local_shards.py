@@ -168,6 +168,7 @@ class TableShard(LocalShard):
         super().prepare_for(saved)
         if isinstance(self._shard, OpenShard):
             self._shard.restore_clock(saved.updates)
+            self._shard.reserve(saved.shape[0] // self.table.servers)
 
     def put(self, arrays: Mapping[str, Array]) -> None:
         assert self._shard is not None

@@ -34,6 +34,10 @@ class GrowingArray:
         self._extend(rows)
 
     def _extend(self, rows: int) -> None:
+        if not len(self.array):  # a new array gets huge pages, unlike one that is resized
+            self.array = np.empty((rows, *self.array.shape[1:]), self.array.dtype)
+            self.array.fill(0)
+            return
         # In place, where the allocator can: a copy would double the peak.
         self.array.resize((rows, *self.array.shape[1:]), refcheck=False)
 

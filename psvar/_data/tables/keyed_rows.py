@@ -55,6 +55,10 @@ class KeyedRows:
         """On its server, before the first use."""
         self._make_room(0)
 
+    def reserve(self, size: int) -> None:
+        """While it is empty, the index grows with no key to move."""
+        self._make_room(min(size, self.capacity))
+
     def follow(self) -> None:
         """Before any use, as another rank may have grown the arrays."""
         if (lengths := self._their_lengths.tolist()) != self._lengths:

@@ -147,6 +147,13 @@ class OpenShard(Shard):
         """So that the shards' scores stay comparable, for a later load on another layout."""
         self._header[_CLOCK] = clock
 
+    def reserve(self, rows: int) -> None:
+        """Before a load of about so many."""
+        try:
+            self.rows.reserve(rows)
+        except (MemoryError, OSError):
+            raise self._out_of_memory() from None
+
     def _clear_rows(self, keeps_state: bool) -> None:
         self._follow()
         for each in self._sets:
