@@ -22,7 +22,7 @@ class Generator(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object]
     seed: Callable[[int], object] | None
-    glance: Callable[[], object]  # changes with the state, and is quicker to compare
+    glance: Callable[[], object]  # quick to compare, but blind to a cached normal number
 
 
 def of(item: Any) -> Generator | None:
@@ -44,9 +44,15 @@ def of(item: Any) -> Generator | None:
 
 
 def _glance(item: Any, get: Callable[[], Any]) -> Callable[[], object]:
-    if item is np.random and type(bits := np.random.get_bit_generator()) is np.random.MT19937:
-        return lambda: ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
-    return get if item is random else lambda: _bytes(get())
+    """Copying out a Mersenne Twister's state would cost each iteration 50 microseconds."""
+    if item is random:
+        owner: Any = random.getstate.__self__  # type: ignore[attr-defined]
+        address = id(owner) + object.__basicsize__
+    elif item is np.random and type(owner := item.get_bit_generator()) is np.random.MT19937:
+        address = owner.ctypes.state_address
+    else:
+        return lambda: _bytes(get())
+    return lambda: owner and ctypes.string_at(address, _MT19937_BYTES)  # which keeps it alive
 
 
 def _bytes(state: Any) -> bytes:
@@ -80,26 +86,33 @@ class Draws:
         # By the number of the item, with -1 for the making of the iterator: the states before it.
         self.records: dict[int, dict[str, Any]] = {}
         self._generators = generators
-        self._seen: dict[str, tuple[object, Any]] = {}  # the last glance, and the state then
-        self._left_at: dict[str, object] = {}  # the glance after the iterable's last draw
+        self._seen: dict[str, tuple[object, Any]] = {}  # the state before the item, as bytes too
+        self._left_at: dict[str, object] = {}  # the state after the iterable's last draw
         self._own: dict[str, Any] = {}  # the states of its own streams
 
     def watch(self, number: int, fetch: Callable[[], Item], names: Any = None) -> Item:
         """`names` has the generators that it may draw from, where those are known."""
         watched = [pair for pair in self._generators.items() if names is None or pair[0] in names]
         for name, generator in watched:
-            glance = generator.glance()
-            if name in self._left_at or self._seen.get(name, (None,))[0] != glance:
+            if name in self._left_at:
+                self._seen[name] = _bytes(state := generator.get()), state
+            elif self._seen.get(name, (None,))[0] != (glance := generator.glance()):
                 self._seen[name] = glance, generator.get()
         for name, state in self._own.items():
             self._generators[name].set(state)
         item = fetch()
         # One generator may have two names, so all are read before any is changed.
-        drawn = [(n, g, end) for n, g in watched if (end := g.glance()) != self._seen[n][0]]
+        drawn = [
+            (name, each, _bytes(each.get()))
+            for name, each in watched
+            if name in self._left_at or each.glance() != self._seen[name][0]
+        ]
         self._own = {name: self._generators[name].get() for name in self._own}
         for name in self._own:
             self._generators[name].set(self._seen[name][1])
         for name, generator, end in drawn:
+            if end == self._seen[name][0]:
+                continue
             if name not in self._own and self._seen[name][0] != self._left_at.get(name):
                 self._record(number, name, generator)
             self._left_at[name] = end

@@ -37,7 +37,10 @@ def test_the_global_generators_are_saved_unasked(tmp_path):
     def train(path, seed, until=None):
         random.seed(seed), np.random.seed(seed)
         return take(
-            lambda: shuffled(np.random), path, until, lambda: (random.random(), np.random.randn())
+            lambda: ((n, random.random()) for n in shuffled(np.random)),
+            path,
+            until,
+            lambda: (random.random(), np.random.randn()),
         )
 
     train(tmp_path / "broken", 0, until=5)
@@ -61,6 +64,15 @@ def test_the_records_of_an_iterables_draws_stay_few(tmp_path, monkeypatch, make)
     assert len({tuple(item for item, _ in unbroken[n : n + 4]) for n in range(12, 36, 4)}) > 1
     draws = psvar.read_checkpoint(tmp_path / "broken")._reader.manifest.loop.workers[0].iterable
     assert len(draws["draws"]["items"]) == 3
+
+
+def test_a_cached_normal_number_is_part_of_a_generators_state(tmp_path):
+    def train(path, seed, until=None):
+        np.random.seed(seed)
+        return take(lambda: (np.random.randn(3) for _ in range(9)), path, until, np.random.randn)
+
+    train(tmp_path / "broken", 0, until=5)
+    assert train(tmp_path / "broken", 1) == train(tmp_path / "unbroken", 0)
 
 
 def test_a_finished_loop_that_is_made_longer_shuffles_as_an_unbroken_one(tmp_path):

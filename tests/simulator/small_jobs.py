@@ -49,6 +49,8 @@ TABLE_PROGRAMS = {
 LOOP_PROGRAMS = {
     "loop": ("declare W; sync W; change W; sync W; sync W", "declare W; sync W; sync W")
 }
+# A save finds a push under way, and a worker that has broken out.
+SAVE_PROGRAMS = {"saved push": ("declare W; push W; gap; end", "declare W; break; push W")}
 _DEADLOCKS = "missed barrier", "circle", "average or step"
 _WITH_3_WORKERS = "barrier", "missed barrier", "circle"
 
@@ -68,7 +70,7 @@ class SmallJob(NamedTuple):
 
     def scenario(self):
         hosts, shares, servers = LAYOUTS[self.layout]
-        texts = (PROGRAMS | TABLE_PROGRAMS | LOOP_PROGRAMS)[self.program][
+        texts = (PROGRAMS | TABLE_PROGRAMS | LOOP_PROGRAMS | SAVE_PROGRAMS)[self.program][
             : sum(hosts) - (servers or 0)
         ]
         return Scenario(
@@ -88,6 +90,7 @@ SMALL_JOBS = [
         SmallJob, itertools.product(PROGRAMS | TABLE_PROGRAMS, list(LAYOUTS)[:3], MODES)
     ),
     *itertools.starmap(SmallJob, itertools.product(LOOP_PROGRAMS, list(LAYOUTS)[:2], MODES)),
+    *itertools.starmap(SmallJob, itertools.product(SAVE_PROGRAMS, list(LAYOUTS)[:2], MODES)),
     *itertools.starmap(SmallJob, itertools.product(_WITH_3_WORKERS, list(LAYOUTS)[3:], MODES)),
 ]
 SMALL_JOBS.remove(SmallJob("barrier", "3 workers, 2 servers", "sync"))  # it has too many states

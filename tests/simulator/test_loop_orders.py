@@ -1,4 +1,4 @@
-"""Orders of a loop's messages that need a second loop or a signal, which no scenario has."""
+"""Orders of a loop's messages that need a signal or a long wait, which no scenario has."""
 
 from psvar._protocol import events, messages
 from psvar._protocol.actions import Send
@@ -37,17 +37,40 @@ class Pair:
         self.deliver()
 
 
-def test_a_break_that_is_told_late_does_not_end_the_saves_of_the_next_loop():
-    job = Pair()
-    job.ranks[1].passes.has_quit = True
-    job.begin(messages.BeginLoop(None))
+def stop(job, rank, position):
+    job.tell(rank, messages.Stop(rank, position, False, True, Wait("pass", position, None, 0, "")))
+    job.tell(rank, messages.RequestStop())
+    job.deliver()
+
+
+def save(job, on_signal=False):
+    """Carries out the one that has begun, and returns its positions."""
+    task = job.ranks[0].quiescence.current.task
+    job.tell_both(messages.Quiesced((), on_signal))
+    job.deliver()
     job.tell_both(messages.CheckpointDone(False))
-    job.tell(1, events.Tick(1.0))
     job.deliver()
-    for rank in (0, 1):
-        job.tell(rank, messages.Stop(rank, 1, False, True, Wait("pass", 1, None, 0, "")))
-    job.deliver()
-    assert job.ranks[0].quiescence.current
+    return task.positions
+
+
+def test_a_slow_worker_catches_up_only_for_the_save_that_follows_a_signal():
+    job = Pair()
+    stop(job, 0, 10), stop(job, 1, 3)
+    assert save(job, on_signal=True) == (10, 3)
+    stop(job, 0, 11), stop(job, 1, 4)
+    assert (job.ranks[1].passes.own_stop, job.ranks[1].passes.stop_at) == (None, 11)
+    stop(job, 1, 11)
+    assert save(job) == (11, 11)
+
+
+def test_a_worker_goes_on_if_one_far_ahead_may_wait_for_it_outside_psvar():
+    job = Pair()
+    job.ranks[0].passes.begun = 10
+    stop(job, 1, 3)
+    for now, is_stopped in ((1.0, True), (9.0, False)):
+        job.tell(0, events.Tick(now))
+        job.deliver()
+        assert bool(job.ranks[1].passes.own_stop) == is_stopped
 
 
 def test_a_signal_during_a_save_by_hand_still_stops_the_workers():
