@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Generator, Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 from psvar._api import checkpoint_calls, generators, unsynced
@@ -16,7 +17,7 @@ from psvar._checkpoint.loop_series import LoopSeries
 from psvar._checkpoint.loop_state import Snapshot, own_prefix
 from psvar._checkpoint.manifest import LoopWorker
 from psvar._checkpoint.requests import LoopRequest, Outcome
-from psvar._errors import CheckpointError, Error, UsageError, echo_if
+from psvar._errors import CheckpointError, UsageError, echo_if
 from psvar._protocol.calls import Call
 from psvar._protocol.messages import BeginLoop
 from psvar._runtime import process
@@ -54,7 +55,7 @@ class Loop:
         except BaseException:
             series.close()
             raise
-        return self._iterations(series)
+        return self._iterations(series, plan.load.path)
 
     # Resuming
 
@@ -69,7 +70,6 @@ class Loop:
         checkpoints.listen_for_signal()
         outcome = checkpoint_calls.take_part(context, call, BeginLoop(plan))
         self._declared = len(context.declared.copies) + len(context.declared.tables)
-        self._path = plan.load.path
         assert checkpoints.loop
         return outcome, checkpoints.loop
 
@@ -150,7 +150,7 @@ class Loop:
 
     # Saving
 
-    def _iterations(self, series: LoopSeries) -> Generator[Any, None, None]:
+    def _iterations(self, series: LoopSeries, path: Path) -> Generator[Any, None, None]:
         context, items = self._context, self._items
         checkpoints, worker = context.checkpoints, context.session.loops
         state = context.session.rank.worker
@@ -177,7 +177,7 @@ class Loop:
                     self._stop(series, is_finished=False, asks=asks)
             has_ended = True
             self._stop(series, is_finished=True, asks=False)
-            context.finished_loops[self._path] = self._position
+            context.finished_loops[path] = self._position
         finally:
             optimizers.close()
             if not has_ended and context.is_live and checkpoints.loop is series:
@@ -241,7 +241,7 @@ class Loop:
             series.snapshot = Snapshot(
                 error=f"{session.who} has left the loop within a psvar call."
             )
-            with contextlib.suppress(Error):
+            with contextlib.suppress(Exception):  # nobody could catch it here
                 series.snapshot = self._snapshot_now()._replace(has_quit=True)
         session.loops.quit(self._position)
 

@@ -305,7 +305,7 @@ class Save:
     def _file(self, name: str, token: str) -> folder.NewFile:
         if name not in self._files:
             pending = self._path / folder.pending_name(token)
-            self._files[name] = folder.NewFile(self._path / name, like=pending)
+            self._files[name] = folder.NewFile(self._path / name, pending)
         return self._files[name]
 
     def _serve(self, _: int, request: Any, buffers: Sequence[Buffer]) -> None:

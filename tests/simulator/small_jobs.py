@@ -50,7 +50,7 @@ LOOP_PROGRAMS = {
     "loop": ("declare W; sync W; change W; sync W; sync W", "declare W; sync W; sync W")
 }
 # A save finds a push under way, and a worker that has broken out.
-SAVE_PROGRAMS = {"saved push": ("declare W; push W; gap; end", "declare W; break; push W")}
+SAVE_PROGRAMS = {"saved push": ("declare W; break; push W", "declare W; push W; gap; end")}
 _DEADLOCKS = "missed barrier", "circle", "average or step"
 _WITH_3_WORKERS = "barrier", "missed barrier", "circle"
 

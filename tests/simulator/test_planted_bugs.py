@@ -50,9 +50,11 @@ from psvar._protocol.votes import Votes
 from simulator.explore import explore
 from simulator.generate import generate
 from simulator.model import Model
-from simulator.schedules import run_seed
+from simulator.oracle import Expectations, Oracle
+from simulator.schedules import run_schedule, run_seed
 from simulator.small_jobs import SmallJob
 from simulator.violation import Violation
+from simulator.world import World, simulating
 
 
 def wrap(patch, owner, name, wrapper):
@@ -500,7 +502,8 @@ BUGS = {
     replay_is_not_counted_as_a_step: "hangs in silence|before what it must wait for",
 }
 # These need a rare job and a rare order. Exploration finds them sooner than seeds do.
-_RARE = (clock_overtakes_row_pushes, request_overtakes_rate_change)
+_IN_SAVES = (push_ignores_checkpoint, save_overtakes_push)
+_RARE = (clock_overtakes_row_pushes, request_overtakes_rate_change, *_IN_SAVES)
 # These show only in some modes, and best between three groups or more. Other jobs are skipped.
 _MODES = {
     barrier_overtakes_push: ("stale", "async"),
@@ -513,10 +516,7 @@ _MODES = {
     sum_follows_placement: ("sync",),
     server_answers_before_its_step_has_closed: ("sync",),
     rows_are_summed_in_order_of_arrival: ("sync",),
-    push_ignores_checkpoint: ("stale", "async"),
-    save_overtakes_push: ("stale", "async"),
 }
-_IN_SAVES = (push_ignores_checkpoint, save_overtakes_push)
 _IN_ONE_GROUP = (
     counter_is_stored_before_the_proposal,
     counter_is_stored_before_the_data,
@@ -568,8 +568,6 @@ def seeds_for(plant):
         if plant in _WITH_OBSERVERS and not (job.observers and job.mode == "sync"):
             continue
         if plant in _IN_POLICIES and not any(each.policy for each in job.variables.values()):
-            continue
-        if plant in _IN_SAVES and not any(op.kind == "end" for op in job.programs[0]):
             continue
         if plant is different_calls_meet and "MismatchError" not in Model(job).errors:
             continue
@@ -624,3 +622,12 @@ def test_exploration_catches_the_bug_and_shows_the_way_there(plant, job, monkeyp
     with pytest.raises(Violation, match=BUGS[plant]) as caught:
         explore(job.scenario())
     assert "<- rank" in str(caught.value)
+
+
+@pytest.mark.parametrize("plant", _IN_SAVES)
+def test_schedules_of_a_loop_catch_the_bug(plant, monkeypatch):
+    job = SmallJob("saved push", "2 workers, 2 servers", "async").scenario()
+    plant(monkeypatch)
+    with pytest.raises(Violation, match=BUGS[plant]), simulating():
+        for seed in range(2000):
+            run_schedule(World(job, Oracle(job, Expectations(job))), random.Random(seed))
