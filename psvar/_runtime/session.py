@@ -25,7 +25,6 @@ from psvar._engine.worker import Worker
 from psvar._errors import PREEMPTED_STATUS, Error, Preempted, echo_if
 from psvar._protocol.calls import Operation, Result
 from psvar._protocol.machine import PREEMPTION
-from psvar._protocol.messages import Notice
 from psvar._runtime import exits
 from psvar._runtime.driver import Driver
 from psvar._runtime.interfaces import Label
@@ -87,15 +86,6 @@ class Session:
             step, waited = self.rank.worker.steps, self._driver.seconds_waited
             operation = self._monitor.observe(operation, label, step, waited)
         return self._driver.run(operation)
-
-    def warn_once(self, topic: str, text: str) -> None:
-        """The job shows one warning of each topic, whichever workers give it."""
-
-        def notify() -> Operation[None]:
-            self.rank.post(self.membership.coordinator, Notice(topic, text))
-            yield None
-
-        self._driver.run(notify())
 
     @property
     def is_healthy(self) -> bool:

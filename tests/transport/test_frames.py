@@ -33,12 +33,13 @@ def test_a_users_kind_of_number_or_text_arrives_plain():
 @pytest.mark.parametrize("stranger", [os.getcwd, eval, np.zeros(1), PrivateMemory(), frames.loads])
 def test_any_other_class_or_function_is_refused(stranger):
     with pytest.raises(pickle.UnpicklingError, match="not psvar's own"):
-        frames.loads(pickle.dumps(messages.Notice("", stranger)))
+        frames.loads(pickle.dumps(messages.Failure("Error", stranger, 0)))
 
 
 def test_a_rank_runs_no_code_from_a_control_message_but_takes_any_value_of_the_users(tmp_path):
     source = """
         import os, psvar
+        from psvar._protocol.messages import Failure
 
         class Own(list):
             pass
@@ -52,7 +53,9 @@ def test_a_rank_runs_no_code_from_a_control_message_but_takes_any_value_of_the_u
         print("users' values arrive", flush=True)
         psvar.barrier()
         if psvar.worker_id() == 1:
-            job._context.session.warn_once("topic", Folder())
+            session = job._context.session
+            with session._driver._service.turn:
+                session.rank.transport.send(0, Failure("Error", Folder(), 1))
         psvar.barrier()
     """
     outcome = run_job(2, write_script(tmp_path, source), cwd=tmp_path)
