@@ -89,7 +89,6 @@ def test_saves_go_on_after_a_kill_and_an_exception_and_a_restart_loads_them(scri
     assert "psvar: worker 2 on" in first.stderr.partition("failed with the error above.\n")[0]
     assert first.stderr.count("is lost. The job goes on with") == 2
     assert "the job has ended. It lost workers 0, 2 on" in first.stderr
-    assert "save no more" not in first.stderr
     assert not first.survivors
     assert read_checkpoint(tmp_path / "run").step == 8
 
@@ -247,7 +246,7 @@ def test_a_second_job_after_a_loss_is_refused(script):
 
 
 @needs_open_mpi
-def test_a_break_still_ends_the_saves(script, tmp_path):
+def test_saves_go_on_after_a_break(script, tmp_path):
     program = script("""
         psvar.init()
         for step in psvar.resumable(range(6), sys.argv[1], every=2):
@@ -255,8 +254,8 @@ def test_a_break_still_ends_the_saves(script, tmp_path):
                 break
             psvar.sync()
     """)
-    assert "save no more" in launch(program, 2, 1, tmp_path / "run").check().stderr
-    assert read_checkpoint(tmp_path / "run").step == 2
+    launch(program, 2, 1, tmp_path / "run").check()
+    assert read_checkpoint(tmp_path / "run").worker_steps == (3, 6)
 
 
 @needs_open_mpi
