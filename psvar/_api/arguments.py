@@ -149,6 +149,11 @@ def root(value: Any, workers: int) -> int:
     return int(value)
 
 
+def is_plain_weight(value: Any) -> bool:
+    """Valid, above 0, and of a type that needs no conversion."""
+    return (type(value) is int or type(value) is float) and 1e-12 <= value <= 1e12
+
+
 def weight(value: Any) -> float:
     # Weighted changes are summed in float32, which a weight far from 1 would push out of range.
     if not isinstance(value, numbers.Real) or not (

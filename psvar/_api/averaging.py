@@ -5,15 +5,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from psvar._api import arguments, leaves
+from psvar._api import arguments, leaves, scalars
 from psvar._api.context import Context, OfJob, beside_overlap, exclusive
 from psvar._api.device_averaging import DeviceLeaves
 from psvar._api.refusals import refusing_on_all
 from psvar._api.structure import flatten
 from psvar._data.dtypes import Array
 from psvar._data.tasks import Operands
+from psvar._engine.replay import Replay
 from psvar._engine.state import Average
-from psvar._errors import UsageError, callers_own
+from psvar._errors import UsageError
 from psvar._protocol.calls import ArraySpec, Call, Leaf
 from psvar._runtime import sites
 
@@ -114,13 +115,44 @@ class PendingAverage(Generic[Tree]):
 
 def average(owner: OfJob, tree: Any, weight: Any, name: Any, inplace: bool, wait: bool) -> Any:
     context, name = owner._context, sites.caller_name() if name is None else name
-    is_plain = type(tree) is np.ndarray and type(weight) is int and weight == 1 and wait is True
-    if is_plain and context.repeatable and tree.flags.carray:
-        result = tree if inplace else np.empty_like(tree)
-        operands = Operands({0: tree.reshape(-1)}, {0: result.reshape(-1)})
-        if context.replay(("average", tree.shape, tree.dtype, name), operands):
-            return result
+    if not (wait is True and type(name) is str and arguments.is_plain_weight(weight)):
+        return average_and_count(owner, tree, weight, name, inplace, wait)[0]
+    if type(tree) is np.ndarray:
+        replay = context.replays.get((average, name, tree.shape, tree.dtype))
+        if replay and tree.flags.carray:
+            result = tree if inplace else np.empty_like(tree)
+            operands = Operands({0: tree.reshape(-1)}, {0: result.reshape(-1)})
+            if _is_made(context.replay(replay, operands, weight)):
+                return result
+    elif (numbers := context.replays.get((name, scalars.signature(tree)))) and not inplace:
+        fits = not context.lock.locked() and numbers.put(tree, 1e308)
+        if fits and _is_made(context.replay(numbers.replay, numbers.operands, weight)):
+            return numbers.get()
     return average_and_count(owner, tree, weight, name, inplace, wait)[0]
+
+
+def _is_made(outcome: Average | bool) -> bool:
+    if type(outcome) is Average and outcome.refusal:
+        raise UsageError(outcome.refusal)
+    return outcome is not False
+
+
+def _remember(context: Context, tree: Any, call: Call, specs: tuple[ArraySpec, ...]) -> None:
+    def of_array() -> Replay | None:
+        return context.session.averages.replay_of(call, specs)
+
+    def of_numbers() -> scalars.Numbers | None:
+        if not (replay := of_array()):
+            return None
+        numbers = scalars.Numbers(tree, gives_floats=True)
+        arrays = (dict(enumerate(each[:, None])) for each in (numbers.source, numbers.result))
+        numbers.replay, numbers.operands = replay, Operands(*arrays)
+        return numbers
+
+    if type(tree) is np.ndarray and leaves.is_inexact(tree.dtype) and tree.dtype.isnative:
+        context.remember((average, call.name, tree.shape, tree.dtype), of_array)
+    elif scalars.are_all(tree):
+        context.remember((call.name, scalars.signature(tree)), of_numbers)
 
 
 @beside_overlap
@@ -143,19 +175,15 @@ def within_call(
     with refusing_on_all(context, "average", name):
         weight, exchange = arguments.weight(weight), Exchange(context, tree, name, inplace, wait)
     call, specs = exchange.call._replace(is_optional=is_optional), exchange.leaves.specs
-
-    def run(operands: Operands) -> Average:
-        operation = context.session.averages.average(call, specs, operands, weight, bool(wait))
-        begun = context.run(operation, "average", call.name)
-        if wait and begun.refusal:
-            raise callers_own(UsageError(begun.refusal))
-        return begun
-
-    begun = run(exchange.leaves.operands)
+    operands = exchange.leaves.operands
+    operation = context.session.averages.average(call, specs, operands, weight, bool(wait))
+    begun = context.run(operation, "average", name)
     if not wait:
         return PendingAverage(context, exchange, begun), begun
-    if type(tree) is np.ndarray and leaves.is_inexact(tree.dtype) and tree.dtype.isnative:
-        context.allow_replay(("average", tree.shape, tree.dtype, name), run)
+    if begun.refusal:
+        raise UsageError(begun.refusal)
+    if not is_optional:
+        _remember(context, tree, call, specs)
     return exchange.result(begun.has_weight), begun
 
 

@@ -1,14 +1,17 @@
-"""`broadcast` and `allgather`: takes pickled values through the barrier."""
+"""`barrier`, and `broadcast` and `allgather`, which take pickled values through one."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from psvar._api import arguments, leaves, pickling
-from psvar._api.context import Context
+from psvar._api.context import Context, OfJob, exclusive
 from psvar._api.refusals import refusing_on_all
 from psvar._data.dtypes import Array
 from psvar._data.tasks import NO_OPERANDS, Operands
-from psvar._protocol.calls import ArraySpec, Call
+from psvar._engine import replay
+from psvar._engine.worker import Outcome
+from psvar._protocol.calls import BARRIER, ArraySpec, Call, Operation
+from psvar._protocol.events import Enter
 from psvar._runtime import sites
 
 # Up to this size, a broadcast's data travels with the barrier's own messages.
@@ -17,6 +20,23 @@ _INLINE_BYTES = 4 << 10
 
 def call_name(name: str | None) -> str:
     return sites.caller_name() if name is None else arguments.name(name)
+
+
+def barrier(owner: OfJob) -> None:
+    context = owner._context
+    if not ((found := context.replays.get("barrier")) and context.replay(found)):
+        _barrier(owner)
+
+
+@exclusive
+def _barrier(owner: OfJob) -> None:
+    context, session = owner._context, owner._context.session
+
+    def usual(*_: object) -> Operation[Outcome]:
+        return session.worker.collective(BARRIER)
+
+    context.run(usual(), "barrier")
+    context.remember("barrier", lambda: replay.of_vote(session.rank, Enter(BARRIER, 0), usual))
 
 
 def broadcast(context: Context, x: Any, root: int, name: str) -> Any:

@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
@@ -13,6 +13,7 @@ from psvar._api.idle_syncs import IdleSyncs
 from psvar._checkpoint.manager import CheckpointManager
 from psvar._data.tasks import Operands
 from psvar._engine.local_copy import Selection
+from psvar._engine.replay import Replay
 from psvar._errors import Error, UsageError
 from psvar._protocol.calls import Operation, Result
 from psvar._runtime.interfaces import Label
@@ -22,6 +23,7 @@ from psvar._runtime.session import Session
 Arguments = ParamSpec("Arguments")
 
 TOO_LARGE = MemoryError, OverflowError
+_MOST_REPLAYS = 256
 _CALLS_OF_OBSERVERS = "declare", "pull", "publish", "latest", "constant", "workers_left"
 
 
@@ -33,7 +35,7 @@ class Context:
         self.overlap: Selection | None = None  # of a sync that has yet to be merged
         self.merges = 0
         self.finished_loops: dict[Path, int] = {}  # how many items each has had
-        self.repeatable: tuple[object, Any, Session, Callable[..., object]] | None = None
+        self.replays: dict[Hashable, Any] = {}  # by all that a call's plan depends on
         self.rebound: list[str] = []  # variables whose names the script has given to plain arrays
         self.split: checks.Split | None = None
         self.idle_syncs = IdleSyncs(session)
@@ -73,29 +75,27 @@ class Context:
                 "to the workers, under `if not psvar.is_observer():`."
             )
 
-    def allow_replay(self, key: object, usual: Callable[..., object]) -> None:
-        """After a call that `replay` may repeat. `usual` makes that call in the usual way."""
-        session = self.session
-        if session.rank.replay and not session.is_monitored:
-            self.repeatable = key, session.rank.replay, session, usual
+    def remember(self, key: Hashable, make: Callable[[], Any]) -> None:
+        """After a call. `make` gives what lets it be replayed, or None."""
+        if key not in self.replays and not self.session.is_monitored:
+            if len(self.replays) >= _MOST_REPLAYS:
+                self.replays.clear()
+            self.replays[key] = make()
 
-    def replay(self, key: object, operands: Operands | None = None) -> bool:
-        """Makes the last call again, if it has this key and nothing else has happened since."""
-        if (repeatable := self.repeatable) is None or repeatable[0] != key or self.lock.locked():
+    def replay(self, replay: Replay, operands: Operands | None = None, weight: float = 1.0) -> Any:
+        """Returns False if the call is still to be made, and else True or the usual result."""
+        if self.lock.locked() or not (live := self._live):
             return False
-        _, replay, session, usual = repeatable
         with self.lock:
             try:
-                if (is_done := session.replay(replay, operands)) is False:
-                    usual(operands)
+                return live[0].replay(replay, operands, weight)
             except BaseException as error:
                 # In a healthy job an Error is a rule's or a signal handler's, half way through.
                 if not isinstance(error, Error) or (
-                    session.is_healthy and not error._is_callers_own
+                    live[0].is_healthy and not error._is_callers_own
                 ):
-                    session.interrupt(error)
+                    live[0].interrupt(error)
                 raise
-        return is_done is not None
 
     def merge_overlap(self) -> None:
         """Ends the sync that runs beside the user's code. If a hook refuses, it stays due."""
@@ -115,7 +115,7 @@ class Context:
         """Variables outlive the job, and must not keep its memory alive."""
         session = self.session
         self._live, self.overlap, self.declared = None, None, Declared()
-        self.repeatable = None
+        self.replays.clear()
         return session
 
 
@@ -153,7 +153,7 @@ def _guarded(
         with context.lock:
             session = context.session
             progress = session.rank.progress
-            calls, context.repeatable = progress.calls, None
+            calls = progress.calls
             try:
                 if merges and context.overlap is not None:
                     context.merge_overlap()
@@ -201,7 +201,7 @@ _contexts: weakref.WeakSet[Context] = weakref.WeakSet()
 
 def _mark_as_inherited() -> None:
     for context in _contexts:
-        context.is_inherited, context.repeatable = True, None
+        context.is_inherited, context.replays = True, {}
 
 
 os.register_at_fork(after_in_child=_mark_as_inherited)

@@ -36,7 +36,7 @@ from psvar._checkpoint.reader import PathLike
 from psvar._data.dtypes import Array
 from psvar._errors import Preempted, UsageError
 from psvar._protocol import wording
-from psvar._protocol.calls import BARRIER, Call
+from psvar._protocol.calls import Call
 from psvar._protocol.specs import Spec
 from psvar._runtime import exits
 from psvar.optim import Optimizer
@@ -276,10 +276,9 @@ class Job:
         """See `psvar.step`."""
         syncing.sync(self._context, None, None, barrier=False, wait=True)
 
-    @exclusive
     def barrier(self) -> None:
         """See `psvar.barrier`."""
-        self._context.run(self._context.session.worker.collective(BARRIER), "barrier")
+        collectives.barrier(self)
 
     def allreduce(self, x: Any, op: str = "sum", *, name: str | None = None) -> Any:
         """See `psvar.allreduce`."""
@@ -391,6 +390,7 @@ class Job:
 
     def _note_declared(self, spec: Spec) -> None:
         self._context.session.budget.add(spec)
+        self._context.replays.clear()  # a bare sync now stands for more
 
     def _name_of_variable(self, variable: SharedVariable) -> str:
         if not isinstance(variable, SharedVariable):

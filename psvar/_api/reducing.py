@@ -3,33 +3,46 @@
 import contextlib
 import itertools
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from psvar._api import arguments, leaves
+from psvar._api import arguments, leaves, scalars
 from psvar._api.context import Context, OfJob, exclusive
 from psvar._api.refusals import refusing_on_all
 from psvar._api.structure import flatten
 from psvar._data.dtypes import Array, DType, dtype_named
 from psvar._data.tasks import Operands
+from psvar._engine import replay
 from psvar._engine.worker import Outcome
-from psvar._errors import UsageError, callers_own
-from psvar._protocol.calls import ArraySpec, Call, Leaf
+from psvar._errors import UsageError
+from psvar._protocol.calls import ArraySpec, Call, Leaf, Operation
 from psvar._protocol.collectives import NUMBER_OPS
+from psvar._protocol.events import Enter
 
 _INT64 = np.dtype(np.int64)
+_EXACT_INTEGERS = 2**53 >> 20  # float64 holds the sum of a million of them
 
 
 def allreduce(owner: OfJob, x: Any, op: str, name: str) -> Any:
     context = owner._context
-    is_plain = type(x) is np.ndarray and type(op) is str and x.flags.carray
-    if is_plain and context.repeatable and not _may_wrap(context, x, op):
-        result = np.empty_like(x)
-        operands = Operands({0: x.reshape(-1)}, {0: result.reshape(-1)})
-        if context.replay((name, op, x.shape, x.dtype), operands):
-            return result
+    if type(op) is not str:
+        return _allreduce(owner, x, op, name)
+    if type(x) is np.ndarray:
+        found = context.replays.get((name, op, x.shape, x.dtype))
+        if found and x.flags.carray and not _may_wrap(context, x, op):
+            result = np.empty_like(x)
+            operands = Operands({0: x.reshape(-1)}, {0: result.reshape(-1)})
+            if outcome := context.replay(found, operands):
+                if outcome is not True:
+                    _refuse_wrapped(owner, name, operands, outcome)
+                return result
+    elif (numbers := context.replays.get((name, op, scalars.signature(x)))) is not None:
+        fits = not context.lock.locked() and numbers.put(x, _EXACT_INTEGERS)
+        if fits and (outcome := context.replay(numbers.replay, numbers.operands)):
+            has_won = outcome is True or outcome.value is None
+            return numbers.get() if has_won else _Tree(x, op).result({}, outcome)
     return _allreduce(owner, x, op, name)
 
 
@@ -39,23 +52,43 @@ def _allreduce(owner: OfJob, x: Any, op: str, name: str) -> Any:
     with refusing_on_all(context, "allreduce", name):
         tree = _Tree(x, op)
         results = {path: np.empty(each.shape, each.dtype) for path, each in tree.sources.items()}
-    call, scalars = Call("allreduce", name, op, leaves=tree.forms), tree.scalars
+    call = Call("allreduce", name, op, leaves=tree.forms)
     may_wrap = any(_may_wrap(context, source, op) for source in tree.sources.values())
-    values = (*scalars, may_wrap) if scalars or may_wrap else None
-
-    def reduce(operands: Operands) -> Outcome:
-        outcome = _exchange(context, call, values, operands)
-        if outcome.value and outcome.value[-1]:
-            _refuse_wrapped(context, name, operands, outcome.present.bit_count())
-        return outcome
-
-    outcome = reduce(Operands(_numbered(tree.sources), _numbered(results)))
+    values = (*tree.scalars, may_wrap) if tree.scalars or may_wrap else None
+    operands = Operands(_numbered(tree.sources), _numbered(results))
+    outcome = _exchange(context, call, values, operands)
+    _refuse_wrapped_within(context, name, operands, outcome)
     if type(x) is np.ndarray and x.dtype == results["x"].dtype:
-        context.allow_replay((name, op, x.shape, x.dtype), reduce)
-    totals = (outcome.value or ())[: len(scalars)]
-    if op == "mean":
-        totals = [total / outcome.present.bit_count() for total in totals]
-    return tree.result(results, iter(totals))
+        context.remember((name, op, x.shape, x.dtype), lambda: _replay(context, call, operands))
+    elif scalars.are_all(x):
+        context.remember((name, op, scalars.signature(x)), lambda: _of_numbers(context, call, x))
+    return tree.result(results, outcome)
+
+
+def _replay(context: Context, call: Call, operands: Operands) -> replay.Replay | None:
+    session, specs = context.session, _specs(operands)
+    return replay.of_vote(
+        session.rank,
+        Enter(call, 0, None, specs),
+        lambda operands, _: session.worker.collective(call, None, specs, operands),
+    )
+
+
+def _of_numbers(context: Context, call: Call, x: Any) -> scalars.Numbers | None:
+    """They are voted on as floats, by workers that all give the same kinds of number."""
+    session, numbers = context.session, scalars.Numbers(x, gives_floats=call.op == "mean")
+    numbers.operands = operands = Operands({0: numbers.source}, {0: numbers.result})
+    kinds = [int if kind is int else float for kind in numbers.given]
+    ballot, specs = call._replace(dtype=repr(kinds)), _specs(operands)
+
+    def usual(operands: Operands, _: float) -> Operation[Outcome]:
+        values = (kind(number) for kind, number in zip(kinds, numbers.source, strict=True))
+        return session.worker.collective(call, (*values, False), specs, operands, ballot)
+
+    if not (found := replay.of_vote(session.rank, Enter(call, 0, None, specs, ballot), usual)):
+        return None
+    numbers.replay = found
+    return numbers
 
 
 class _Tree:
@@ -70,8 +103,10 @@ class _Tree:
         self.sources: dict[str, Array] = {}
         self.forms = tuple(itertools.starmap(self._add, self._leaves.items()))
 
-    def result(self, arrays: Mapping[str, Array], totals: Iterator[Any]) -> Any:
-        made = {}
+    def result(self, arrays: Mapping[str, Array], outcome: Outcome) -> Any:
+        made, totals = {}, iter(outcome.value or ())
+        if self._op == "mean":
+            totals = (total / outcome.present.bit_count() for total in totals)
         for path, leaf in self._leaves.items():
             if path in arrays:
                 made[path] = leaves.like(leaf, arrays[path])
@@ -140,10 +175,13 @@ def _numbered(arrays: Mapping[str, Array]) -> dict[int, Array]:
     return {number: array.reshape(-1) for number, array in enumerate(arrays.values())}
 
 
-def _exchange(context: Context, call: Call, values: object, operands: Operands) -> Outcome:
+def _specs(operands: Operands) -> tuple[ArraySpec, ...]:
     sources = operands.sources.values()
-    specs = tuple(ArraySpec(each.size, leaves.dtype_name(each.dtype)) for each in sources)
-    operation = context.session.worker.collective(call, values, specs, operands)
+    return tuple(ArraySpec(each.size, leaves.dtype_name(each.dtype)) for each in sources)
+
+
+def _exchange(context: Context, call: Call, values: object, operands: Operands) -> Outcome:
+    operation = context.session.worker.collective(call, values, _specs(operands), operands)
     return context.run(operation, call.kind, call.name)
 
 
@@ -163,17 +201,25 @@ def _may_wrap(context: Context, array: Array, op: str) -> bool:
     return largest * len(context.session.membership.workers) >= 2**63
 
 
-def _refuse_wrapped(context: Context, name: str, operands: Operands, workers: int) -> None:
+@exclusive
+def _refuse_wrapped(owner: OfJob, name: str, operands: Operands, outcome: Outcome) -> None:
+    _refuse_wrapped_within(owner._context, name, operands, outcome)
+
+
+def _refuse_wrapped_within(
+    context: Context, name: str, operands: Operands, outcome: Outcome
+) -> None:
     """Sums the upper halves alone. The lower ones carry less than 1 for each worker."""
+    if not (outcome.value and outcome.value[-1]):
+        return
     sums = {n: each for n, each in operands.destinations.items() if each.dtype.kind in "iu"}
     halves = dict(enumerate((operands.sources[n] >> 32).astype(_INT64) for n in sums))
     totals = {number: np.empty_like(half) for number, half in halves.items()}
     _exchange(context, Call("allreduce", name, "sum"), None, Operands(halves, totals))
     for result, total in zip(sums.values(), totals.values(), strict=True):
         carried = (result >> 32).astype(_INT64) - total
-        if ((carried < 0) | (carried >= workers)).any():
-            error = UsageError(
+        if ((carried < 0) | (carried >= outcome.present.bit_count())).any():
+            raise UsageError(
                 f"the sum of this allreduce does not fit {result.dtype}. Pass floats, or Python "
                 "integers, which have no limit."
             )
-            raise callers_own(error)

@@ -45,14 +45,23 @@ def sync_or_replay(
     owner: OfJob, names: tuple[str, ...], weight: float | None, barrier: bool, wait: bool
 ) -> PendingSync | None:
     context = owner._context
-    is_plain = weight is None or (type(weight) is int and weight == 1)
-    is_plain = is_plain and wait is True and barrier is False and not context.rebound
-    if is_plain and context.declared.optimizers and context.repeatable:
-        context.declared.refuse_changed_optimizer()
-        is_plain = not context.session.worker.unchanged(context.declared.select(names))
-    if is_plain and context.replay(names):
-        return None
+    if (replay := context.replays.get(names)) and wait is True and barrier is False:
+        is_plain = weight is None or (
+            arguments.is_plain_weight(weight) and (replay.takes_weight or weight == 1)
+        )
+        if is_plain and _is_routine(context, names) and context.replay(replay, None, weight or 1.0):
+            return None
     return _sync_alone(owner, names, weight, barrier, wait)
+
+
+def _is_routine(context: Context, names: tuple[str, ...]) -> bool:
+    declared = context.declared
+    if context.rebound or context.split or declared.hooks or declared.waiting:
+        return False
+    if declared.optimizers:
+        declared.refuse_changed_optimizer()
+        return not context.session.worker.unchanged(declared.select(names))
+    return True
 
 
 @exclusive
@@ -107,8 +116,8 @@ def sync(
     declared.after_pull(selection)
     if checksum is not None:
         idle_syncs.after_sync(session, selection, checksum)
-    if not (barrier or needs_checks or idle_syncs.is_looking or declared.waiting):
-        context.allow_replay(names, lambda _: sync(context, names, None, barrier=False, wait=True))
+    if names is not None and not (barrier or needs_checks or idle_syncs.is_looking):
+        context.remember(names, lambda: session.worker.replay_of_sync(selection))
     return None
 
 

@@ -87,7 +87,8 @@ class Executor:
     def plan_vote(self, call: Proposal, mirrored: int) -> Plan:
         """`mirrored` has the variables whose values all groups have."""
         if not isinstance(call, EndStep):
-            return self.planner.collective(call.call, call.arrays, Style(True, bool(call.arrays)))
+            subject = (isinstance(call, Enter) and call.ballot) or call.call
+            return self.planner.collective(subject, call.arrays, Style(True, bool(call.arrays)))
         is_mirrored = not call.mask & self._store.directory.tree_mask & ~mirrored
         return self.planner.step((call.mask,), Style(True, call.streams, False, is_mirrored))
 

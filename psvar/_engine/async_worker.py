@@ -7,7 +7,7 @@ from psvar._data.messages import ADD, GET
 from psvar._data.transfers import Transfer
 from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
 from psvar._engine.rank import Rank
-from psvar._engine.replay import AsyncReplay
+from psvar._engine.replay import AsyncReplay, Replay
 from psvar._engine.worker import Worker
 from psvar._protocol.calls import BARRIER, Block, Call, Operation
 from psvar._protocol.messages import Clock
@@ -63,10 +63,11 @@ class AsyncWorker(Worker):
             yield from self._end_step(ADD if changed is selection else 0, selection)
         selection.scatter()
         self.state.bytes_pulled += selection.nbytes
-        local, remote = self._transfers.plan(selection.mask)
-        if not (self._is_stale or remote or selection.stand_ins):
-            subject = selection, local  # a pass that was planned anew needs a new replay
-            self.allow_replay(subject, lambda: AsyncReplay(self._rank, selection, local), False)
+
+    def replay_of_sync(self, selection: Selection) -> Replay | None:
+        if self._is_stale or selection.stand_ins or self._transfers.plan(selection.mask).remote:
+            return None
+        return AsyncReplay(self._rank, selection)
 
     def refetch(self, call: Call) -> Operation[None]:
         yield from self.pull(Selection(self.state.copies.values()))

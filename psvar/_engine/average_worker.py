@@ -1,8 +1,10 @@
 """A worker's averages, and the calls of its process group. They are the same in every mode."""
 
+import functools
+
 from psvar._data.tasks import NO_OPERANDS, Operands
+from psvar._engine import replay
 from psvar._engine.rank import Rank
-from psvar._engine.replay import CollectiveReplay
 from psvar._engine.state import Average
 from psvar._engine.worker import Worker
 from psvar._protocol.calls import ArraySpec, Call, Operation
@@ -36,10 +38,12 @@ class AverageWorker:
         if wait and state.averages:  # no decision has taken it, so it has won its vote
             state.averages.popleft().operands = NO_OPERANDS
             average.present = len(rank.membership.workers)
-            if weight == 1:
-                event = Contribute(call, arrays)
-                self._worker.allow_replay(event, lambda: CollectiveReplay(rank, event, NO_OPERANDS))
         return average
+
+    def replay_of(self, call: Call, arrays: tuple[ArraySpec, ...]) -> replay.Replay | None:
+        """For one that waits, with a weight above 0 and its arrays on the host."""
+        usual = functools.partial(self.average, call, arrays)
+        return replay.of_vote(self._rank, Contribute(call, arrays), usual)
 
     def finish(self, average: Average) -> Operation[None]:
         yield from self._worker.await_averages(average.number + 1)

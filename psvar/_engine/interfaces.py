@@ -1,12 +1,10 @@
 """What a rank needs from the parts around it."""
 
-import abc
 from collections.abc import Sequence
 from typing import Protocol
 
 from psvar._data.messages import Note
 from psvar._data.network import Buffer
-from psvar._data.tasks import Operands
 from psvar._protocol.messages import BeginCheckpoint
 
 
@@ -23,29 +21,6 @@ class Surroundings(Protocol):
         """Whether the network fails to deliver what this rank has sent."""
 
     def warn(self, text: str) -> None: ...
-
-
-class Replay(abc.ABC):
-    """A call that can be repeated at less cost. See `replay.py`.
-
-    `start` and `proceed` return True once the call is complete, and None while it may yet be.
-    After False, or to stop trying, call `hand_over` and make the call in the usual way.
-    """
-
-    uses_numpy: bool  # for its arithmetic
-    operands: Operands  # to be set before `start`, where each call brings new arrays
-
-    @abc.abstractmethod
-    def start(self, spin_seconds: float, most_tasks: int = ...) -> bool | None: ...
-
-    @abc.abstractmethod
-    def proceed(self, spin_seconds: float, most_tasks: int = ...) -> bool | None: ...
-
-    @abc.abstractmethod
-    def can_proceed(self) -> bool: ...
-
-    @abc.abstractmethod
-    def hand_over(self) -> None: ...
 
 
 class Checkpoints:

@@ -16,7 +16,7 @@ from psvar._data.network import Transport
 from psvar._data.store import Store
 from psvar._data.tasks import NO_OPERANDS
 from psvar._data.versions import Versions
-from psvar._engine.interfaces import Checkpoints, Replay, Surroundings
+from psvar._engine.interfaces import Checkpoints, Surroundings
 from psvar._engine.open_step import OpenStep
 from psvar._engine.progress import Progress
 from psvar._engine.state import WorkerState
@@ -59,7 +59,6 @@ class Rank:
         self.progress = Progress(surroundings.now())
         self.is_checkpointing = False
         self._is_last_checkpoint = False  # whether no worker may be left to wait for its files
-        self.replay: Replay | None = None  # of the worker's last call
         # A `break` out of a resumable loop, and when. An exception looks the same at first, and no
         # save may hold that worker. So the others hear of it only at a further call, or in a while.
         self.quit: tuple[messages.Quit, float] | None = None
@@ -204,7 +203,7 @@ class Rank:
         Between calls a checkpoint goes first, unless a step is open. Within a call, the operation
         never goes on while this rank has confirmed that it is quiesced.
         """
-        quiescence, self.replay = self.protocol.quiescence, None
+        quiescence = self.protocol.quiescence
         if self.open_step.tables:
             operation = self.open_step.beside(operation)
         if self.quit:
@@ -266,7 +265,6 @@ class Rank:
         self.worker.copies.clear()
         self.worker.on_device.clear()
         self.worker.averages.clear()
-        self.replay = self.worker.replay = None
 
     def _await_checkpoint(self) -> Operation[None]:
         protocol, worker = self.protocol, self.worker
@@ -367,7 +365,6 @@ class Rank:
 
     def _carry_out(self, todo: list[Any]) -> None:
         for action in todo:
-            self.replay = None
             self._perform[type(action)](action)
 
     def _send(self, action: actions.Send) -> None:

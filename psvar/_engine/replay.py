@@ -1,52 +1,94 @@
-"""Repeats a worker's last call with as little Python as possible.
+"""Repeats a call that the worker has made before, with as little Python as possible.
 
 A replay runs the plan first, and does the call's bookkeeping only once that has ended well. If it
 cannot end soon, as another worker is late or differs, the executor takes the run over as it
-stands, and the call is made in the usual way. A rank drops its replay at any other call, and at
-any action of its protocol.
+stands, and the rest is an ordinary operation. Whether it applies follows from the rank's state
+alone, so any calls may come between two of its runs.
 """
 
 import abc
 import copy
+from collections.abc import Callable
+from typing import Any
 
 from psvar._data.errors import DataError
-from psvar._data.local_pass import LocalPass
 from psvar._data.reduction import advance
 from psvar._data.tasks import NO_OPERANDS, Operands, Sum
-from psvar._engine.interfaces import Replay
 from psvar._engine.local_copy import Selection
 from psvar._engine.rank import Rank
-from psvar._protocol.events import EndStep, Enter, Proposal
+from psvar._protocol.calls import POLL, Block, Operation
+from psvar._protocol.events import Contribute, EndStep, Enter, Proposal
 
 _ALL_TASKS = 1 << 10
 
+# The same call, made in the usual way. It must propose before it first yields.
+Usual = Callable[[Operands, float], Operation[Any]]
 
-class _VoteReplay(Replay):
-    def __init__(self, rank: Rank, call: Proposal, operands: Operands) -> None:
-        self.operands = operands
-        self._rank = rank
-        self._call = call
-        self._votes = rank.protocol.votes
-        self._plan = plan = rank.executor.plan_vote(call, rank.protocol.steps.mirrored)
-        clock = call.clock if isinstance(call, Enter) else 0
-        self._run = rank.executor.new_vote(plan, 0, operands, 1.0, clock)
+
+class Replay(abc.ABC):
+    """`start` and `proceed` return True once the call is complete, and None while it may yet be.
+
+    After False, or to stop trying, run `rest()` before the rank takes any message.
+    """
+
+    uses_numpy: bool  # for its arithmetic
+    takes_weight = False  # other than 1
+
+    @abc.abstractmethod
+    def applies(self) -> bool: ...
+
+    @abc.abstractmethod
+    def start(
+        self, operands: Operands | None, weight: float, spin: float, most_tasks: int = _ALL_TASKS
+    ) -> bool | None:
+        """A sync has no `operands` but its variables. It may wait for `spin` seconds."""
+
+    @abc.abstractmethod
+    def proceed(self, spin: float, most_tasks: int = _ALL_TASKS) -> bool | None: ...
+
+    @abc.abstractmethod
+    def can_proceed(self) -> bool: ...
+
+    @abc.abstractmethod
+    def rest(self) -> Operation[Any]: ...
+
+
+class VoteReplay(Replay):
+    """As it stands, of an average."""
+
+    takes_weight = True
+
+    def __init__(self, rank: Rank, call: Proposal, usual: Usual) -> None:
+        self._rank, self._call, self._usual = rank, call, usual
+        self._protocol, self._state = rank.protocol, rank.worker
+        self._operands = NO_OPERANDS
+        self._plan = plan = rank.executor.plan_vote(call, mirrored=-1)
+        self._run = rank.executor.new_vote(plan, 0, NO_OPERANDS, 1.0, 0)
         self.uses_numpy = any(
             type(task) is Sum and not (plan.program and plan.program.has_task[place])
             for place, task in enumerate(plan.tasks)
         )
 
-    def start(self, spin_seconds: float, most_tasks: int = _ALL_TASKS) -> bool | None:
+    def applies(self) -> bool:
+        rank = self._rank
+        is_busy = rank.executor.reductions or rank.worker.averages or rank.open_step.tables
+        return not (is_busy or rank.quit) and self._protocol.can_vote_at_once()
+
+    def start(
+        self, operands: Operands | None, weight: float, spin: float, most_tasks: int = _ALL_TASKS
+    ) -> bool | None:
         run = self._run
-        run.number, run.operands, run.position = self._votes.next, self.operands, 0
+        run.number, run.position = self._protocol.votes.next, 0
+        run.operands, run.weight = operands or self._operands, weight
         run.is_over = run.is_lost = False
         run.contributions = None
         run.sends.clear()
-        return self.proceed(spin_seconds, most_tasks)
+        return self.proceed(spin, most_tasks)
 
-    def proceed(self, spin_seconds: float, most_tasks: int = _ALL_TASKS) -> bool | None:
+    def proceed(self, spin: float, most_tasks: int = _ALL_TASKS) -> bool | None:
         run, rank = self._run, self._rank
         try:
-            advance(self._plan, run, most_tasks, spin_seconds)
+            advance(self._plan, run, most_tasks, spin)
         except DataError as error:
             rank.fail_for(error)
             return False
@@ -54,7 +96,8 @@ class _VoteReplay(Replay):
             return None
         if run.is_lost:
             return False
-        rank.protocol.count_won_vote(self._call)
+        run.operands = NO_OPERANDS  # which are the caller's
+        self._protocol.count_won_vote(self._call, self._state.clock)
         rank.progress.steps.count += 1
         rank.progress.calls += 1
         self._count()
@@ -65,65 +108,93 @@ class _VoteReplay(Replay):
         is_compiled = program and program.has_task[self._run.position]
         return not is_compiled and tasks[self._run.position].is_ready(self._run)
 
-    def hand_over(self) -> None:
-        self._rank.executor.adopt(self._plan, self._run)
-
-    @abc.abstractmethod
-    def _count(self) -> None: ...
-
-
-class StepReplay(_VoteReplay):
-    """Of a sync in sync mode, with a weight of 1."""
-
-    def __init__(self, rank: Rank, selection: Selection) -> None:
-        super().__init__(rank, EndStep(selection.mask, 1.0, streams=True), selection.operands)
-        self._nbytes = selection.nbytes
+    def rest(self) -> Operation[Any]:
+        run, self._run.operands = copy.copy(self._run), NO_OPERANDS
+        self._rank.executor.adopt(self._plan, run)
+        return self._usual(run.operands, run.weight)
 
     def _count(self) -> None:
-        self._rank.worker.count_sync(self._nbytes)
+        pass
 
 
-class CollectiveReplay(_VoteReplay):
-    """Of an allreduce, or an average with a weight of 1. The caller sets `operands` each time."""
+class BarrierReplay(VoteReplay):
+    """Of a barrier or an allreduce."""
 
-    def hand_over(self) -> None:
-        """The executor gets a copy, as this run outlasts the call and its arrays."""
-        self._rank.executor.adopt(self._plan, copy.copy(self._run))
-        self._let_go()
+    takes_weight = False
+
+    def applies(self) -> bool:
+        executor = self._rank.executor
+        has_to_send = self._state.pushed or executor.transfers.held_back or not executor.is_idle
+        if has_to_send or self._state.is_overlapping or self._protocol.steps.held_back:
+            return False
+        self._run.signature = self._plan.signature ^ self._state.clock
+        return super().applies()
+
+
+class StepReplay(VoteReplay):
+    """Of a sync in sync mode."""
+
+    def __init__(self, rank: Rank, selection: Selection, usual: Usual) -> None:
+        super().__init__(rank, EndStep(selection.mask, 1.0, streams=True), usual)
+        self.takes_weight = bool(rank.worker.declared & rank.store.directory.mean_mask)
+        self._selection, self._operands = selection, selection.operands
+
+    def applies(self) -> bool:
+        state = self._state
+        is_behind = self._selection.mask & ~(state.aliased & self._protocol.steps.mirrored)
+        if is_behind or state.pushed or state.missed_weight or state.is_overlapping:
+            return False
+        return self._rank.executor.is_idle and VoteReplay.applies(self)
 
     def _count(self) -> None:
-        self._let_go()
-
-    def _let_go(self) -> None:
-        self.operands = self._run.operands = NO_OPERANDS
+        self._state.count_sync(self._selection)
 
 
 class AsyncReplay(Replay):
     """Of a sync in async mode, whose shards all lie in this worker's group."""
 
-    def __init__(self, rank: Rank, selection: Selection, local: LocalPass) -> None:
-        self.uses_numpy = local.program is None
-        self._rank = rank
-        self._selection = selection
-        self._local = local
+    def __init__(self, rank: Rank, selection: Selection) -> None:
+        self._rank, self._selection = rank, selection
+        self._local = rank.executor.transfers.plan(selection.mask).local
+        self.uses_numpy = self._local.program is None
 
-    def start(self, spin_seconds: float, most_tasks: int = _ALL_TASKS) -> bool | None:
-        rank = self._rank
+    def applies(self) -> bool:
+        rank, protocol = self._rank, self._rank.protocol
+        is_held = protocol.failure or protocol.quiescence.current or rank.quit
+        is_open = rank.worker.pushed or rank.worker.is_overlapping
+        return not (is_held or is_open) and rank.executor.is_idle
+
+    def start(
+        self, operands: Operands | None, weight: float, spin: float, most_tasks: int = _ALL_TASKS
+    ) -> bool | None:
+        return self.proceed(spin, most_tasks)
+
+    def proceed(self, spin: float, most_tasks: int = _ALL_TASKS) -> bool | None:
         try:
-            if self._local.try_sync(self._selection.arrays, spin_seconds, most_tasks):
+            if self._local.try_sync(self._selection.arrays, spin, most_tasks):
                 return None
         except DataError as error:
-            rank.fail_for(error)
+            self._rank.fail_for(error)
             return False
-        rank.progress.steps.count += 1
-        rank.progress.calls += 1
-        rank.worker.count_sync(self._selection.nbytes)
+        self._rank.progress.calls += 1
+        self._count()
         return True
-
-    proceed = start
 
     def can_proceed(self) -> bool:
         return False
 
-    def hand_over(self) -> None:
+    def rest(self) -> Operation[None]:
         """The pass remembers which chunks are done."""
+        while lock := self._local.try_sync(self._selection.arrays, 0.0, 1):
+            yield POLL if lock.is_free() else Block(lock.is_free, in_memory=True)
+        self._count()
+
+    def _count(self) -> None:
+        self._rank.progress.steps.count += 1
+        self._rank.worker.count_sync(self._selection)
+
+
+def of_vote(rank: Rank, call: Enter | Contribute, usual: Usual) -> Replay | None:
+    if not rank.protocol.is_for_vote(call):
+        return None
+    return (BarrierReplay if isinstance(call, Enter) else VoteReplay)(rank, call, usual)

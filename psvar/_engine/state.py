@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._engine.device_copy import DeviceCopy
-from psvar._engine.interfaces import Replay
-from psvar._engine.local_copy import LocalCopy
+from psvar._engine.local_copy import LocalCopy, Selection
 from psvar._protocol.calls import Call
 from psvar._protocol.placement import numbers_in
 
@@ -54,16 +53,22 @@ class WorkerState:
     in_earlier_steps: int = 0  # in those before. Both count from its last stop in a loop.
     aliased: int = 0  # the group's copy is the record of their last pull
     to_pull: int = 0  # the call under way ends by pulling these
-    replay: tuple[object, Replay] | None = None  # the last one made, with what it was made for
+    missed_weight: int = 0  # the means whose step another call has ended since the last sync
 
     def among(self, mask: int) -> list[LocalCopy]:
         return [self.copies[number] for number in numbers_in(mask)]
 
-    def count_sync(self, nbytes: int) -> None:
+    def count_step(self) -> None:
         self.clock += 1
         self.steps += 1
-        self.bytes_pushed += nbytes
-        self.bytes_pulled += nbytes
+        self.in_earlier_steps |= self.in_last_step
+        self.in_last_step, self.pushed = self.pushed, 0
+
+    def count_sync(self, selection: Selection) -> None:
+        self.pushed = selection.mask
+        self.count_step()
+        self.bytes_pushed += selection.nbytes
+        self.bytes_pulled += selection.nbytes
 
     def write_back(self, mask: int = -1) -> None:
         """Before the host's arrays of these are read."""

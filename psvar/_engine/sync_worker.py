@@ -9,7 +9,7 @@ from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._data.transfers import Transfer
 from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
 from psvar._engine.rank import Rank
-from psvar._engine.replay import StepReplay
+from psvar._engine.replay import Replay, StepReplay
 from psvar._engine.worker import Worker
 from psvar._protocol.calls import BARRIER, Call, Operation
 from psvar._protocol.events import EndStep, Submit
@@ -20,7 +20,6 @@ class SyncWorker(Worker):
         super().__init__(rank)
         self._steps = rank.protocol.steps
         self._held_here = 0  # the variables whose shards all lie in this group
-        self._missed_weight = 0  # the means whose step another call has ended since the last sync
 
     def push(self, copy: LocalCopy, delta: Array) -> Operation[None]:
         self.state.write_back(1 << copy.number)
@@ -56,23 +55,33 @@ class SyncWorker(Worker):
         has_other_pushes = state.pushed & ~self._directory.table_mask
         may_stream = step.weight and not (barrier or self._rank.membership.min_workers)
         if may_stream and not (has_other_pushes or selection.mask & ~state.aliased):
-            selection.gather()
-            state.pushed |= selection.mask
-            is_routine = step.weight == 1 and state.pushed == selection.mask
-            won = self._protocol.votes.won
-            yield from self._close_step(step, selection, selection.operands)
-            selection.scatter()
-            if is_routine and self._protocol.votes.won > won and not selection.stand_ins:
-                self.allow_replay(selection, lambda: StepReplay(self._rank, selection))
+            yield from self._stream(step, selection)
+            return
+        self._buffer_changes(selection)
+        if barrier:
+            yield from self.finish_averages()
+            self._end_step(step, selection)
+            yield from self._arrive(BARRIER)
         else:
-            self._buffer_changes(selection)
-            if barrier:
-                yield from self.finish_averages()
-                self._end_step(step, selection)
-                yield from self._arrive(BARRIER)
-            else:
-                yield from self._close_step(step, selection)
-            self._read(selection)
+            yield from self._close_step(step, selection)
+        self._read(selection)
+        state.bytes_pushed += selection.nbytes
+        state.bytes_pulled += selection.nbytes
+
+    def replay_of_sync(self, selection: Selection) -> Replay | None:
+        def usual(_: Operands, weight: float) -> Operation[None]:
+            """The arrays may hold a part of the result, so they don't say what has changed."""
+            step = EndStep(0, weight, unweighted=self.unweighted_sum(selection))
+            return self._stream(step, selection)
+
+        is_possible = self._protocol.is_for_vote(EndStep(0, 1.0)) and not selection.stand_ins
+        return StepReplay(self._rank, selection, usual) if is_possible else None
+
+    def _stream(self, step: EndStep, selection: Selection) -> Operation[None]:
+        selection.gather()
+        self.state.pushed |= selection.mask
+        yield from self._close_step(step, selection, selection.operands)
+        selection.scatter()
         self.state.bytes_pushed += selection.nbytes
         self.state.bytes_pulled += selection.nbytes
 
@@ -106,7 +115,7 @@ class SyncWorker(Worker):
     def _step_of(self, selection: Selection, weight: float | None, barrier: bool) -> EndStep:
         """How a sync ends the step, apart from what it pushes."""
         state, means = self.state, self._directory.mean_mask
-        missed, self._missed_weight = self._missed_weight & ~state.pushed, 0
+        missed, state.missed_weight = state.missed_weight & ~state.pushed, 0
         is_idle = barrier and weight is None and not state.pushed & means
         is_idle = is_idle and not any(c.has_changed for c in state.among(selection.mask & means))
         if barrier and not weight:  # it closes a loop whose steps have ended in other ways
@@ -121,7 +130,7 @@ class SyncWorker(Worker):
         )
 
     def _step_without_sync(self, then_waits: bool = False) -> EndStep:
-        self._missed_weight |= self.state.pushed & self._directory.mean_mask
+        self.state.missed_weight |= self.state.pushed & self._directory.mean_mask
         return EndStep(0, 1.0, then_waits=then_waits)
 
     def _close_step(

@@ -13,10 +13,9 @@ from psvar._data.messages import ADD, IN_FULL, SET
 from psvar._data.pieces import Arrays
 from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._data.transfers import Transfer
-from psvar._engine.interfaces import Replay
 from psvar._engine.local_copy import LocalCopy, Selection
 from psvar._engine.rank import Rank
-from psvar._engine.replay import CollectiveReplay
+from psvar._engine.replay import Replay
 from psvar._errors import Error, MismatchError, UsageError, callers_own
 from psvar._protocol.calls import POLL, ArraySpec, Block, Call, Errand, Operation
 from psvar._protocol.events import Enter, Leave, Submit
@@ -92,6 +91,10 @@ class Worker(abc.ABC):
 
     @abc.abstractmethod
     def _fetch_assigned(self, copy: LocalCopy, call: Call) -> Operation[None]: ...
+
+    def replay_of_sync(self, selection: Selection) -> Replay | None:
+        """For a plain sync that finds a change in each variable with an optimizer."""
+        return None
 
     # Declarations
 
@@ -180,13 +183,14 @@ class Worker(abc.ABC):
         value: object = None,
         arrays: tuple[ArraySpec, ...] = (),
         operands: Operands = NO_OPERANDS,
+        ballot: Call | None = None,
     ) -> Operation[Outcome]:
         """`arrays` describes the `operands`. Destinations that are missing get made."""
         yield from self.finish_averages()
         yield from self._send_last_pushes()
         if self.state.pushed:
             self._end_open_step()
-        return (yield from self._arrive(call, value, arrays, operands))
+        return (yield from self._arrive(call, value, arrays, operands, ballot))
 
     def assign(self, copy: LocalCopy, value: Array | None, root: int) -> Operation[None]:
         call = Call("assign", copy.spec.name, root=root)
@@ -327,12 +331,13 @@ class Worker(abc.ABC):
         value: object = None,
         arrays: tuple[ArraySpec, ...] = (),
         operands: Operands = NO_OPERANDS,
+        ballot: Call | None = None,
     ) -> Operation[Outcome]:
         state, collectives, executor = self.state, self._protocol.collectives, self._executor
-        before, won = collectives.passed, self._protocol.votes.won
+        before = collectives.passed
         state.is_inactive, state.operands = True, executor.deposit(operands)
         try:
-            self._rank.tell(Submit(enter := Enter(call, state.clock, value, arrays)))
+            self._rank.tell(Submit(Enter(call, state.clock, value, arrays, ballot)))
             yield Block(lambda: collectives.passed > before, "barrier", before, call)
             state.clock, state.is_inactive = collectives.clock, False
             if executor.last_ended < collectives.exchange:
@@ -343,20 +348,7 @@ class Worker(abc.ABC):
         self._rank.progress.steps.count += 1
         if collectives.refusal and not call.refusal:
             raise callers_own(UsageError(collectives.refusal))
-        if arrays and self._protocol.votes.won > won:
-            self.allow_replay(enter, lambda: CollectiveReplay(self._rank, enter, NO_OPERANDS))
         return outcome
-
-    def allow_replay(
-        self, subject: object, make: Callable[[], Replay], needs_vote: bool = True
-    ) -> None:
-        """At the end of a call. The last replay serves again, if it was made for the same."""
-        rank, protocol, state = self._rank, self._protocol, self.state
-        is_quiet = not (protocol.failure or protocol.quiescence.current)
-        if is_quiet and (protocol.votes.is_open or not needs_vote):
-            if state.replay is None or state.replay[0] != subject:
-                state.replay = subject, make()
-            rank.replay = state.replay[1]
 
     def _write(
         self, action: int, copy: LocalCopy, array: Array, then: Any = None
@@ -390,12 +382,8 @@ class Worker(abc.ABC):
         yield from self._flush()
 
     def _count_step(self) -> None:
-        state, rank = self.state, self._rank
-        state.clock += 1
-        state.steps += 1
-        state.in_earlier_steps |= state.in_last_step
-        state.in_last_step, state.pushed = state.pushed, 0
-        rank.progress.steps.count += 1
+        self.state.count_step()
+        self._rank.progress.steps.count += 1
 
     def _wait_for_clock(self, clock: int) -> Block:
         clocks = self._protocol.clocks

@@ -73,7 +73,8 @@ class Collectives:
 
     def on_enter(self, rank: int, event: Enter) -> None:
         self._clocks.on_inactive()
-        self.on_arrive(rank, Arrive(*event, 1 << rank))
+        call, clock, value, arrays, ballot = event
+        self.on_arrive(rank, Arrive(call, clock, value, () if ballot else arrays, 1 << rank))
 
     def on_arrive(self, child: int, message: Arrive) -> None:
         self._arrivals.add(child, message)

@@ -29,6 +29,7 @@ class Enter(NamedTuple):
     clock: int
     value: object = None
     arrays: tuple[ArraySpec, ...] = ()
+    ballot: Call | None = None  # what to vote on, if the arrays only restate the value for that
 
 
 class Contribute(NamedTuple):

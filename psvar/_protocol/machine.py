@@ -10,7 +10,7 @@ from psvar._protocol.clocks import Clocks
 from psvar._protocol.collectives import Collectives
 from psvar._protocol.deadlock import Decided, Detector
 from psvar._protocol.declarations import Declarations
-from psvar._protocol.events import Agree, Contribute, EndStep, Proposal
+from psvar._protocol.events import Agree, Contribute, EndStep, Enter, Proposal
 from psvar._protocol.losses import Losses
 from psvar._protocol.membership import Membership
 from psvar._protocol.messages import Failure
@@ -192,9 +192,15 @@ class Protocol:
         else:
             self.votes.veto_and_forward(call)
 
-    def _may_vote_on(self, call: Proposal) -> bool:
-        """Not where the coordinator has to do more than see that all have made the call."""
-        if not self.votes.is_open or self.failure or self.snapshots.due:
+    def can_vote_at_once(self) -> bool:
+        """For a replay, which proposes before the protocol hears of its call."""
+        votes = self.votes
+        is_busy = votes.proposal or self.quiescence.current or self.snapshots.due
+        return not (is_busy or self.failure) and votes.is_open
+
+    def is_for_vote(self, call: Proposal) -> bool:
+        """Not if the coordinator has to do more than see that all have made the call."""
+        if not self.votes.are_possible:
             return False
         if isinstance(call, EndStep):
             return call.is_plain
@@ -202,11 +208,17 @@ class Protocol:
             is_on_host = call.path is None
             return call.waits and call.weight > 0 and call.call.root is None and is_on_host
         if isinstance(call, Agree):
-            return not self.quiescence.current
+            return True
         # In stale mode the others would wait for the clock of a worker that only votes.
-        is_plain = call.call.kind in ("barrier", "allreduce") and call.value is None
-        is_plain &= not call.call.refusal
-        return is_plain and self._mode != "stale" and not self.steps.held_back
+        is_plain = call.call.kind in ("barrier", "allreduce") and not call.call.refusal
+        return is_plain and (call.value is None or bool(call.ballot)) and self._mode != "stale"
+
+    def _may_vote_on(self, call: Proposal) -> bool:
+        if not self.votes.is_open or self.failure or self.snapshots.due:
+            return False
+        if isinstance(call, Agree) and self.quiescence.current:
+            return False
+        return self.is_for_vote(call) and not (isinstance(call, Enter) and self.steps.held_back)
 
     def _on_exchange_done(self, _own: int, event: events.ExchangeDone) -> None:
         call = self.votes.proposal
@@ -214,9 +226,9 @@ class Protocol:
             self.steps.on_exchange_done(event.exchange)
             self.averages.on_exchange_done(event.exchange)
         else:
-            self.count_won_vote(call)
+            self.count_won_vote(call, call.clock if isinstance(call, Enter) else 0)
 
-    def count_won_vote(self, call: Proposal) -> None:
+    def count_won_vote(self, call: Proposal, clock: int) -> None:
         """Also for a replay, which has taken the place of `Submit` and `ExchangeDone`."""
         self.votes.on_won()
         if isinstance(call, EndStep):
@@ -226,7 +238,7 @@ class Protocol:
         elif isinstance(call, Agree):
             self.steps.has_begun_on_device = True
         else:
-            self.collectives.on_passed(call.clock)
+            self.collectives.on_passed(clock)
 
     def _on_hurry(self, _sender: int, hurry: messages.Hurry) -> None:
         if hurry.clock > self.hurry.clock:

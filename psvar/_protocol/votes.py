@@ -35,7 +35,7 @@ class Votes:
         self.waiting: deque[Proposal | Leave] = deque()
         self._out = out
         # A dedicated server could not tell what to expect.
-        self._are_possible = not (membership.dedicated or membership.is_observer(out.rank))
+        self.are_possible = not (membership.dedicated or membership.is_observer(out.rank))
         self._vetoed = 0
         self._is_inactive = False  # whether the worker waits in a barrier, or has left
         self._undecided: list[type] = []  # its steps and averages that the coordinator has
@@ -45,7 +45,7 @@ class Votes:
 
     @property
     def is_open(self) -> bool:
-        return self._are_possible and self._vetoed != self.next
+        return self.are_possible and self._vetoed != self.next
 
     @property
     def number_for_decision(self) -> int:
@@ -97,7 +97,7 @@ class Votes:
             self._veto(self.next)
 
     def _veto(self, exchange: int, heard_from: int | None = None) -> None:
-        if self._are_possible and exchange > self._vetoed:
+        if self.are_possible and exchange > self._vetoed:
             self._vetoed = exchange
             self._out.actions.append(PostVeto(exchange))
             for leader in self._other_leaders:

@@ -5,13 +5,14 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from psvar._data import float_errors
 from psvar._data.tasks import Operands
-from psvar._engine.interfaces import Replay
 from psvar._engine.rank import Rank
+from psvar._engine.replay import Replay
 from psvar._errors import Error, Preempted, StallError
 from psvar._protocol.calls import POLL, Block, Operation, Result
 from psvar._protocol.events import Leave, Submit
@@ -47,41 +48,44 @@ class Driver:
 
     def run(self, operation: Operation[Result]) -> Result:
         self._process.thread = threading.get_ident()
-        rank, service = self._rank, self._service
+        service = self._service
         if self.broken:
-            if rank.protocol.is_stalled:
+            if self._rank.protocol.is_stalled:
                 self._raise_failure()
             raise Error("an earlier psvar call was interrupted, so this job cannot go on.")
         service.has_caller = True
         with service.turn:
             service.has_caller = False
-            settings = float_errors.current()
-            try:
-                float_errors.ignore_all()
-                if service.wants_poll:
-                    service.stand_in()
-                if rank.protocol.failure:
-                    self._raise_failure()
-                while True:
-                    try:  # around this alone: a poll runs the user's rules, which may raise it too
-                        block = next(operation)
-                    except StopIteration as stop:
-                        result: Result = stop.value
-                        break
-                    if block is POLL:
-                        rank.poll()
-                    elif block is not None:
-                        self._wait(block)
-                if rank.is_overlapping:
-                    service.wake()
-                return result
-            except BaseException as error:
-                if not self._is_orderly(error):
-                    self._break_off(error)
-                operation.close()  # it lets go of the user's arrays, before the service thread runs
-                raise
-            finally:
-                float_errors.restore(settings)
+            return self._drive(operation, service.wants_poll)
+
+    def _drive(self, operation: Operation[Result], polls_first: bool) -> Result:
+        rank, settings = self._rank, float_errors.current()
+        try:
+            float_errors.ignore_all()
+            if polls_first:
+                self._service.stand_in()
+            if rank.protocol.failure:
+                self._raise_failure()
+            while True:
+                try:  # around this alone: a poll runs the user's rules, which may raise it too
+                    block = next(operation)
+                except StopIteration as stop:
+                    result: Result = stop.value
+                    break
+                if block is POLL:
+                    rank.poll()
+                elif block is not None:
+                    self._wait(block)
+            if rank.is_overlapping:
+                self._service.wake()
+            return result
+        except BaseException as error:
+            if not self._is_orderly(error):
+                self._break_off(error)
+            operation.close()  # it lets go of the user's arrays, before the service thread runs
+            raise
+        finally:
+            float_errors.restore(settings)
 
     def wait_aside(self, block: Block) -> None:
         """For what goes past the rank. Any thread may call it, also while another is in a call.
@@ -114,31 +118,28 @@ class Driver:
                     finally:
                         turn.release()
 
-    def replay(self, replay: Replay, operands: Operands | None) -> bool | None:
-        """Returns True if the call is complete. Otherwise the caller makes it in the usual way.
-
-        After False the call is half made, and the job cannot go on without the rest.
-        """
+    def replay(self, replay: Replay, operands: Operands | None, weight: float) -> Any:
+        """Returns False if it does not apply, and else True, or the result of its rest."""
         service = self._service
         if self.broken or (service.wants_poll and not self._poll_before_replay()):
-            return None
+            return False
         with service.turn:
-            if self._rank.replay is not replay:
-                return None
-            if operands:
-                replay.operands = operands
+            if not replay.applies():
+                return False
             settings = replay.uses_numpy and float_errors.current()
             try:
                 if settings:
                     float_errors.ignore_all()
-                if (is_done := replay.start(_SPIN_SECONDS)) is None:
+                if (is_done := replay.start(operands, weight, _SPIN_SECONDS)) is None:
                     is_done = self._go_on_replaying(replay)
-                if not is_done:
-                    replay.hand_over()
             finally:
                 if settings:
                     float_errors.restore(settings)
-        return bool(is_done)
+            if is_done:
+                return True
+            # A message could make this rank veto a vote that another has seen won.
+            self._process.thread = threading.get_ident()
+            return self._drive(self._rank.call(replay.rest()), polls_first=False) or True
 
     def _poll_before_replay(self) -> bool:
         """Returns False if others may wait for this rank's answers, as a replay gives none."""

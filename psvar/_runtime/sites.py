@@ -1,14 +1,16 @@
 """Where the user's code is."""
 
-import functools
 import os
 import sys
 import sysconfig
 import threading
-from types import FrameType
+from types import CodeType, FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_MOST_NAMES = 1024
+# By instruction, as finding a line takes long. Each keeps its code, so that no id is used again.
+_names: dict[tuple[int, int], tuple[CodeType, str]] = {}
 
 
 def _outside_psvar(frame: FrameType | None) -> FrameType | None:
@@ -46,13 +48,18 @@ def caller() -> str:
 
 def caller_name() -> str:
     """file:line, without the folder, which may differ from host to host."""
-    frame = _outside_psvar(sys._getframe(1))
-    return _name(frame.f_code.co_filename, frame.f_lineno) if frame else ""
-
-
-@functools.lru_cache(maxsize=256)
-def _name(path: str, line: int) -> str:
-    return f"{os.path.basename(path)}:{line}"
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        code = frame.f_code
+        if (known := _names.get(key := (id(code), frame.f_lasti))) is None:
+            if len(_names) >= _MOST_NAMES:
+                _names.clear()
+            name = f"{os.path.basename(code.co_filename)}:{frame.f_lineno}"
+            known = _names[key] = code, "" if code.co_filename.startswith(_PACKAGE) else name
+        if known[1]:
+            return known[1]
+        frame = frame.f_back
+    return ""
 
 
 def of_error(error: BaseException) -> str:

@@ -52,16 +52,41 @@ def test_a_replay_that_outlives_its_plan_is_handed_over_with_it(job, replaying):
         np.testing.assert_array_equal(result, number * job.workers)
 
 
-@pytest.mark.only(mode="async", servers=None, path="shared_memory")
-def test_an_async_replay_shares_its_pass_with_the_usual_way(job, replaying):
-    variables, rank = counters(), session().rank
-    for _ in range(2):
-        rank.executor.transfers.plan.cache_clear()  # as after many other calls
-        variables[0].pull()
-        add(variables, 1)
-        psvar.sync()
-    # Which remembers the chunks that are done, if the replay has to hand over.
-    assert rank.replay._local is rank.executor.transfers.plan(0b11).local
+@pytest.mark.every_setup
+@pytest.mark.only(mode="sync", servers=None)
+def test_each_call_of_a_real_loop_is_replayed_whatever_comes_between(job, replaying, monkeypatch):
+    me, n, means = psvar.worker_id(), job.workers, counters(reduce="mean")
+    monkeypatch.setattr("psvar._runtime.driver._SECONDS_WITHOUT_POLL", TIME_LIMIT)
+    monkeypatch.setattr(session()._driver._service, "_take_turn", lambda: None)
+    run, usual_calls = session().run, []
+    monkeypatch.setattr(
+        session(), "run", lambda *call: usual_calls.append(call[1][0]) or run(*call)
+    )
+    for step in range(6):
+        usual_calls.clear()
+        add(means, 1)
+        psvar.sync(weight=1 + me + step)
+        assert psvar.average(float(step + me), weight=2) == step + (n - 1) / 2
+        logged = psvar.average({"b": me, "a": np.float64(step)})
+        assert repr(logged) == repr({"b": (n - 1) / 2, "a": np.float64(step)})
+        assert psvar.average(np.full(2, float(step))).tolist() == [step] * 2
+        assert repr(psvar.allreduce({"n": step, "loss": 0.5})) == repr(
+            {"n": n * step, "loss": n / 2}
+        )
+        assert repr(psvar.allreduce(me, "max")) == repr(n - 1)
+        assert repr(psvar.allreduce(me, "mean")) == repr((n - 1) / 2)
+        psvar.barrier()
+        means[0].pull()
+    assert usual_calls == ["pull"]
+    assert_all(means, 6)
+
+
+@pytest.mark.every_setup
+@pytest.mark.only(mode=("sync", "async"), servers=None)
+def test_replayed_numbers_meet_those_of_other_kinds_and_sizes(job):
+    for odd in [1, 1, 1, 0.5, 0.5, 0.5, 2**70, 1, np.float32(2), 2**53 + 1, 1]:
+        lag_behind(0 if odd == 0.5 else None)
+        assert psvar.allreduce(odd if psvar.worker_id() == 1 else 1) == odd + job.workers - 1
 
 
 @pytest.mark.only(mode="sync", servers=None)

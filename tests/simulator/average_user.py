@@ -18,14 +18,14 @@ def _values(worker, number, length):
 
 class AverageUser:
     def __init__(self, averages, worker_id, oracle, device):
-        self._worker = averages
+        self.worker = averages
         self._id = worker_id
         self._device = device
         self._oracle = oracle
         self._pending = []  # each with the state that the engine keeps of it
 
     def begin(self, op):
-        """Returns what a replay goes by, the operands, and the usual way to make the call."""
+        """Returns the call, and its arrays with their specs."""
         weights, number = self._oracle.sharers(self._id)
         phase = self._oracle.phase(self._id)
         length = _LENGTHS[(phase + len(self._oracle.scenario.variables)) % 3] + op.extra_size
@@ -38,21 +38,16 @@ class AverageUser:
             call = call._replace(leaves=(("tree", (length,), "float64"),))
         if op.refuses:
             call, operands = Call(call.kind, refusal="no"), NO_OPERANDS
-        self._pending.append(pending := [None, (phase, number), weights, result])
+        self._pending.append([None, (phase, number), weights, result])
+        return call, (ArraySpec(length, "float64"),) * (not op.refuses), operands
 
-        def usual():
-            specs, waits = (ArraySpec(length, "float64"),) * (not op.refuses), op.kind == "average"
-            pending[0] = yield from self._worker.average(call, specs, operands, op.weight, waits)
-
-        return (
-            call if op.kind == "average" and op.weight == 1 and not device else None,
-            operands,
-            usual(),
-        )
+    def note(self, average):
+        """What the engine keeps of the one just begun. A replay keeps nothing."""
+        self._pending[-1][0] = average
 
     def finish(self):
         for average, *_ in self._pending[-1:]:
-            yield from self._worker.finish(average)
+            yield from self.worker.finish(average)
 
     def check(self):
         """After a call that has waited for all of this worker's averages."""

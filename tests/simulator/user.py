@@ -6,9 +6,10 @@ from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._engine.average_worker import AverageWorker
 from psvar._engine.local_copy import Selection
 from psvar._engine.loop_worker import LoopWorker
+from psvar._engine.replay import of_vote
 from psvar._errors import UsageError
 from psvar._protocol.calls import BARRIER, POLL, ArraySpec, Call
-from psvar._protocol.events import Leave, Submit
+from psvar._protocol.events import Enter, Leave, Submit
 from psvar._protocol.messages import Failure
 from psvar._protocol.specs import Spec
 from psvar._runtime.session import make_worker
@@ -20,6 +21,7 @@ from simulator.tally import Tally
 from simulator.violation import Violation
 
 _LENGTHS = (23, 2, 2, 9, 9, 23)
+_NOT_JUST_ONE_CALL = "sync", "barrier", "allreduce", "average", "start", "leave"
 
 
 def spec_of(rank, scenario, op):
@@ -43,7 +45,7 @@ class User:
         self.raised = None  # the name of the error that ended the program
         self.is_replaying = False
         self._rank = rank
-        self._repeatable = None  # the last call, if the rank has offered to replay it
+        self._replays = {}
         self._oracle = oracle
         self._worker = make_worker(rank)
         self._id = self._worker.id
@@ -82,13 +84,11 @@ class User:
 
     def _checked(self, op):
         variables = self._oracle.scenario.variables
-        if op.kind not in ("sync", "allreduce", "average"):
-            self._repeatable = None
         if op.kind not in ("declare", "set_rate") and any(variables[n].table for n in op.names):
             yield from self._rank.call(getattr(self._tables, op.kind)(op))
         elif op.kind in ("publish", "latest", "tasks"):
             yield from self._rank.call(getattr(self._reader, op.kind)(op))
-        elif op.kind in ("sync", "allreduce", "average", "start", "leave"):  # not just one call
+        elif op.kind in _NOT_JUST_ONE_CALL:
             yield from getattr(self, f"_{op.kind}")(op)
         else:
             yield from self._rank.call(getattr(self, f"_{op.kind}")(op))
@@ -116,6 +116,7 @@ class User:
 
     def _declare(self, op):
         spec = spec_of(self._rank, self._oracle.scenario, op)
+        self._replays.clear()
         name, ledger = spec.name, self._oracle.ledgers[spec.name]
         if self._oracle.scenario.variables[name].table:
             yield from self._tables.declare(spec)
@@ -141,11 +142,11 @@ class User:
         if device:
             device.before_push(selection.copies)
         if not overlaps:
-            is_routine = op.weight == 1 and not (
-                op.barrier or device or worker.unchanged(selection)
-            )
-            key, weight = op.names if is_routine else None, None if op.weight == 1 else op.weight
-            yield from self._replayed(key, None, worker.sync(selection, weight, op.barrier))
+            replay = None
+            if op.weight and not (op.barrier or device or worker.unchanged(selection)):
+                replay = self._replay_of(op.names, lambda: worker.replay_of_sync(selection))
+            usual = worker.sync(selection, None if op.weight == 1 else op.weight, op.barrier)
+            yield from self._replayed(replay, None, op.weight, usual)
         else:
             yield from call(worker.start_sync(selection, op.weight))
             yield POLL
@@ -153,29 +154,34 @@ class User:
         if device:
             device.after_pull(selection.copies)
 
-    def _replayed(self, key, operands, usual):
+    def _replay_of(self, key, make):
+        """From the second call on, as in a real job."""
+        if key in self._replays:
+            self._replays[key] = self._replays[key] or make()
+        return self._replays.setdefault(key)
+
+    def _replayed(self, replay, operands, weight, usual):
         """As the driver does. It stops spinning whenever the replay has to wait."""
-        replay, is_done = self._rank.replay, False
-        if key is not None and replay and key == self._repeatable:
-            if operands:
-                replay.operands = operands
-            self.is_replaying = True
-            is_done = replay.start(0, 1)
-            while is_done is None:
-                yield None
-                if not replay.can_proceed():
-                    break
-                is_done = replay.proceed(0, 1)
-            self.is_replaying = False
-            self._oracle.replays[bool(is_done)] += 1
-            if not is_done:
-                replay.hand_over()
-        if not is_done:
-            yield from self._rank.call(usual)
-        self._repeatable = key
+        if not (replay and (weight == 1 or replay.takes_weight) and replay.applies()):
+            return (yield from self._rank.call(usual))
+        self.is_replaying = True
+        is_done = replay.start(operands, weight, 0, 1)
+        while is_done is None:
+            yield None
+            if not replay.can_proceed():
+                break
+            is_done = replay.proceed(0, 1)
+        self.is_replaying = False
+        self._oracle.replays[bool(is_done)] += 1
+        return None if is_done else (yield from self._rank.call(replay.rest()))
 
     def _average(self, op):
-        return self._replayed(*self._averages.begin(op))
+        call, specs, operands = self._averages.begin(op)
+        worker, waits, replay = self._averages.worker, op.kind == "average", None
+        if waits and op.weight and not self._device:
+            replay = self._replay_of((call, specs), lambda: worker.replay_of(call, specs))
+        usual = worker.average(call, specs, operands, op.weight, waits)
+        self._averages.note((yield from self._replayed(replay, operands, op.weight, usual)))
 
     _start = _average
 
@@ -195,7 +201,17 @@ class User:
         return self._averages.finish()
 
     def _barrier(self, _):
-        return self._worker.collective(BARRIER)
+        return self._collective(BARRIER, None, (), NO_OPERANDS)
+
+    def _collective(self, call, value, specs, operands, ballot=None):
+        def usual(operands, _=1):
+            return self._worker.collective(call, value, specs, operands, ballot)
+
+        enter = Enter(call, 0, None, specs, ballot)
+        replay = self._replay_of(enter, lambda: of_vote(self._rank, enter, usual))
+        # Only a replay votes on numbers.
+        plain = self._worker.collective(call, value) if ballot else usual(operands)
+        return self._replayed(replay, operands, 1, plain)
 
     def _ramp(self):
         """Its length varies, so that it follows the tree or takes several rounds."""
@@ -205,13 +221,18 @@ class User:
         workers, ramp = len(self._oracle.scenario.programs), self._ramp()
         operands = Operands({0: ramp * 3**self._id}, {0: (total := np.empty_like(ramp))})
         call = Call("allreduce", "total", "sum", shape=ramp.shape, dtype="int64")
-        usual = self._worker.collective(call, None, (ArraySpec(len(ramp), "int64"),), operands)
+        # A short ramp stands for numbers, which also travel with the call.
+        value, ballot = None, None
+        if len(ramp) == 2:
+            value, ballot = tuple(operands.sources[0].tolist()), call._replace(dtype="numbers")
         is_refused = self._oracle.is_refused(self._id)
+        usual = self._collective(call, value, (ArraySpec(len(ramp), "int64"),), operands, ballot)
         if op.refuses:
-            self._repeatable = None
-            usual = self._worker.collective(Call("allreduce", "total", refusal="no"))
+            usual = self._rank.call(
+                self._worker.collective(Call("allreduce", "total", refusal="no"))
+            )
         try:
-            yield from self._replayed(len(ramp), operands, usual)
+            outcome = yield from usual
         except UsageError:
             if is_refused:
                 return
@@ -220,6 +241,8 @@ class User:
             return
         if is_refused:
             raise Violation(f"a refused allreduce returned on worker {self._id}")
+        if outcome and outcome.value:
+            total[...] = outcome.value
         if (total != ramp * (3**workers // 2)).any():
             raise Violation(f"allreduce gave worker {self._id} {total}")
 
