@@ -7,12 +7,14 @@ from typing import Any
 from numpy.lib.stride_tricks import as_strided
 
 from psvar._api import averaging, devices, functions, table_state
+from psvar._api.context import exclusive
 from psvar._api.declared import DeviceHooks, Hooks, WaitingRows
 from psvar._api.entries import is_checkpointing as is_checkpointing
 from psvar._api.syncing import merge_now
 from psvar._api.table import Table
 from psvar._api.variable import SharedVariable
 from psvar._data.dtypes import Array
+from psvar._engine.local_copy import NO_VARIABLES
 
 state_forms, read_state, write_state = table_state.forms, table_state.read, table_state.write
 
@@ -42,6 +44,16 @@ def open_step(table: Table) -> int:
 def is_pushed(table: Table) -> bool:
     """In that step."""
     return table._context.session.worker.has_pushed(table._stored.number)
+
+
+@exclusive
+def end_steps(table: Table, count: int) -> None:
+    """Ends so many steps with no weight, from the one in which `table` was pushed last."""
+    context, session = table._context, table._context.session
+    context.run(session.rank.open_step.hold(), "step")
+    for _ in range(count - (not is_pushed(table))):
+        context.run(session.worker.sync(NO_VARIABLES, None, barrier=False), "step")
+    session.rank.open_step.is_hurried, session.rank.worker.missed_weight = False, 0
 
 
 def average_of_present(

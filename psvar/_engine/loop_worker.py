@@ -48,12 +48,13 @@ class LoopWorker:
 
     def sit_out_save(self) -> Operation[None]:
         """If it ends the job, the call must raise."""
-        protocol = self._protocol
+        protocol, self._rank.open_step.is_held = self._protocol, False
         yield Block(lambda: not (protocol.quiescence.current or protocol.failure), "checkpoint")
 
     def quit(self, position: int) -> None:
         """This may run in the garbage collector, and so on any thread."""
         rank = self._rank
         rank.worker.in_last_step = rank.worker.in_earlier_steps = 0
+        rank.open_step.is_held = False
         self._passes.begun = 0
         rank.quit = Quit(rank.number, position), rank.now()

@@ -22,7 +22,7 @@ class OpenStep:
         self.tables = 0  # those whose pushes may be left open
         self.awaited = 0  # those of them in the step that this worker's read waits for
         self.is_held = False  # the worker is about to end the step, or to save what is in it
-        self.is_hurried = False  # since the worker's last push or sync
+        self.is_hurried = False  # since the worker's last push, read or sync
         self._state = state
         self._protocol = protocol
         self._is_in_call = False  # and not in a safe wait
@@ -55,7 +55,7 @@ class OpenStep:
         self._ending, self._block = None, POLL
 
     def hold(self) -> Operation[None]:
-        """Until the worker's next push, or its stop in a loop."""
+        """Until the worker's next push, or until a loop has taken note of what is in the step."""
         self.is_held = True
         yield from ()
 

@@ -58,6 +58,7 @@ class TableWorker:
         return table
 
     def start_pulls(self, pulls: Sequence[_Keys], create: bool) -> Operation[Pulls]:
+        self._rank.open_step.is_hurried = False  # this read would have ended the step anyway
         for table, _ in pulls if self._worker.state.pushed else ():
             yield from self._end_step_to_read(table)
         create = create and not self._rank.membership.is_observer(self._rank.number)

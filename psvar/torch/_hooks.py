@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook as register_p
 import psvar
 from psvar.torch._models import models
 from psvar.torch._waiting_average import average_waiting
-from psvar.torch._waiting_gradients import WaitingGradients, send, waiting_in
+from psvar.torch._waiting_gradients import WaitingGradients, send, waiting_for, waiting_in
 
 
 class Backward:
@@ -59,16 +59,13 @@ def _around(shipped: Callable[..., Any], wrapper: Callable[..., Any]) -> Callabl
     return functools.wraps(shipped)(lambda *args, **options: wrapper(shipped, *args, **options))
 
 
-def _waiting_for(optimizer: Any) -> list[WaitingGradients]:
-    return waiting_in(each for group in optimizer.param_groups for each in group["params"])
-
-
 def _judged_together(tables: list[WaitingGradients], is_local: bool) -> list[WaitingGradients]:
     """Those on whose norm and overflow the workers must agree."""
     if not tables or psvar.num_workers() == 1:
         return []
     are_averaged = models().are_averaged
-    return [each for each in tables if are_averaged or (each.is_in_lockstep and not is_local)]
+    trained = (each for each in tables if each.anchor.requires_grad)
+    return [each for each in trained if are_averaged or (each.is_in_lockstep and not is_local)]
 
 
 # Optimizers
@@ -77,7 +74,7 @@ def _judged_together(tables: list[WaitingGradients], is_local: bool) -> list[Wai
 def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     if not (tables := models().tables):
         return None
-    earlier = {each: each.stepped for each in _waiting_for(optimizer)}
+    earlier = {each: each.stepped for each in waiting_for(optimizer)}
     closure: Callable[[], Any] | None = options.get("closure", (*arguments, None)[1])
 
     def finish_gradients() -> Any:
@@ -136,7 +133,7 @@ def _scale(shipped: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
 
 def _unscale(shipped: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any) -> Any:
     """Returns, for each device, whether it has an overflow."""
-    found, tables = shipped(scaler, optimizer, *args), _waiting_for(optimizer)
+    found, tables = shipped(scaler, optimizer, *args), waiting_for(optimizer)
     if _judged_together(tables, is_local=False):
         own = float(any(each.item() for each in found.values()))
         has_overflow = psvar.average(own, name="a GradScaler's overflow") > 0
@@ -148,7 +145,7 @@ def _unscale(shipped: Callable[..., Any], scaler: Any, optimizer: Any, *args: An
 
 def _step(shipped: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **more: Any) -> Any:
     """A scaler that skips a step tells nobody."""
-    judged = _waiting_for(optimizer)
+    judged = waiting_for(optimizer)
     with contextlib.ExitStack() as stack:
         for waiting in judged:
             waiting.is_judged = True

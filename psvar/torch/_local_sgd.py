@@ -9,8 +9,11 @@ import torch
 from torch import nn
 
 import psvar
+from psvar._api import storage
 from psvar.optim import Optimizer
+from psvar.torch._models import models
 from psvar.torch._module import SharedModule, share
+from psvar.torch._waiting_gradients import waiting_for
 
 
 class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
@@ -70,6 +73,8 @@ class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
         self._weight: float = 0  # of those steps
         self._shared: SharedModule = share(model, optimizer=outer, **options)
         self._shared._wants_sgd = False
+        self._is_stepping: bool = False
+        optimizer.register_step_post_hook(self._note_step_of_inner)
 
     @property
     def shared(self) -> SharedModule:
@@ -91,6 +96,7 @@ class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
         >>> optimizer.step(weight=16)
         >>> optimizer.flush()
         """
+        self._is_stepping = True
         try:
             return self._step(closure, weight)
         except BaseException:
@@ -98,6 +104,8 @@ class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
             for attribute in ("grad_scale", "found_inf"):
                 self.__dict__.pop(attribute, None)
             raise
+        finally:
+            self._is_stepping = False
 
     def _step(self, closure: Callable[[], Any] | None, weight: float) -> Any:
         if not _is_weight(weight):
@@ -110,14 +118,28 @@ class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
         loss = None
         if not self.__dict__.get("found_inf"):
             loss = self._inner.step() if closure is None else self._inner.step(closure)
-        self._drop_steps_that_are_gone()
-        self._shared._note_local_step()
-        self._steps += 1
-        self._weight += float(weight)
+        self._count_step(float(weight))
         if self._steps >= self._every:
             self._shared.sync(weight=self._weight / self._steps)
             self._steps, self._weight = 0, 0.0
         return loss
+
+    def _count_step(self, weight: float) -> None:
+        self._drop_steps_that_are_gone()
+        self._shared._note_local_step()
+        self._steps += 1
+        self._weight += weight
+
+    def _note_step_of_inner(self, *_: object) -> None:
+        """One that the script has asked of the wrapped optimizer is left for the next sync."""
+        if self._is_stepping or self._shared not in models().shared:
+            return
+        self._count_step(1)
+        if self._steps > self._every:
+            raise psvar.UsageError(
+                f"the optimizer within a LocalSGD has taken more than every={self._every} steps by "
+                "itself, which sync nothing. Step the LocalSGD, and give that to a GradScaler."
+            )
 
     def flush(self) -> None:
         """A barrier that syncs the steps that are left, after which all hold the same model.
@@ -132,7 +154,11 @@ class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
             psvar.barrier()
             self._shared.pull()
             return
-        weight = self._weight / self._every if self._shared._is_in_sync_mode else 1
+        if tables := [each.table for each in waiting_for(self) if each.is_in_lockstep]:
+            # There each local step is one of the job's, and this sync must meet the others' next.
+            storage.end_steps(tables[0], self._every - self._steps)
+        is_weighted = self._shared._is_in_sync_mode and self._shared._options["reduce"] == "mean"
+        weight = self._weight / (self._every if is_weighted else self._steps)
         self._shared.sync(weight=weight, barrier=True)
         self._steps, self._weight = 0, 0.0
 

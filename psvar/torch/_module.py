@@ -318,8 +318,8 @@ class SharedModule:
         text = f"{cause}, but not on all workers. To give all one worker's values, {_CURE}."
         try:
             return self._attachment.average(tree, text, needs_all)
-        except (psvar.DeadlockError, psvar.MismatchError) as error:
-            raise psvar.UsageError(text) from error
+        except (psvar.DeadlockError, psvar.MismatchError):
+            raise psvar.UsageError(text) from None
 
     def _check_checkpoint(self, entries: list[Any], has_loaded: bool) -> None:
         """It has frozen parameters only where their module is one of its entries."""

@@ -63,6 +63,10 @@ def waiting_in(parameters: Iterable[Any]) -> list["WaitingGradients"]:
     return [each.waiting for each in anchors if each.waiting.update != "backward"]
 
 
+def waiting_for(optimizer: Any) -> list["WaitingGradients"]:
+    return waiting_in(each for group in optimizer.param_groups for each in group["params"])
+
+
 def send(tables: list["WaitingGradients"]) -> None:
     """Pushes their gradients, and leaves the step open for a sync's weight."""
     for waiting in tables:

@@ -342,6 +342,76 @@ class TestLaterChanges:
             psvar.worker_id()
 
 
+def partly_frozen(seed=0):
+    torch.manual_seed(seed)
+    model = network()
+    model[0].requires_grad_(False)
+    return model, share(model)
+
+
+class TestFrozenInCheckpoints:
+    @pytest.mark.parametrize(
+        ("change", "name"),
+        [
+            (lambda model: model[0].bias.add_(1), "0.bias"),
+            (lambda model: model[0].bias.data.add_(1), "0.bias"),
+            (lambda model: model.register_buffer("seen", torch.ones(1)), "seen"),
+        ],
+    )
+    def test_a_save_that_would_lack_a_change_is_refused(self, change, name, tmp_path):
+        model, shared = partly_frozen()
+        psvar.sync()
+        change(model)
+        psvar.sync()
+        with refused(f"{name!r} is frozen or new, and has changed"):
+            psvar.save(tmp_path)
+        psvar.save(tmp_path, state={"model": model})
+        expected = copy.deepcopy(model.state_dict())
+        model[0].bias.zero_()
+        psvar.load(tmp_path, state={"model": model})
+        assert_close(model.state_dict(), expected)
+        shared.assign()
+        psvar.save(tmp_path)
+
+    def test_a_cache_and_a_move_are_no_change(self, tmp_path):
+        model, _ = partly_frozen()
+        psvar.sync()
+        model.register_buffer("cache", torch.ones(1), persistent=False)
+        model.double().float()
+        psvar.sync()
+        psvar.save(tmp_path)
+        psvar.load(tmp_path)
+
+    def test_a_load_beside_other_ones_is_refused_unless_it_restores_them(self, tmp_path):
+        saved, _ = partly_frozen(seed=0)
+        psvar.save(tmp_path / "without")
+        psvar.save(tmp_path / "with", state={"model": saved})
+        with psvar.init():
+            model, _ = partly_frozen(seed=1)
+            with refused("saved with other frozen parameters"):
+                psvar.load(tmp_path / "without")
+            psvar.load(tmp_path / "with", state={"model": model})
+            assert_close(model.state_dict(), saved.state_dict())
+
+    def test_those_that_are_set_before_the_first_sync_count(self, tmp_path):
+        def start(bias):
+            model, _ = partly_frozen()
+            model[0].bias.fill_(bias)
+            return model
+
+        saved = start(7)
+        psvar.sync()
+        psvar.save(tmp_path)
+        with psvar.init():
+            model = start(8)
+            with refused("saved with other frozen parameters"):
+                psvar.load(tmp_path)
+            model[0].bias.fill_(7)
+            psvar.load(tmp_path)
+            psvar.save(tmp_path)
+            assert_close(model.state_dict(), saved.state_dict())
+
+
 class TestStaging:
     def test_a_model_reuses_its_buffers(self, far_device, buffers_made):
         model = nn.Conv2d(2, 3, 2).to(far_device, memory_format=torch.channels_last)
@@ -425,6 +495,20 @@ class TestLocalSGD:
         exchange.wait()
         optimizer.flush()
         assert x.item() == 1
+
+    def test_steps_of_the_wrapped_optimizer_are_flushed_but_replace_no_round(self):
+        x, optimizer = self.wrapped(every=2)
+        optimizer._inner.step()
+        optimizer.flush()
+        assert x.item() == 1
+        optimizer._inner.step()
+        optimizer._inner.step()
+        with refused("Step the LocalSGD"):
+            optimizer._inner.step()
+        optimizer.flush()
+        psvar.shutdown()
+        for _ in range(3):
+            optimizer._inner.step()
 
     def test_it_acts_as_the_optimizer_that_it_wraps(self):
         x, optimizer = self.wrapped()

@@ -8,6 +8,7 @@ import re
 import pytest
 
 import psvar
+from psvar._cli.main import _parser
 
 torch = pytest.importorskip("torch")
 importlib.import_module("psvar.torch")
@@ -449,6 +450,23 @@ class TestStateDict:
         with refused("give its module persistent=False, and call psvar.save"):
             module.state_dict()
         left_out.load_state_dict(left_out.state_dict())
+
+    def test_a_checkpoint_has_the_rows_once_and_exports_them_for_a_plain_model(self, tmp_path):
+        model = nn.Sequential(Embedding(4096, 32, "E", optimizer=psvar.optim.SGD(1), padding_idx=1))
+        model.append(nn.Linear(32, 1))
+        train_rows(model, range(2))
+        psvar.save(saved := tmp_path / "saved", state={"model": model})
+        assert sum(each.stat().st_size for each in saved.iterdir()) < 1.5 * 4096 * 32 * 4
+        expected = model(ids := torch.arange(9))
+        train_rows(model, range(2))
+        psvar.load(saved, state={"model": model})
+        assert torch.equal(model(ids), expected)
+
+        words = ["export", str(saved), str(tmp_path / "model.safetensors"), "--state", "model"]
+        assert (args := _parser().parse_args(words)).execute(args) == 0
+        plain = nn.Sequential(nn.Embedding(4096, 32, padding_idx=1), nn.Linear(32, 1))
+        plain.load_state_dict(pytest.importorskip("safetensors.torch").load_file(words[2]))
+        assert torch.equal(plain(ids), expected)
 
 
 def bags(*arguments, **options):

@@ -123,7 +123,7 @@ def job_of_page(tmp_path_factory):
 def test_a_block_passes_in_the_job_of_its_page(example, job_of_page):
     outcome = job_of_page(example.page).check()
     assert outcome.stdout.count(f"passed: {example}\n") == 2, f"see {example.page}_page.py"
-    assert "psvar:" not in outcome.stderr
+    assert not re.findall("psvar: (?!the loop (?:starts|resumes)).*", outcome.stderr)
     assert "Warning" not in outcome.stderr
 
 

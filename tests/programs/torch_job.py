@@ -316,6 +316,22 @@ def steps_that_a_scaler_skips_shift_no_round(me):
     assert [seen[2], seen[5], model["x"].item()] == [3 + 2 + 0, 5 + 3 + 3 + 2, 13 + 3]
 
 
+@check
+def a_short_last_round_counts_by_its_steps_beside_a_table(me):
+    for reduce, expected in [("mean", (3 * 3 + 2 * 2 + 1 * 1) / 6), ("sum", 6.0)]:
+        model = nn.ParameterDict({"x": nn.Parameter(torch.zeros(1))})
+        model.rows = psvar.torch.Embedding(1, 1, reduce, optimizer=psvar.optim.SGD(1), init=0)
+        inner = torch.optim.SGD(model.parameters(), 1)
+        optimizer = psvar.torch.LocalSGD(inner, model, every=3, name=reduce, reduce=reduce)
+        for _ in range(3 - me):
+            optimizer.zero_grad()
+            (-model["x"] - model.rows(torch.tensor(0))).sum().backward()
+            optimizer.step()
+        time.sleep(0.1 * (me == 1))  # so that worker 0's read ends its step
+        optimizer.flush()
+        assert_close((model["x"].item(), model.rows.table.pull(0).item()), (expected, 3.0))
+
+
 @check(mode="async")
 def local_sgd_loses_no_step_without_lockstep(me):
     model = nn.ParameterDict({"x": nn.Parameter(torch.zeros(2))})
@@ -564,6 +580,16 @@ def one_worker_evaluates_while_the_others_wait_in_a_process_group(me):
             psvar.sync(weight=2)
 
 
+@check
+def equal_weights_may_follow_a_read_by_all(me):
+    rows = psvar.torch.Embedding(1, 1, "rows", optimizer=psvar.optim.SGD(1), init=0)
+    rows(torch.tensor(0)).sum().backward()
+    torch.optim.SGD(rows.parameters()).step()
+    time.sleep(0.1 * (me == 1))  # so that the others' reads end its step
+    assert rows(torch.tensor(0)) == -1
+    psvar.sync(weight=32)
+
+
 @check(mode="stale", staleness=0)
 def one_worker_evaluates_while_the_others_wait_outside_psvar(me):
     rows = psvar.torch.Embedding(1, 1, "rows", optimizer=psvar.optim.SGD(1), init=0)
@@ -593,6 +619,21 @@ def a_loop_saves_and_resumes_while_one_worker_evaluates(me):
     psvar.shutdown()
     psvar.init()
     train(4)
+
+
+@check
+def one_worker_evaluates_after_a_loop_has_ended_or_was_left(me):
+    rows = psvar.torch.Embedding(1, 1, "rows", optimizer=psvar.optim.SGD(1), init=0)
+    optimizer = torch.optim.SGD(rows.parameters())
+    for done, breaks in enumerate([False, True], start=1):
+        for _ in psvar.resumable(range(1), SCRATCH / f"breaks {breaks}"):
+            rows(torch.tensor(0)).sum().backward()
+            optimizer.step()
+            if breaks:
+                break
+        if me == 0:
+            assert rows(torch.tensor(0)) == -done
+        psvar.average(0)
 
 
 def read_and_set_rows_alone(me):
