@@ -10,7 +10,7 @@ from psvar._api.context import Context, OfJob, beside_overlap, exclusive
 from psvar._api.device_averaging import DeviceLeaves
 from psvar._api.refusals import refusing_on_all
 from psvar._api.structure import flatten
-from psvar._data.dtypes import Array
+from psvar._data.dtypes import Array, DType
 from psvar._data.tasks import Operands
 from psvar._engine.replay import Replay
 from psvar._engine.state import Average
@@ -31,6 +31,7 @@ class _Part(NamedTuple):
     source: Array
     result: Array  # which may be the source
     is_in_leaf: bool  # whether the result is the leaf's own memory
+    dtype: DType  # in which it is returned
 
 
 class HostLeaves:
@@ -38,7 +39,8 @@ class HostLeaves:
         leaves.start_copies(found.values())
         self._inplace = inplace
         # Workers match leaves by path, whatever the order of their dicts.
-        self._parts = parts = [_part(found[path], path, inplace, wait) for path in sorted(found)]
+        part = _number if _are_numbers(found, inplace) else _part
+        self._parts = parts = [part(found[path], path, inplace, wait) for path in sorted(found)]
         if parts[1:]:
             leaves.refuse_overlap(
                 (p.form[0], _address(p), p.result.nbytes) for p in parts if p.is_in_leaf
@@ -56,7 +58,10 @@ class HostLeaves:
         for part in self._parts if not has_weight else ():
             part.result[...] = part.source
         if not self._inplace:
-            return {part.form[0]: leaves.like(part.leaf, part.result) for part in self._parts}
+            return {
+                part.form[0]: leaves.like(part.leaf, part.result.astype(part.dtype, copy=False))
+                for part in self._parts
+            }
         for part in self._parts:
             if not part.is_in_leaf:
                 leaves.write(part.leaf, part.result)
@@ -71,7 +76,9 @@ class Exchange(Generic[Tree]):
     def __init__(self, context: Context, tree: Tree, name: str, inplace: bool, wait: bool) -> None:
         found, self._rebuild = flatten(tree, "tree", leaves.is_array_or_number)
         self._tree, self._inplace = tree, inplace
-        on_device = DeviceLeaves.of(context.session, found, inplace, wait)
+        on_device = None
+        if not _are_numbers(found, inplace):
+            on_device = DeviceLeaves.of(context.session, found, inplace, wait)
         self.leaves = on_device or HostLeaves(found, inplace, wait)
         self.call = Call("average", name, "mean", leaves=self.leaves.forms)
 
@@ -149,7 +156,12 @@ def _remember(context: Context, tree: Any, call: Call, specs: tuple[ArraySpec, .
         numbers.replay, numbers.operands = replay, Operands(*arrays)
         return numbers
 
-    if type(tree) is np.ndarray and leaves.is_inexact(tree.dtype) and tree.dtype.isnative:
+    if (
+        type(tree) is np.ndarray
+        and tree.ndim
+        and leaves.is_inexact(tree.dtype)
+        and tree.dtype.isnative
+    ):
         context.remember((average, call.name, tree.shape, tree.dtype), of_array)
     elif scalars.are_all(tree):
         context.remember((call.name, scalars.signature(tree)), of_numbers)
@@ -214,6 +226,17 @@ def finish_all(owner: OfJob) -> None:
     context.run(context.session.worker.finish_averages(), "average")
 
 
+def _are_numbers(found: dict[str, Any], inplace: bool) -> bool:
+    return not (inplace or any(getattr(leaf, "ndim", 0) for leaf in found.values()))
+
+
+def _number(leaf: Any, path: str, inplace: bool, wait: bool) -> _Part:
+    """In double precision, as an idle worker's 0 must meet another's float32."""
+    part = _part(leaf, path, inplace, wait)
+    wide = part.source.astype(complex if part.dtype.kind == "c" else float)
+    return part._replace(form=(path, (), wide.dtype.name), source=wide, result=wide)
+
+
 def _part(leaf: Any, path: str, inplace: bool, wait: bool) -> _Part:
     if leaves.is_python_number(leaf):  # as one worker's 0 must meet another's 0.5
         array = np.array(leaf if isinstance(leaf, complex) else arguments.as_float(leaf, path))
@@ -234,10 +257,12 @@ def _part(leaf: Any, path: str, inplace: bool, wait: bool) -> _Part:
         leaves.dtype_name(leaf.dtype if leaves.is_tensor(leaf) else array.dtype),
     )
     if inplace or source is not array:
-        return _Part(leaf, form, source, source, source is array and leaves.is_in(leaf, array))
+        return _Part(
+            leaf, form, source, source, source is array and leaves.is_in(leaf, array), dtype
+        )
     if not wait:  # the caller may change its array meanwhile
-        return _Part(leaf, form, copy := source.copy(), copy, False)
-    return _Part(leaf, form, source, np.empty(array.shape, dtype), False)
+        return _Part(leaf, form, copy := source.copy(), copy, False, dtype)
+    return _Part(leaf, form, source, np.empty(array.shape, dtype), False, dtype)
 
 
 def _is_writable(leaf: Any, array: Array) -> bool:

@@ -37,6 +37,7 @@ class Context:
         self.finished_loops: dict[Path, int] = {}  # how many items each has had
         self.replays: dict[Hashable, Any] = {}  # by all that a call's plan depends on
         self.rebound: list[str] = []  # variables whose names the script has given to plain arrays
+        self.checks_changes = session.options.check_finite  # before each sync
         self.split: checks.Split | None = None
         self.idle_syncs = IdleSyncs(session)
         self._live: tuple[Session, CheckpointManager] | None = session, checkpoints

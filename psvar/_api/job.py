@@ -26,6 +26,7 @@ from psvar._api.batches import Batches
 from psvar._api.compression import TopK, with_compression
 from psvar._api.context import Context, beside_overlap, exclusive
 from psvar._api.entries import Entries
+from psvar._api.refusals import refusing_on_all
 from psvar._api.resumable import Loop
 from psvar._api.syncing import PendingSync
 from psvar._api.table import Table
@@ -34,6 +35,7 @@ from psvar._api.tasks import TaskLoop
 from psvar._api.variable import SharedVariable
 from psvar._checkpoint.reader import PathLike
 from psvar._data.dtypes import Array
+from psvar._engine.local_copy import NARROW
 from psvar._errors import Preempted, UsageError
 from psvar._protocol import wording
 from psvar._protocol.calls import Call
@@ -234,7 +236,7 @@ class Job:
         blocks = () if array is None else table_arguments.stream(array, spec)
         declared.add(context.run(session.tables.declare(spec, blocks), "declare", name), optimizer)
         self._note_declared(spec)
-        return Table(context, spec)
+        return Table(context, spec, has_default_dtype=dtype is None)
 
     @exclusive
     def pull_many(
@@ -253,10 +255,11 @@ class Job:
     @exclusive
     def set_learning_rate(self, lr: float, *targets: SharedVariable | Table) -> None:
         """See `psvar.set_learning_rate`."""
-        context, rate = self._context, arguments.rate(lr)
+        context = self._context
         numbers = context.declared.with_rates(map(self._name_of, targets))
         mask = sum(1 << number for number in numbers.values())
-        call = Call("set_learning_rate", wording.some(list(numbers), 5), rate=rate, mask=mask)
+        with refusing_on_all(context, "set_learning_rate", name := wording.some(list(numbers), 5)):
+            call = Call("set_learning_rate", name, rate=arguments.rate(lr), mask=mask)
         context.run(context.session.worker.set_rate(call), call.kind, call.name)
         context.declared.accept_rates()
 
@@ -391,6 +394,8 @@ class Job:
     def _note_declared(self, spec: Spec) -> None:
         self._context.session.budget.add(spec)
         self._context.replays.clear()  # a bare sync now stands for more
+        self._context.rebound.clear()  # the script has gone on to something else
+        self._context.checks_changes |= spec.dtype in NARROW
 
     def _name_of_variable(self, variable: SharedVariable) -> str:
         if not isinstance(variable, SharedVariable):

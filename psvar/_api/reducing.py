@@ -22,6 +22,7 @@ from psvar._protocol.collectives import NUMBER_OPS
 from psvar._protocol.events import Enter
 
 _INT64 = np.dtype(np.int64)
+_NUMBERS = float, int, np.bool_, numbers.Complex
 _EXACT_INTEGERS = 2**53 >> 20  # float64 holds the sum of a million of them
 
 
@@ -32,8 +33,9 @@ def allreduce(owner: OfJob, x: Any, op: str, name: str) -> Any:
     if type(x) is np.ndarray:
         found = context.replays.get((name, op, x.shape, x.dtype))
         if found and x.flags.carray and not _may_wrap(context, x, op):
-            result = np.empty_like(x)
-            operands = Operands({0: x.reshape(-1)}, {0: result.reshape(-1)})
+            source = x.astype(_result_dtype(x.dtype, op), copy=False)
+            result = np.empty_like(source)
+            operands = Operands({0: source.reshape(-1)}, {0: result.reshape(-1)})
             if outcome := context.replay(found, operands):
                 if outcome is not True:
                     _refuse_wrapped(owner, name, operands, outcome)
@@ -58,7 +60,7 @@ def _allreduce(owner: OfJob, x: Any, op: str, name: str) -> Any:
     operands = Operands(_numbered(tree.sources), _numbered(results))
     outcome = _exchange(context, call, values, operands)
     _refuse_wrapped_within(context, name, operands, outcome)
-    if type(x) is np.ndarray and x.dtype == results["x"].dtype:
+    if type(x) is np.ndarray and x.dtype.isnative:
         context.remember((name, op, x.shape, x.dtype), lambda: _replay(context, call, operands))
     elif scalars.are_all(x):
         context.remember((name, op, scalars.signature(x)), lambda: _of_numbers(context, call, x))
@@ -113,12 +115,14 @@ class _Tree:
             elif _is_number(leaf):
                 made[path] = self._like(leaf, next(totals))
             else:
-                made[path] = type(leaf)(self._like(each, next(totals)) for each in leaf)
+                own = itertools.islice(totals, len(leaf))
+                made[path] = type(leaf)(own if _are_floats(leaf) else map(self._like, leaf, own))
         return self._rebuild(made)
 
     def _add(self, path: str, leaf: Any) -> Leaf:
         if (is_one := _is_number(leaf)) or type(leaf) in (list, tuple):
-            self.scalars += (self._plain(each, path) for each in ([leaf] if is_one else leaf))
+            given = [leaf] if is_one else leaf
+            self.scalars += given if _are_floats(given) else (self._plain(x, path) for x in given)
             return path, () if is_one else (len(leaf),), "number"
         array = leaves.read_numbers(leaf, path)
         self._refuse_complex(array.dtype.kind == "c", path)
@@ -132,8 +136,6 @@ class _Tree:
 
     def _plain(self, x: Any, path: str) -> Any:
         """A subclass could not be unpickled on a rank that has not defined it."""
-        if type(x) is float:
-            return x
         if isinstance(x, bool | np.bool_):
             return bool(x)
         if isinstance(x, numbers.Integral):
@@ -162,12 +164,16 @@ class _Tree:
 
 
 def _is_number(node: Any) -> bool:
-    return isinstance(node, float | int | np.bool_ | numbers.Complex)
+    return isinstance(node, _NUMBERS)
+
+
+def _are_floats(items: Any) -> bool:
+    return {float}.issuperset(map(type, items))
 
 
 def _is_leaf(node: Any) -> bool:
     if type(node) in (list, tuple):
-        return all(map(_is_number, node))
+        return _are_floats(node) or all(map(_is_number, node))
     return _is_number(node) or leaves.is_array_or_number(node)
 
 
@@ -195,7 +201,7 @@ def _result_dtype(dtype: DType, op: str) -> DType:
 
 def _may_wrap(context: Context, array: Array, op: str) -> bool:
     """Whether the sum would, if every worker gave as much."""
-    if op != "sum" or array.dtype.kind not in "iu" or not array.size:
+    if op != "sum" or array.dtype.kind not in "iu" or array.itemsize < 8 or not array.size:
         return False
     largest = max(int(array.max()), -int(array.min()))
     return largest * len(context.session.membership.workers) >= 2**63

@@ -7,7 +7,7 @@ import numpy as np
 from psvar._data.tasks import Operands
 from psvar._engine.replay import Replay
 
-KINDS = float, int, np.float64  # those that float64 holds, but for large integers
+KINDS = float, int, np.float64, np.float32  # those that float64 holds, but for large integers
 
 
 def signature(tree: Any) -> object:

@@ -58,10 +58,11 @@ def _is_routine(context: Context, names: tuple[str, ...]) -> bool:
     declared = context.declared
     if context.rebound or context.split or declared.hooks or declared.waiting:
         return False
-    if declared.optimizers:
-        declared.refuse_changed_optimizer()
-        return not context.session.worker.unchanged(declared.select(names))
-    return True
+    if not (declared.optimizers or context.checks_changes):
+        return True
+    declared.refuse_changed_optimizer()
+    _prepare(context, selection := declared.select(names))
+    return not context.session.worker.unchanged(selection)
 
 
 @exclusive
@@ -93,8 +94,8 @@ def sync(
             check()
     may_stay = declared.device_hooks and wait and weight and not barrier
     on_device = DeviceSync(context, selection) if may_stay else None
-    needs_checks = declared.hooks or session.options.check_finite or _narrow(context, selection)
-    if needs_checks or context.rebound:
+    needs_checks = session.options.check_finite or selection.narrow
+    if needs_checks or declared.hooks or context.rebound:
         _prepare(context, on_device.rest if on_device else selection)
     if weight != 1:
         _check_weight(context, weight, selection)
@@ -116,7 +117,7 @@ def sync(
     declared.after_pull(selection)
     if checksum is not None:
         idle_syncs.after_sync(session, selection, checksum)
-    if names is not None and not (barrier or needs_checks or idle_syncs.is_looking):
+    if names is not None and not (barrier or idle_syncs.is_looking):
         context.remember(names, lambda: session.worker.replay_of_sync(selection))
     return None
 
@@ -140,7 +141,7 @@ def _prepare(context: Context, selection: Selection) -> None:
     for copy in _narrow(context, selection):
         checks.check_change_fits(session, copy)
     while context.rebound:
-        if not (copy := context.declared.copies[context.rebound.pop()]).has_changed:
+        if (copy := context.declared.copies[context.rebound.pop()]) in selection.copies:
             raise UsageError(
                 f"{copy.spec.label} has been replaced by a plain array, whose changes no other "
                 "worker and no checkpoint would get. That is what `W = W - d` does: write "

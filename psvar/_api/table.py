@@ -69,9 +69,10 @@ class Table:
 
     __module__ = "psvar"
 
-    def __init__(self, context: Context, spec: Spec) -> None:
+    def __init__(self, context: Context, spec: Spec, has_default_dtype: bool) -> None:
         self._context = context
         self._spec = spec
+        self._has_default_dtype = has_default_dtype
         self._dtype = dtype_named(spec.dtype)
         self._row_bytes = spec.width * spec.itemsize
 
@@ -173,6 +174,8 @@ class Table:
                 keys, shape = self._keys(rows)
                 new = self._as_rows(arguments.fitting(x, shape, self._dtype, "x", self._spec.label))
                 self._check_labels(rows, x)
+                if self._has_default_dtype and (given := np.asarray(x)).dtype.kind in "iu":
+                    table_arguments.refuse_rounding(given, self._spec)
             elif rows is not None:
                 with contextlib.suppress(UsageError):  # a placeholder names no rows
                     keys, _ = self._keys(rows)

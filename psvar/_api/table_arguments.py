@@ -151,8 +151,8 @@ def refuse_rounding(init: Any, spec: Spec) -> None:
                 is_lost = rounded.astype(block.dtype) != block
         if is_lost.any():
             raise UsageError(
-                f"init has {block[is_lost][0]}, which would become {rounded[is_lost][0]:.10g} in "
-                f"{spec.label}, which is float32 by default. Pass dtype={block.dtype.name!r}."
+                f"{block[is_lost][0]} would become {rounded[is_lost][0]:.10g} in {spec.label}, "
+                f"which is float32 by default. Declare it with dtype={block.dtype.name!r}."
             )
 
 

@@ -43,19 +43,21 @@ class SharedVariable(NDArrayOperatorsMixin):
     """
 
     __module__ = "psvar"
-    __slots__ = ("_context", "_has_twin", "_lent", "_name", "_value")
+    __slots__ = ("_context", "_lent", "_name", "_twin_among", "_value")
 
     def __init__(self, context: Context, name: str, value: Array) -> None:
         self._context = context
         self._name = name
         self._value = value
-        self._has_twin = False  # whether arithmetic has made a plain array of its shape
+        # If arithmetic has just made a plain array of its shape: how many variables there were.
+        self._twin_among = 0
         self._lent: Callable[[], Array | None] | None = None  # see `storage.py`
 
     def __del__(self) -> None:
-        # `W = W - d` ends it in the assignment. The end of a function that has only read it, or of
-        # a container, is no mistake.
-        if self._has_twin and _is_assigning(sys._getframe().f_back):
+        # `W = W - d` ends it in the assignment. The end of a function that has only read it is no
+        # mistake, and nor is a new variable in its place.
+        has_twin = self._twin_among == len(self._context.declared.copies) > 0
+        if has_twin and _is_assigning(sys._getframe().f_back):
             self._context.rebound.append(self._name)
 
     @property
@@ -65,6 +67,7 @@ class SharedVariable(NDArrayOperatorsMixin):
     @property
     def value(self) -> Array:
         """The local array. Pulls write into it, and assigning to this copies into it."""
+        self._twin_among = 0  # as `W = W.value` is no mistake
         return self._value
 
     @value.setter
@@ -73,7 +76,7 @@ class SharedVariable(NDArrayOperatorsMixin):
             label = f"variable {self._name!r}"
             array = arguments.fitting(x, self.shape, self.dtype, "the new value", label)
             self._note_operand(x)
-            self._value[...] = array
+            self._value[...], self._twin_among = array, 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -133,7 +136,7 @@ class SharedVariable(NDArrayOperatorsMixin):
         context, selection = self._context, self._context.declared.select((self._name,))
         context.run(context.session.worker.pull(selection), "pull", self._name)
         context.declared.after_pull(selection)
-        return self._value
+        return self.value
 
     @exclusive
     def assign(self, x: ArrayLike | None, root: int = 0) -> None:
@@ -189,9 +192,9 @@ class SharedVariable(NDArrayOperatorsMixin):
                     self._note_operand(operand)
         options = {name: _unwrapped(option) for name, option in options.items()}
         result = getattr(ufunc, method)(*_unwrapped(inputs), **options)
-        for each in inputs if not targets else ():
+        for each in targets or inputs:
             if isinstance(each, SharedVariable) and getattr(result, "shape", None) == each.shape:
-                each._has_twin = True
+                each._twin_among = 0 if targets else len(each._context.declared.copies)
         # `W += d` must leave W bound to the variable.
         return targets[0] if len(targets) == 1 else result
 
@@ -205,7 +208,7 @@ class SharedVariable(NDArrayOperatorsMixin):
 
     def __setitem__(self, index: Any, x: ArrayLike) -> None:
         self._note_operand(x)
-        self._value[index] = x
+        self._value[index], self._twin_among = x, 0
 
     def __len__(self) -> int:
         return len(self._value)

@@ -37,7 +37,6 @@ class WorkerState:
     bytes_pushed: int = 0
     bytes_pulled: int = 0
     pushed: int = 0  # in the open step
-    missed_weight: int = 0  # the means whose step another call has ended since the last sync
     declared: int = 0
     version_waits: int = 0  # how many have begun
     # The calls begun on each channel of `Peers`. None once a side thread has made one.

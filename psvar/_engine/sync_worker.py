@@ -20,6 +20,7 @@ class SyncWorker(Worker):
         super().__init__(rank)
         self._steps = rank.protocol.steps
         self._held_here = 0  # the variables whose shards all lie in this group
+        self._forgiven = 0  # the means that have missed a sync's weight before
 
     def push(self, copy: LocalCopy, delta: Array) -> Operation[None]:
         self.state.write_back(1 << copy.number)
@@ -71,7 +72,7 @@ class SyncWorker(Worker):
     def replay_of_sync(self, selection: Selection) -> Replay | None:
         def usual(_: Operands, weight: float) -> Operation[None]:
             """The arrays may hold a part of the result, so they don't say what has changed."""
-            step = EndStep(0, weight, unweighted=self.unweighted_sum(selection))
+            step = EndStep(0, weight, unweighted=self.unweighted_sum(selection, False))
             return self._stream(step, selection)
 
         is_possible = self._protocol.is_for_vote(EndStep(0, 1.0)) and not selection.stand_ins
@@ -115,19 +116,25 @@ class SyncWorker(Worker):
     def _step_of(self, selection: Selection, weight: float | None, barrier: bool) -> EndStep:
         """How a sync ends the step, apart from what it pushes."""
         state, means = self.state, self._directory.mean_mask
-        missed, state.missed_weight = state.missed_weight & ~state.pushed, 0
-        is_idle = barrier and weight is None and not state.pushed & means
-        is_idle = is_idle and not any(c.has_changed for c in state.among(selection.mask & means))
+        missed, state.missed_weight = state.missed_weight, 0
+        is_idle = barrier and weight is None and not self._has_change(selection, means)
         if barrier and not weight:  # it closes a loop whose steps have ended in other ways
             missed = 0
+        elif missed and weight != 0 and self._has_change(selection, means):
+            # Once, that was a step of its own, as in a set-up. A loop would do it again.
+            missed, self._forgiven = missed & self._forgiven, missed | self._forgiven
         return EndStep(
             0,
             1.0 if weight is None else weight,
             then_waits=barrier,
             unchanged=self.unchanged(selection),
             is_idle=is_idle,
-            unweighted=missed or self.unweighted_sum(selection),
+            unweighted=missed or self.unweighted_sum(selection, barrier or weight not in (None, 1)),
         )
+
+    def _has_change(self, selection: Selection, mask: int) -> bool:
+        copies = self.state.among(selection.mask & mask)
+        return bool(self.state.pushed & mask) or any(copy.has_changed for copy in copies)
 
     def _step_without_sync(self, then_waits: bool = False) -> EndStep:
         self.state.missed_weight |= self.state.pushed & self._directory.mean_mask

@@ -307,12 +307,12 @@ class Worker(abc.ABC):
         mask = selection.mask & self._directory.optimizer_mask & ~self.state.pushed
         return sum(1 << copy.number for copy in self.state.among(mask) if not copy.has_changed)
 
-    def unweighted_sum(self, selection: Selection) -> int:
+    def unweighted_sum(self, selection: Selection, may_be_idle: bool = True) -> int:
         """If there is no mean that a weight could be for: a sum that the worker has changed."""
         if (state := self.state).declared & self._directory.mean_mask:
             return 0
         changed = (1 << copy.number for copy in selection.copies if copy.has_changed)
-        return state.pushed or next(changed, 0)
+        return state.pushed or (next(changed, 0) if may_be_idle else selection.mask)
 
     def set_last_pull(self, copy: LocalCopy, values: Array) -> None:
         self.state.unload(1 << copy.number)

@@ -152,7 +152,7 @@ class Collectives:
 
     def _follow_up(self, call: Call, value: Any) -> None:
         """What the coordinator does for all, as any one worker might be lost."""
-        if call.rate is not None:
+        if call.rate is not None and not call.refusal:
             self._out.to_self.append(SetRate(call.mask, call.rate))
         elif isinstance(value, Errand):
             self._quiescence.begin(value.task, 0)

@@ -302,8 +302,10 @@ def _average_never_joined(
     if is_average and other.kind in ("leave", "barrier"):
         cure = (
             "Its arrays would fall behind the others'. Let a worker that has run out of batches go "
-            "on making the call with weight=0, until all are done."
+            "on making the call, and its syncs, with weight=0 until all are done."
         )
+    elif other.kind == "step":
+        cure += " After unequal numbers of steps, call psvar.sync(barrier=True) first."
     return (
         f"{wait.subject} can never return on {wording.ranks(membership, graph.ranks[wait])}, "
         f"because {membership.describe(graph.ranks[other][0])} has not called it, and {doing}. "

@@ -18,7 +18,7 @@ def job():
 
 
 @pytest.mark.parametrize(
-    "update", [lambda W: W - 1, lambda W: 0.9 * W + 1, lambda W: np.clip(1 + W, 0, 5)]
+    "update", [lambda W: W - 1, lambda W: 0.9 * W + 1, lambda W: np.maximum(W.__isub__(1), -5)]
 )
 def test_a_variable_that_is_replaced_by_a_plain_array(update):
     W, bias = psvar.shared(np.zeros(2), "W"), psvar.shared(np.zeros(2), "bias")
@@ -42,6 +42,14 @@ def test_variables_that_are_only_read_or_changed_through_their_arrays(caplog):
     psvar.sync()
     assert W.tolist() == [5, 5]
     assert not caplog.messages
+
+
+def test_a_new_variable_may_take_the_name_of_an_old_one():
+    for rate in (0.5, 1):
+        W = psvar.shared(np.zeros(2), f"W {rate}")
+        W -= rate * (W - 2)
+        psvar.sync()
+        assert (W * W).sum() == 8 * rate**2
 
 
 def test_first_syncs_that_move_nothing_get_one_warning(caplog):
@@ -134,10 +142,15 @@ def test_rows_of_int32_raise_before_they_wrap(monkeypatch, fast, rows):
 
 @pytest.mark.parametrize("init", [[123456789], 123456789, [1e-50], [1e300]])
 def test_a_start_that_the_default_dtype_would_spoil(init):
-    with pytest.raises(psvar.UsageError, match=r"float32 by default. Pass dtype='(int|float)64'"):
+    with pytest.raises(
+        psvar.UsageError, match=r"float32 by default. Declare it with dtype='(int|float)64'"
+    ):
         psvar.table("E", (1,), init=init)
     assert psvar.table("E", (1,), np.array(init).dtype, init=init).pull() == init
-    assert psvar.table("rounded", (2,), init=[0.1, 7]).pull().dtype == np.float32
+    rounded = psvar.table("rounded", (2,), init=[0.1, 7])
+    assert rounded.pull().dtype == np.float32
+    with pytest.raises(psvar.UsageError, match="123456789 would become 123456792"):
+        rounded.assign([0], [123456789])
 
 
 HUGE = 10**400

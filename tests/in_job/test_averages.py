@@ -54,6 +54,13 @@ def test_a_tree_keeps_its_structure_and_kinds_and_integers_give_floats(job):
     assert psvar.average(np.frombuffer(np.float64(me).tobytes())).tolist() == [mean]  # read-only
 
 
+def test_an_idle_workers_zero_meets_numbers_of_any_width(job):
+    for _ in range(3):
+        loss = [0, np.float32(1.5), np.array(1.5, "f2"), 1.5][psvar.worker_id()]
+        mean = psvar.average(loss, weight=int(loss > 0))
+        assert repr(mean) == repr(loss or 1.5)
+
+
 def test_in_place_reaches_arrays_of_any_layout(job):
     grid = np.full((LARGE, 3), float(psvar.worker_id()))
     psvar.average([grid[:, 0], grid[:, 2]], inplace=True)
@@ -192,7 +199,7 @@ def test_arrays_do_not_go_on_without_a_worker(setup, leaves):
     def main():
         is_odd = psvar.worker_id() == 1
         if not (is_odd and leaves):
-            with pytest.raises(psvar.DeadlockError, match=r"worker 1 .* with weight=0"):
+            with pytest.raises(psvar.DeadlockError, match=r"worker 1 .*syncs, with weight=0"):
                 psvar.barrier() if is_odd else psvar.average({"loss": 1, "w": np.ones(1)})
 
     setup.run(main)

@@ -104,12 +104,16 @@ def test_an_integer_sum_is_widened_or_raises_before_it_wraps(job):
 
 @pytest.mark.every_setup
 def test_what_one_worker_refuses_raises_on_all_and_shifts_nothing(job):
-    variable, table = psvar.shared(np.zeros(2), "W"), psvar.table("E", (2,))
+    variable, table = (
+        psvar.shared(np.zeros(2), "W", optimizer=psvar.optim.SGD(1)),
+        psvar.table("E", (2,)),
+    )
     calls = {
         "pickle": lambda x: psvar.broadcast(x, root=1),
         "does not pickle": lambda x: psvar.allgather(x)[1],
         "function": lambda x: psvar.allreduce(x, "max"),
         "variable 'W'": lambda x: variable.assign(x, root=1) or variable.value,
+        "lr=": lambda x: psvar.set_learning_rate(x if callable(x) else 1) or x,
         "table 'E'": lambda x: table.assign([0, 1], x, root=1) or table.pull(),
     }
     for cause, call in calls.items():

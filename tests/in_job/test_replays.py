@@ -89,6 +89,24 @@ def test_replayed_numbers_meet_those_of_other_kinds_and_sizes(job):
         assert psvar.allreduce(odd if psvar.worker_id() == 1 else 1) == odd + job.workers - 1
 
 
+@pytest.mark.only(mode="sync", servers=None, path="shared_memory")
+def test_a_replay_that_is_handed_over_half_way_goes_on_with_its_vote(job, replaying, monkeypatch):
+    def until_the_small_one_is_done(replay, *_):
+        start = small[0]
+        while small[0] == start and (is_done := proceed(replay, 0, 1)) is None:
+            pass
+        return is_done
+
+    small, large = counters(optimizer=psvar.optim.SGD(1))
+    proceed = StepReplay.proceed
+    monkeypatch.setattr(StepReplay, "proceed", until_the_small_one_is_done)
+    monkeypatch.setattr("psvar._runtime.driver._SECONDS_WITHOUT_POLL", 0)
+    for _ in range(5):
+        add([small, large], 1)
+        psvar.sync()
+    assert_all([small, large], 5 * job.workers)
+
+
 @pytest.mark.only(mode="sync", servers=None)
 def test_a_replay_keeps_no_array_of_its_caller(job, replaying):
     for number in range(4):

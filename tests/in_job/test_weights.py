@@ -69,6 +69,16 @@ def logs_between_push_and_sync(weight):
     return mean[0]
 
 
+def does_so_beside_a_change(weight):
+    mean, other = (psvar.shared(np.zeros(1), name, reduce="mean") for name in "WV")
+    for _ in range(2):
+        mean.push([psvar.worker_id() / 2])
+        psvar.allreduce(0.5)
+        other += 1
+        psvar.sync(weight=weight)
+    return mean[0]
+
+
 def changes_a_sum(weight):
     total = psvar.shared(np.zeros(1), "W")
     total += psvar.worker_id() / psvar.num_workers()
@@ -79,7 +89,11 @@ def changes_a_sum(weight):
 @in_sync_mode
 @pytest.mark.parametrize(
     ("loop", "cure"),
-    [(logs_between_push_and_sync, "psvar.average"), (changes_a_sum, "reduce='mean'")],
+    [
+        (logs_between_push_and_sync, "psvar.average"),
+        (does_so_beside_a_change, "psvar.average"),
+        (changes_a_sum, "reduce='mean'"),
+    ],
 )
 def test_weights_that_reach_no_mean_raise_unless_they_are_equal(setup, loop, cure):
     def equal():
@@ -108,6 +122,7 @@ def test_a_weight_of_0_does_not_let_a_change_into_a_sum(job):
 def test_weights_go_with_sums_beside_a_mean_and_with_steps_that_pulls_end(job):
     me, total = psvar.worker_id(), psvar.shared(np.zeros(1), "total")
     mean = psvar.shared(np.zeros(1), "mean", reduce="mean")
+    psvar.table("set-up", (1,), reduce="mean").push([0], [1])
     mean.push([1])
     psvar.barrier()
     mean.push([1])

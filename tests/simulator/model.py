@@ -55,6 +55,7 @@ class Model:
         self.rates = defaultdict(set)  # by name: (the phase that ends with a set_rate, the rate)
         self.weights = {}  # by worker and step
         self.unweighted = defaultdict(dict)  # by step and worker: a sync whose weight is lost
+        self._forgiven = defaultdict(set)  # by worker: the means that have missed a weight
         self._idle = set()  # workers and steps: closing syncs with nothing for any mean
         self._trained = set()  # the steps that a worker ends and goes on from
         self.assigns = defaultdict(set)  # by name: the phases that end with one
@@ -117,7 +118,7 @@ class Model:
         for index, op in enumerate(self.programs[worker]):
             step = phase, clock
             if op.kind == "sync":
-                self._note_sync(worker, index, step, unsynced, open_step, missed - open_step)
+                self._note_sync(worker, index, step, unsynced, open_step, missed)
                 missed = set()
             elif op.meeting or (op.kind in _PULLS and open_step.intersection(op.names)):
                 missed |= set(filter(self._is_mean, open_step))
@@ -175,7 +176,13 @@ class Model:
         if op.barrier and op.weight == 1 and not any(map(self._is_mean, changed)):
             self._idle.add((worker, step))
         has_mean = any(map(self._is_mean, unsynced))
-        if (changed and not has_mean) or (missed and not (op.barrier and op.weight in (0, 1))):
+        if op.barrier and op.weight in (0, 1):
+            missed = set()
+        elif op.weight and any(map(self._is_mean, changed)):
+            forgiven = self._forgiven[worker]
+            missed, self._forgiven[worker] = missed & forgiven, missed | forgiven
+        is_plain = op.names and op.weight == 1 and not op.barrier  # which counts with no change too
+        if missed or ((changed or is_plain) and not has_mean):
             self.unweighted[step][worker] = index
 
     def _leave_out_the_idle(self):
