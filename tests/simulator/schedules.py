@@ -97,8 +97,8 @@ def run_schedule(world, rng, show=None):
                 freezes_at = _MOST_EVENTS
         if not events:
             world.check_end()
-            errors = set(world.raised()) - {None, "Error"}
-            ending, oracle = min(errors, default="finished"), world.oracle
+            errors = set(world.raised()) - {None}
+            ending, oracle = min(errors - {"Error"} or errors, default="finished"), world.oracle
             deaths = sum(rank.doing() == "dead" for rank in world.ranks)
             facts = oracle.replays, oracle.loop_saves, oracle.device_steps
             return Outcome(count, ending, *facts, deaths)

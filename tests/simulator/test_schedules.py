@@ -15,7 +15,12 @@ SEEDS = *range(400), 725, 657  # the last two have the kinds of table that the o
 
 def test_seeded_schedules_keep_every_promise():
     outcomes = [run_seed(seed) for seed in SEEDS]
-    assert {each.ending for each in outcomes} == {"finished", "DeadlockError", "MismatchError"}
+    assert {each.ending for each in outcomes} == {
+        "finished",
+        "DeadlockError",
+        "MismatchError",
+        "Error",
+    }
     for has_completed in (True, False):
         assert sum(each.replays[has_completed] for each in outcomes) > 10
     assert sum(each.device_steps > 0 for each in outcomes) > 3
