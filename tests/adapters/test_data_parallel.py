@@ -1,13 +1,12 @@
 """Gradient averaging and psvar's process group on several hosts, also under real trainers."""
 
-import importlib.util
-import os
 import re
 import shlex
 import sys
 
 import pytest
 from launching import PROGRAMS, run_in_cluster
+from packages import need
 
 PROGRAM = PROGRAMS / "data_parallel_job.py"
 CHECKS = re.findall(r"^@check\ndef (\w+)", PROGRAM.read_text(), re.M)
@@ -17,12 +16,19 @@ pytestmark = pytest.mark.long
 
 @pytest.fixture(scope="module")
 def outcome(tmp_path_factory):
-    for package in ("torch", "lightning", "accelerate", "transformers"):
-        if not importlib.util.find_spec(package):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{package} is not installed")
+    need("torch", "lightning", "accelerate", "transformers")
     scratch = tmp_path_factory.mktemp("parallel")
-    (scratch / "hosts").write_text("node1\nnode1\nnode2\n")
-    words = ["mpirun", "-hostfile", scratch / "hosts", "-n", 3, sys.executable, PROGRAM, scratch]
+    (scratch / "hosts").write_text("node1:2\nnode2:1\n")
+    words = [
+        sys.executable,
+        "-m",
+        "psvar",
+        "run",
+        "--hostfile",
+        scratch / "hosts",
+        PROGRAM,
+        scratch,
+    ]
     env = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "eth0"}
     return run_in_cluster(shlex.join(map(str, words)), hosts=2, limit=600, env=env)
 

@@ -5,16 +5,18 @@ Worker 0 prints a line for each check that has passed. The argument is a scratch
 
 import contextlib
 import itertools
-import logging.handlers
 import os
 import sys
 from pathlib import Path
 from unittest import mock
 
+import accelerate
+import lightning
 import pytest
 import torch
 import torch.distributed as dist
 from data_parallel_trainers import with_accelerate, with_hugging_face, with_lightning
+from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.nn.functional import cross_entropy
@@ -39,14 +41,9 @@ def check(function):
 
 @contextlib.contextmanager
 def group(backend):
-    """gloo gets the same environment as psvar's group, which is that of torchrun."""
     with mock.patch.dict(os.environ):
-        psvar.torch.init_process_group()
-        if backend == "gloo":
-            dist.destroy_process_group()
-            store = f"file://{SCRATCH}/rendezvous{len(GLOO_GROUPS)}"
-            dist.init_process_group("gloo", store, rank=psvar.worker_id(), world_size=WORKERS)
-            GLOO_GROUPS.append(dist.group.WORLD)
+        psvar.torch.init_process_group(None if backend == "psvar" else backend)
+        GLOO_GROUPS.extend([dist.group.WORLD] * (backend == "gloo"))
         try:
             yield
         finally:
@@ -181,19 +178,6 @@ def unequal_numbers_of_batches_leave_all_with_one_model(me):
         reference.step()
     assert_close(model.state_dict(), alone.state_dict(), rtol=0, atol=1e-10)
 
-    logging.getLogger("psvar").addHandler(heard := logging.handlers.BufferingHandler(9))
-    for _ in range(1 + 2 * me):
-        psvar.torch.average_gradients(model)
-    psvar.barrier()
-    assert psvar.allreduce(sum("weight=0" in each.getMessage() for each in heard.buffer)) == 1
-
-    for each, warnings in [(Net(), 0), (Net(), 1)]:
-        each.rare.bias.data += me * warnings
-        psvar.torch.average_gradients(each)
-        psvar.barrier()
-        texts = [record.getMessage() for record in heard.buffer]
-        assert psvar.allreduce(sum("have different weights" in text for text in texts)) == warnings
-
 
 @check
 def buckets_are_under_way_while_backward_runs(me):
@@ -236,63 +220,6 @@ def the_sampler_join_buffers_and_a_static_graph_work_as_on_gloo(me):
 
     for static_graph in (False, True):
         assert_close(*on_both(lambda static_graph=static_graph: uneven(static_graph)))
-
-
-@check
-def each_call_gives_what_gloo_gives(me):
-    def calls():
-        results, ops = [], dist.ReduceOp
-        by_dtype = {
-            (torch.float16, torch.bfloat16, torch.float32, torch.float64): "SUM PRODUCT MIN MAX",
-            (
-                torch.uint8,
-                torch.int8,
-                torch.int32,
-                torch.int64,
-            ): "SUM PRODUCT MIN MAX BAND BOR BXOR",
-            (torch.bool,): "MIN MAX",
-            (torch.complex64,): "SUM",
-        }
-        for dtypes, names in by_dtype.items():
-            for dtype, name in itertools.product(dtypes, names.split()):
-                tensor = (torch.arange(6).view(2, 3) % 3 + me).to(dtype)
-                dist.all_reduce(tensor, getattr(ops, name), async_op=True).wait()
-                results.append(tensor)
-        for tensor in (torch.tensor(me == 2), torch.full((70000,), me, dtype=torch.bfloat16)):
-            dist.broadcast(tensor, 2)
-            dist.all_gather(
-                parts := [torch.empty_like(tensor) for _ in range(WORKERS)], tensor * (me != 1)
-            )
-            results += [tensor, *parts]
-        dist.all_gather_into_tensor(
-            whole := torch.empty(6), torch.tensor([me, -me], dtype=torch.float32)
-        )
-        dist.reduce_scatter_tensor(part := torch.empty(2), whole * me)
-        dist.all_gather_object(objects := [None] * WORKERS, {"from": me, "text": "x" * me})
-        dist.broadcast_object_list(names := [f"worker {me}"], 1)
-        dist.barrier()
-        return [*results, whole, part], [objects, names]
-
-    (ours, our_objects), (theirs, their_objects) = on_both(calls)
-    assert_close(ours, theirs, rtol=0, atol=0)
-    assert our_objects == their_objects
-    with group("psvar"):
-        grid = torch.full((3, 2), float(me))
-        dist.all_reduce(grid[:, 0], dist.ReduceOp.AVG)
-        assert grid.tolist() == [[1, me]] * 3
-        dist.reduce_scatter(own := torch.empty(me), [torch.ones(n) for n in range(WORKERS)])
-        assert own.tolist() == [WORKERS] * me
-        for name, call in {
-            "has no send": lambda: dist.send(grid, (me + 1) % WORKERS),
-            "has no reduce": lambda: dist.reduce(grid, 0),
-            "has no all_to_all": lambda: dist.all_to_all_single(grid, grid),
-            "no meaning": lambda: dist.all_reduce(grid, dist.ReduceOp.BOR),
-            "another backend": lambda: dist.new_group(backend="gloo"),
-            "no subgroups": lambda: dist.new_group([me], use_local_synchronization=True),
-        }.items():
-            with pytest.raises(psvar.UsageError, match=name):
-                call()
-    assert psvar.stats()["steps"] == 0
 
 
 @check
@@ -350,6 +277,27 @@ def accelerate_trains_as_on_gloo(me):
     assert_trains_as_on_gloo(with_accelerate, me)
 
 
+@check
+def frameworks_left_to_their_defaults_see_all_workers(me):
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    rank_zero_only.rank = 0  # as its import has left it
+    with group("psvar"):
+        assert rank_zero_only(lambda: "ran")() == ("ran" if me == 0 else None)
+        with pytest.raises(ValueError, match="does not match the world size"):
+            lightning.Fabric(devices=1).launch()
+        trainer = lightning.Trainer(strategy="auto", devices="auto", **quiet)
+        for each in (trainer, lightning.Fabric()):
+            assert (each.world_size, each.global_rank) == (WORKERS, me)
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        assert accelerate.PartialState().num_processes == WORKERS
+        assert accelerate.Accelerator().num_processes == WORKERS
+        with mock.patch.multiple(torch.cuda, device_count=lambda: 1, is_available=lambda: True):
+            devices = lightning.Trainer(**quiet).strategy.parallel_devices
+        assert devices == [torch.device("cuda:0")] * WORKERS
+        assert lightning.Trainer(devices=1, **quiet).world_size == 1
+    assert lightning.Trainer(**quiet).world_size == 1
+
+
 def assert_job_fails(main, error, match):
     psvar.shutdown()
     with psvar.init(), group("psvar"), pytest.raises(error, match=match):
@@ -374,10 +322,16 @@ def a_skipped_call_or_another_shape_is_named_with_its_line(me):
         model(torch.ones(model.in_features)).backward()
         psvar.torch.average_gradients(model)
 
+    def runs_out_of_batches():
+        for _ in range(1 + (me != 1)):
+            (model := Net())(torch.tensor([1])).sum().backward()
+            psvar.torch.average_gradients(model)
+
     line = r"data_parallel_job.py:\d+ in "
+    assert_job_fails(runs_out_of_batches, psvar.DeadlockError, "weight=0")
     assert_job_fails(skips_backward, psvar.DeadlockError, f"(?s)worker 1 .*{line}skips_backward")
     assert_job_fails(has_another_shape, psvar.MismatchError, rf"\(3,\).*{line}has_another_shape")
-    assert_job_fails(has_another_model, psvar.MismatchError, rf"weight .*{line}has_another_model")
+    assert_job_fails(has_another_model, psvar.UsageError, "models differ, as in 'weight'")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""psvar as a backend of `torch.distributed`. Some builds of torch cannot import its modules."""

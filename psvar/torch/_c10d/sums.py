@@ -1,0 +1,72 @@
+"""The default group's `all_reduce`, which psvar's executor runs."""
+
+import itertools
+import threading
+
+import torch
+
+from psvar._api import averaging, leaves
+from psvar._api.device_averaging import DeviceLeaves
+from psvar._data.dtypes import Array
+from psvar._data.tasks import Operands
+from psvar._engine.state import Average
+from psvar._protocol.calls import ArraySpec, Call, Peers
+from psvar.torch._c10d.progress import Progress, Steps, Task
+from psvar.torch._c10d.tensors import Staging
+
+
+class Sums:
+    def __init__(self, progress: Progress, ranks: tuple[int, ...]) -> None:
+        self.under_way: list[Task] = []
+        self._progress, self._ranks = progress, ranks
+        self._turn = threading.Lock()  # autograd has a thread for each device
+
+    def begin(self, call: Call, tensor: torch.Tensor, waits: bool) -> Task:
+        taken, session, staging = None, self._progress.session, Staging()
+        if call.op in ("sum", "mean"):
+            taken = DeviceLeaves.of(session, {"tensor": tensor}, True, waits, call.op == "mean")
+        if taken:
+            task = self._task(call, taken, waits, staging)
+            task.hand_back = lambda: taken.results(has_weight=True)
+        else:
+            wider = torch.float32 if tensor.dtype == torch.bfloat16 else None  # which numpy lacks
+            array = staging.bytes_of(tensor, dtype=wider).view("f4" if wider else call.dtype)
+            task = self._task(call, array, waits, staging)
+        if waits:
+            self._progress.wait(task)
+        return task
+
+    def _task(self, call: Call, array: Array | DeviceLeaves, waits: bool, staging: Staging) -> Task:
+        def steps() -> Steps:
+            yield lambda: not begun or averages.done > begun.number
+            staging.copy_back()
+
+        def finish() -> None:
+            if begun and averages.done <= begun.number:
+                with self._turn:
+                    averaging.finish(progress.job, begun)
+
+        progress, ranks = self._progress, self._ranks
+        averages = progress.rank.protocol.averages
+        progress.count("executor")
+        with self._turn:
+            begun = self._submit(call, array, waits)
+        task = Task(steps(), lambda: (0, Peers(str(call), ranks)))
+        task.finish = finish
+        if not waits:
+            self.under_way = [*itertools.filterfalse(progress.advance, self.under_way), task]
+        return task
+
+    def _submit(self, call: Call, array: Array | DeviceLeaves, waits: bool) -> Average | None:
+        """Returns None if it has repeated the last call, and so has ended."""
+        job = self._progress.job
+        if not waits or isinstance(array, DeviceLeaves):
+            return averaging.reduce_in_place(job, call, array, waits)
+        context, specs = job._context, (ArraySpec(array.size, leaves.dtype_name(array.dtype)),)
+        if context.repeatable and context.replay(call, Operands({0: array}, {0: array})):
+            return None
+        begun, sums = averaging.reduce_in_place(job, call, array, True), context.session.averages
+        context.allow_replay(
+            call, lambda operands: context.run(sums.average(call, specs, operands), call.kind)
+        )
+        return begun

@@ -1,0 +1,83 @@
+"""Brings the waits in torch's C++ to the stall report: for gloo, for NCCL, or for a future."""
+
+import linecache
+import os
+import sys
+import time
+from types import FrameType
+
+import torch.distributed as dist
+
+import psvar
+from psvar._errors import Preempted
+from psvar._protocol.calls import Block, Peers
+from psvar._runtime import exits
+from psvar.torch._c10d import work
+from psvar.torch._c10d.group import Group
+from psvar.torch._c10d.progress import Progress
+
+Place = tuple[FrameType, int]  # holding the frame keeps a later one from being taken for it
+
+_LOOK_SECONDS = 0.5
+_BACKWARD = "_engine_run_backward"
+_FILES_THAT_WAIT = tuple(
+    os.path.join("torch", *parts)
+    for parts in (
+        ("distributed", "distributed_c10d.py"),
+        ("distributed", "rendezvous.py"),
+        ("distributed", "utils.py"),
+        ("nn", "parallel", "distributed.py"),
+    )
+)
+
+
+def watch(progress: Progress) -> None:
+    """A thread that is at one place in two looks is taken to wait there."""
+    waiting: Place | None = None
+    in_hook: Place | None = None
+    while not progress.is_over:
+        time.sleep(_LOOK_SECONDS)
+        before, in_hook = in_hook, _place_of_hook()
+        while in_hook and in_hook == before and work.deferred:
+            work.deferred.popleft()[0].settle_in_background()
+        before, waiting = waiting, _place_of_wait(progress)
+        if waiting and waiting == before:
+            _report(progress, waiting)
+
+
+def _place(thread: int) -> Place | None:
+    frame = sys._current_frames().get(thread)
+    return (frame, frame.f_lasti) if frame else None
+
+
+def _place_of_hook() -> Place | None:
+    """Python code in a backward pass may wait for what follows from that pass's futures."""
+    places = (_place(thread) for _, thread in work.deferred.copy())
+    place = next(places, None)
+    return place if place and place[0].f_code.co_name != _BACKWARD else None
+
+
+def _place_of_wait(progress: Progress) -> Place | None:
+    if not (place := _place(progress.home)):
+        return None
+    code, groups = place[0].f_code, list(dist.distributed_c10d._world.pg_map)
+    if code.co_filename.endswith(_FILES_THAT_WAIT):
+        return place
+    if not progress.errands and all(isinstance(group, Group) for group in groups):
+        return None
+    line = linecache.getline(code.co_filename, place[0].f_lineno or 0)
+    return place if code.co_name == _BACKWARD or ".wait(" in line else None
+
+
+def _report(progress: Progress, place: Place) -> None:
+    def has_moved() -> bool:
+        return progress.is_over or _place(progress.home) != place
+
+    session = progress.session
+    try:
+        peers = Peers("torch.distributed", tuple(session.membership.workers))
+        session.wait_aside(Block(has_moved, "peers", 0, peers))
+    except (psvar.Error, Preempted) as error:
+        time.sleep(exits.ECHO_SECONDS)
+        if isinstance(error, psvar.Error) and not has_moved():  # and nothing can interrupt it
+            exits.abort(1, f"psvar.{type(error).__name__}: {error}\npsvar: {session.who} is stuck.")
