@@ -96,6 +96,9 @@ def _keep_psvar_importable() -> None:
 
 def _fail(error: BaseException) -> NoReturn:
     if isinstance(error, SystemExit) and error.code in (None, 0):
+        if "psvar" in sys.modules and _skips_the_rest(error):
+            # It has chosen to stop before `init`, so it has not run without the other ranks.
+            importlib.import_module("psvar._transport.notices").send_joined()
         raise error
     watched = _arm_abort()
     if isinstance(error, SystemExit):
@@ -106,6 +109,18 @@ def _fail(error: BaseException) -> NoReturn:
     sys.last_type, sys.last_value, sys.last_traceback = type(error), error, trace
     sys.excepthook(type(error), error.with_traceback(trace), trace)
     raise watched(SystemExit(130 if isinstance(error, KeyboardInterrupt) else 1))
+
+
+def _skips_the_rest(error: SystemExit) -> bool:
+    """True for `if done: sys.exit()`, and false for a closing `sys.exit(main())`."""
+    trace, last = error.__traceback__, None
+    while trace:
+        last = trace if trace.tb_frame.f_globals is vars(sys.modules["__main__"]) else last
+        trace = trace.tb_next
+    return last is not None and any(
+        start > last.tb_lasti and (line or 0) > last.tb_lineno
+        for start, _, line in last.tb_frame.f_code.co_lines()
+    )
 
 
 def _arm_abort() -> Callable[[SystemExit], SystemExit]:

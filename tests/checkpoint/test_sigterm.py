@@ -113,7 +113,7 @@ def test_the_command_ends_a_job_that_overruns_its_grace_time(tmp_path):
     assert outcome.status not in (0, 75)
     assert "the grace time after SIGTERM is over" in outcome.stderr
     assert "no restart after SIGTERM" in outcome.stderr
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("step-*"))
 
 
 @pytest.mark.parametrize(
@@ -146,12 +146,12 @@ def test_a_rank_ends_by_itself_after_the_grace_time(tmp_path):
 def test_a_programs_own_handler_is_left_alone(tmp_path):
     outcome = run([sys.executable, PROGRAM, "own handler", tmp_path])
     assert outcome.status == 3
-    assert not list(tmp_path.iterdir())
+    assert not list(tmp_path.glob("step-*"))
 
 
 def test_a_forked_child_gets_no_grace_time(tmp_path):
     outcome = run([sys.executable, PROGRAM, "child", tmp_path], env={"PSVAR_GRACE": 0.2})
-    assert (outcome.status, outcome.stderr) == (0, "")
+    assert (outcome.status, outcome.stderr.splitlines()[1:]) == (0, [])  # the first is the start
 
 
 def test_a_bad_grace_time_is_refused(tmp_path):

@@ -175,6 +175,13 @@ def test_jax_claims_no_card_that_ranks_share(monkeypatch, ranks, set_by_user, is
     assert ("XLA_PYTHON_CLIENT_PREALLOCATE=false" in launch.as_shell_text()) == is_set
 
 
+def test_a_dry_run_keeps_secrets_from_the_launcher(monkeypatch):
+    monkeypatch.setenv("A_TOKEN", "canary")
+    text = Launch(launcher.Hydra("mpiexec"), {Host("node1"): 2}, ["train.py"]).as_shell_text()
+    assert " -u A_TOKEN " in text
+    assert (text.count("A_TOKEN"), text.count("canary")) == (1, 0)
+
+
 def test_libraries_built_on_mpich_bind_no_rank_unless_asked(monkeypatch):
     launch = Launch(launcher.Hydra("mpiexec"), {Host("node1"): 2}, ["train.py"])
     expected = {"I_MPI_PIN=0", "MV2_ENABLE_AFFINITY=0", "-machinefile"}

@@ -66,7 +66,7 @@ def test_a_script_that_never_calls_init_starts_no_mpi(tmp_path):
 
 
 def test_ranks_that_never_join_each_other_are_no_success_and_get_no_restart(tmp_path):
-    script = write_ranks(tmp_path, "print('alone')")
+    script = write_ranks(tmp_path, "print('alone')", "sys.exit(int(\n0))")
     outcome = psvar("run", "-n", 2, "--max-restarts", 1, script)
     assert (outcome.status, outcome.stdout) == (1, "alone\n" * 2)
     assert re.fullmatch("psvar run: none of the 2 ranks joined .*PSVAR_MPI=0.\n", outcome.stderr)
@@ -76,6 +76,7 @@ def test_ranks_that_never_join_each_other_are_no_success_and_get_no_restart(tmp_
     "source",
     [
         "os.environ['PSVAR_MPI'] = '0'",
+        "if 'done': sys.exit(0)\npsvar.init()",
         "from mpi4py import MPI; MPI.Finalize()",
         "import subprocess; subprocess.run([sys.executable, '-c', 'import psvar; psvar.init()'], "
         "close_fds=False, capture_output=True, check=True)",
@@ -83,7 +84,7 @@ def test_ranks_that_never_join_each_other_are_no_success_and_get_no_restart(tmp_
         "d.init_process_group('gloo', f'file://{__file__}.store', rank=rank, world_size=2); "
         "d.destroy_process_group()",
     ],
-    ids=["PSVAR_MPI=0", "mpi4py", "in a child", "torch"],
+    ids=["PSVAR_MPI=0", "early exit", "mpi4py", "in a child", "torch"],
 )
 def test_the_other_ways_to_be_one_job(tmp_path, source):
     if "torch" in source:

@@ -53,8 +53,10 @@ class Launch:
         hosts = self._hostfile_text()
         variables = [f"{name}={shlex.quote(value)}" for name, value in self._variables().items()]
         env = self._environment()
-        env.pop(supervised.SECRETS, None)  # this process will be gone
-        command = " ".join([*variables, shlex.join(self._command("psvar.hosts", env))])
+        # This process will be gone, and so can hand no secret to the ranks on its host.
+        held_back = env.pop(supervised.SECRETS, "").split("=")[2:]
+        unset = ["env", *(word for name in held_back for word in ("-u", name))] if held_back else []
+        command = " ".join([*variables, shlex.join(unset + self._command("psvar.hosts", env))])
         return f"cat > psvar.hosts <<'END'\n{hosts}END\n{command}" if hosts else command
 
     def supervise(self, relay: Relay) -> int:
