@@ -2,20 +2,33 @@
 
 import contextlib
 import math
+import os
+import sys
+import traceback
+import weakref
+import zlib
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
 
+from psvar._api.context import Context, beside_overlap
 from psvar._data.dtypes import Array
-from psvar._errors import UsageError
+from psvar._errors import MismatchError, UsageError
+from psvar._protocol.messages import Claim
+from psvar._protocol.topics import CONSTANT
+from psvar._runtime import sites
 from psvar._runtime.options import is_integer
 
 _SHUFFLE_ROUNDS = 8
 _recordings: list[list[dict[str, Any]]] = []
+_calls: weakref.WeakKeyDictionary[Context, Counter[int]] = weakref.WeakKeyDictionary()  # by stack
 
 
 class Workers(Protocol):
+    _context: Context
+
     def worker_id(self) -> int: ...
     def num_workers(self) -> int: ...
     def live_workers(self) -> list[int]: ...
@@ -48,6 +61,8 @@ class Batches:
             "shuffle": self._shuffles,
             "seed": self._seed * self._shuffles,
         }
+        if job.num_workers() > 1:
+            _check_alike(job, self.settings | {"epochs": self._epochs})
         self.most_workers = self._size // self._in_epoch
         if job.num_workers() > self.most_workers:
             raise UsageError(
@@ -89,6 +104,28 @@ class Batches:
         ]
         taken = np.split(np.concatenate(lost), np.cumsum(room))[live.index(me)]
         return np.concatenate([own, taken])
+
+
+@beside_overlap
+def _check_alike(job: Workers, arguments: dict[str, Any]) -> None:
+    """The first worker to make a call sets its arguments for all, and waits for none of them.
+
+    Calls match by their whole stack, as one worker may make further ones through the same helper.
+    """
+    context, frames = job._context, traceback.walk_stack(sys._getframe())
+    lines = [(os.path.basename(frame.f_code.co_filename), line) for frame, line in frames]
+    calls = _calls.setdefault(context, Counter())
+    calls[stack := zlib.crc32(ascii(lines).encode())] += 1
+    own = ", ".join(f"{name}={value}" for name, value in arguments.items())
+    claim = Claim(f"{CONSTANT}batches {stack} {calls[stack]}", 0, (), own.encode(), sites.caller())
+    first = context.run(context.session.versions.claim(claim), "declare", "batches")
+    if (theirs := first.structure.decode()) != own:
+        raise MismatchError(
+            f"{context.session.who} called batches({own}) at {first.site}, but "
+            f"{context.session.membership.describe(first.publisher)} called batches({theirs}), so "
+            "samples would be repeated or left out. Pass the same on all workers, with the size "
+            "of the whole data set: batches gives each worker its part."
+        )
 
 
 def _part(samples: int, parts: int, number: int) -> Array:

@@ -2,11 +2,12 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import command
 import numpy as np
 import pytest
-from launching import is_open_mpi, write_script
+from launching import is_open_mpi, run_job, write_script
 from numpy.testing import assert_array_equal
 
 import psvar
@@ -20,7 +21,8 @@ def of_worker(me, workers, *arguments, live=None, epochs=2, shuffle=True, seed=0
         live_workers=lambda: live or list(range(workers)),
         is_observer=lambda: False,
     )
-    return Batches(job, *arguments, epochs, shuffle, seed)
+    with mock.patch("psvar._api.batches._check_alike"):
+        return Batches(job, *arguments, epochs, shuffle, seed)
 
 
 @pytest.mark.parametrize(("size", "batch"), [(1, 1), (2, 9), (65, 64), (100, 7), (1437, 64)])
@@ -68,6 +70,36 @@ def test_a_job_that_loses_a_worker_sees_every_sample_of_its_later_epochs(tmp_pat
     options = "-n", 4, "--servers", "per-node", "--min-workers", 2
     outcome = command.psvar("run", *options, write_script(tmp_path, script))
     assert outcome.check().stdout == "1.0 47.0 50.0 50.0\n"  # It died with 3 samples in hand.
+
+
+def test_workers_that_pass_other_arguments_are_told_and_none_waits(tmp_path):
+    script = """
+        import psvar
+        psvar.init()
+        me, comm = psvar.worker_id(), psvar.worker_comm()
+
+        def outcome(size=12, **options):
+            try:
+                return len(psvar.batches(size, 6, **options))
+            except psvar.MismatchError as error:
+                return str(error)
+
+        if me == 0:
+            assert outcome(30) == 5  # alone, and by the same line of the helper
+        else:
+            comm.recv(source=0)  # until worker 0 has made all of its calls
+        cases = [{"seed": me}, {"size": 12 + me}, {"epochs": 1 + me}, {"size": 18}]
+        found = [outcome(**case) for case in [*cases, {"seed": me, "shuffle": False}]]
+        if me == 0:
+            comm.send(None, 1)
+            assert found == [2, 2, 2, 3, 2], found
+        else:
+            for text, own in zip(found, ["seed=1", "size=13", "epochs=2"]):
+                assert own in text and "but worker 0" in text, text
+            assert found[3:] == [3, 2], found
+        assert psvar.stats()["steps"] == 0
+    """
+    run_job(2, write_script(tmp_path, script)).check()
 
 
 def test_every_order_is_as_likely_and_seeds_and_epochs_give_others():
