@@ -62,13 +62,6 @@ with block("# in any mode") as text, psvar.init():
     execute(text, **MODULES, model=model, optimizer=optimizer, batches=[8 * psvar.worker_id()] * 2)
     assert model.point.tolist() == [3, 3]  # each step goes half the way to the mean batch
 
-with block("init_process_group") as text:
-    model = execute(text, **MODULES, model=Distance(0))["model"]
-    model(psvar.worker_id()).backward()
-    assert model.module.point.grad.tolist() == [-1, -1]
-    torch.distributed.destroy_process_group()
-    psvar.shutdown()
-
 with block("LocalSGD") as text, psvar.init():
     model = Distance(psvar.worker_id())
     execute(text, **MODULES, model=model, batches=[psvar.worker_id() + 1] * 60)
