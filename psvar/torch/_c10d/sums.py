@@ -58,15 +58,15 @@ class Sums:
         return task
 
     def _submit(self, call: Call, array: Array | DeviceLeaves, waits: bool) -> Average | None:
-        """Returns None if it has repeated the last call, and so has ended."""
+        """Returns None if it was replayed, and so has ended."""
         job = self._progress.job
         if not waits or isinstance(array, DeviceLeaves):
             return averaging.reduce_in_place(job, call, array, waits)
-        context, specs = job._context, (ArraySpec(array.size, leaves.dtype_name(array.dtype)),)
-        if context.repeatable and context.replay(call, Operands({0: array}, {0: array})):
+        context = job._context
+        replay = context.replays.get(call)
+        if replay and context.replay(replay, Operands({0: array}, {0: array})) is not False:
             return None
-        begun, sums = averaging.reduce_in_place(job, call, array, True), context.session.averages
-        context.allow_replay(
-            call, lambda operands: context.run(sums.average(call, specs, operands), call.kind)
-        )
+        begun = averaging.reduce_in_place(job, call, array, True)
+        specs = (ArraySpec(array.size, leaves.dtype_name(array.dtype)),)
+        context.remember(call, lambda: context.session.averages.replay_of(call, specs))
         return begun
