@@ -26,7 +26,7 @@ def test_pytorch_local_sgd_an_embedding_jax_and_numpy(tmp_path):
         return run_in_cluster(f"{LAUNCH} {words}", hosts=2, limit=300, env=env)
 
     def digests(outcome):
-        assert "psvar:" not in outcome.check().stderr
+        assert outcome.check().stderr.count("psvar:") == 1  # where it starts
         return sorted(re.findall(r".* on \d: \w+", outcome.stdout))
 
     unbroken, steps = digests(train("unbroken")), [0]

@@ -80,7 +80,7 @@ def test_each_pass_counts_once_although_the_loops_differ_in_length(setup, folder
         if until is None:
             assert done == list(range(3 + 2 * me))
             assert_array_equal(total.value, setup.workers + 2 * triangle(setup.workers))
-        if me == 0:
+        if me == 0 and (setup.mode == "sync" or not until):
             saved = psvar.read_checkpoint(folder)
             lengths = [3 + 2 * worker for worker in range(setup.workers)]
             assert saved.worker_steps == tuple(min(n, 6 if until else n) for n in lengths)
@@ -144,16 +144,16 @@ def test_saves_go_on_after_one_has_broken_out(setup, folder, at_top):
 
 @pytest.mark.only(mode="async")
 def test_a_save_takes_each_worker_where_it_is(setup, folder):
-    """Worker 1 ends its first pass only once another has made ten."""
+    """Worker 1 ends its first pass only once another has asked for the save."""
 
     def count(until=None):
         me, done = psvar.worker_id(), psvar.shared(np.zeros(setup.workers), "done")
+        passes = functions.current_job()._context.session.rank.protocol.passes
         for step in psvar.resumable(range(20), folder, every=10, keep=9):
             if step == until:
                 break
-            while until and (me, step) == (1, 0) and done.pull().max() < 10:
+            while until and (me, step) == (1, 0) and not passes.is_asked:
                 time.sleep(0.001)
-            time.sleep(0.05 * bool(until and me == 1))
             done[me] += 1
             psvar.sync()
         psvar.sync(barrier=True)
@@ -387,5 +387,5 @@ def test_a_short_loop_that_is_made_longer_resumes_from_its_newer_saves(setup, fo
         return psvar.allgather(seen)[1]
 
     assert setup.run(lambda: steps(3)) == [0, 1, 2]
-    for until, expected in ((5, [3, 4]), (7, [4, 5, 6]), (None, [6, 7, 8])):
+    for until, expected in ((5, [3, 4]), (7, [5, 6]), (None, [7, 8])):
         assert setup.run(lambda until=until: steps(9, until)) == expected

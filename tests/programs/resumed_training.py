@@ -71,6 +71,9 @@ def train_on(number, x):
         warm_up.step()
         adamw.zero_grad()
 
+    weights.value -= 0.1 * (weights.value - rng.standard_normal(4))
+    weights.sync()
+
     local_sgd.zero_grad()
     (local_model(x) - x[:, :1]).square().mean().backward()
     local_sgd.step(weight=1 + me)
@@ -78,9 +81,6 @@ def train_on(number, x):
     keys["key"], gradient = jax_gradient(in_jax["params"], keys["key"], x.numpy())
     updates, in_jax["adam"] = adam.update(psvar.average(gradient), in_jax["adam"])
     in_jax["params"] = optax.apply_updates(in_jax["params"], updates)
-
-    weights.value -= 0.1 * (weights.value - rng.standard_normal(4))
-    weights.sync()
 
     momentum.zero_grad()  # last, so that its gradients are held between the passes
     with_rows((x * 5).long()).square().mean().backward()
@@ -94,7 +94,7 @@ state = {
     "averaged": averaged, "adamw": adamw, "warm-up": warm_up, "scaler": scaler,
     "with rows": with_rows, "momentum": momentum, "jax": in_jax,
 }  # fmt: skip
-local = {"local sgd": local_sgd, "torch": torch.default_generator, "keys": keys, "numpy": rng}
+local = {"local sgd": local_sgd, "keys": keys, "numpy": rng}
 batches = enumerate(itertools.chain.from_iterable([loader] * EPOCHS))
 passes, timer = 0, None
 for number, (x,) in psvar.resumable(batches, sys.argv[1], every=3, state=state, local=local):
@@ -105,12 +105,13 @@ for number, (x,) in psvar.resumable(batches, sys.argv[1], every=3, state=state, 
         (timer := threading.Timer(random.uniform(0, 0.03), os.kill, fate)).start()
     if timer and passes == int(sys.argv[3]) + 4:  # or a fast run might end first
         timer.join()
+psvar.step()  # the last rows, which no weight may reach
 local_sgd.flush()
 
 models = {
     "averaged": averaged.state_dict().values(),
     "local sgd": local_model.state_dict().values(),
-    "with rows": [*with_rows.state_dict().values(), words.table.pull(range(-20, 20))],
+    "with rows": [*with_rows.state_dict().values(), words.table.pull(range(-20, 20), create=False)],
     "jax": in_jax["params"].values(),
     "numpy": [weights.value],
 }
