@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import pickle
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from psvar._data.device.backend import DeviceArrays, Refused
 from psvar._data.dtypes import Array
+from psvar._runtime.locks import new_lock
 
 
 class Mark(NamedTuple):
@@ -27,7 +27,7 @@ class Mark(NamedTuple):
 class TorchBackend:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.lock: Any = threading.Lock()
+        self.lock: Any = new_lock()
         self.card = f"{device} {torch.cuda.get_device_name(device)}" if self._is_cuda else "cpu"
         self._runtime = torch.get_device_module(device)
         self._stream = _own_stream(device)

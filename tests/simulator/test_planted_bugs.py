@@ -546,11 +546,20 @@ _IN_POLICIES = (
 
 # Only to save time: if the generator changes, the search goes on from 0.
 _TRY_FIRST = {
-    replay_is_not_counted_as_a_step: [1597],
-    save_takes_workers_at_different_passes: [212],
-    grown_index_is_not_followed: [444],
-    writer_ignores_pins: [2102],
-    host_step_begins_from_old_values: [739],
+    barrier_overtakes_push: [928],
+    window_is_ignored: [96],
+    circle_of_waits_goes_unnoticed: [36],
+    rule_runs_once_for_each_worker: [11],
+    table_is_used_before_it_is_filled: [24],
+    row_window_is_ignored: [194],
+    outbox_is_not_emptied: [1302],
+    outbox_is_reused_before_its_step_is_applied: [2390],
+    result_is_not_copied_out: [73],
+    data_of_lost_vote_is_overwritten: [101],
+    worker_stays_absent_after_its_barrier: [112],
+    writer_ignores_pins: [584],
+    step_closes_during_a_snapshot: [281],
+    average_in_a_circle_goes_unnoticed: [44],
 }
 
 
