@@ -36,6 +36,7 @@ class WaitingRows(Protocol):
     """A table's gradients that an adapter keeps on the worker until the next `sync` or `step`."""
 
     table: Any
+    weighted_by: float | None  # this worker's weight, if its gradients have that in them already
 
     def check(self, weight: float) -> None:
         """May refuse a sync with this weight."""

@@ -32,6 +32,12 @@ def mode(table: Table) -> str:
     return table._context.session.options.mode
 
 
+def has_constant_rate(table: Table) -> bool:
+    """Whether it has no schedule, and `set_learning_rate` was never called for it."""
+    update = table._stored.update
+    return update.new_rate is None and not callable(update.rate)
+
+
 def sums(table: Table) -> bool:
     return table._spec.reduce == "sum"
 
@@ -53,7 +59,8 @@ def end_steps(table: Table, count: int) -> None:
     context.run(session.rank.open_step.hold(), "step")
     for _ in range(count - (not is_pushed(table))):
         context.run(session.worker.sync(NO_VARIABLES, None, barrier=False), "step")
-    session.rank.open_step.is_hurried, session.rank.worker.missed_weight = False, 0
+    session.rank.open_step.note_push()
+    session.rank.worker.missed_weight = 0
 
 
 def average_of_present(

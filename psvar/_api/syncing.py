@@ -89,6 +89,8 @@ def sync(
     weight = 1.0 if given is None else arguments.weight(given)
     declared.refuse_changed_optimizer()
     context.refuse_split_update()
+    if not selection.mask and any(each.weighted_by == weight for each in declared.waiting.values()):
+        weight = given = 1.0
     for copy, check in declared.sync_checks.items():
         if selection.mask >> copy.number & 1:
             check()
@@ -100,7 +102,9 @@ def sync(
     if weight != 1:
         _check_weight(context, weight, selection)
     if declared.waiting:
-        _push_waiting_rows(context, weight, is_closing=barrier and not given)
+        is_ended = _push_waiting_rows(context, weight, is_closing=barrier and not given)
+        if is_ended and given is None and not (selection.mask or barrier):
+            return None if wait else PendingSync(context)  # or it would be a step ahead of others
     if on_device and on_device.run(weight):  # last, as the others may refuse
         selection = on_device.rest
     elif on_device:
@@ -149,24 +153,34 @@ def _prepare(context: Context, selection: Selection) -> None:
             )
 
 
-def _push_waiting_rows(context: Context, weight: float, is_closing: bool) -> None:
-    """A worker with no gradients counts in their mean, unless it has come to its loop's end."""
+def _push_waiting_rows(context: Context, weight: float, is_closing: bool) -> bool:
+    """A worker with no gradients counts in their mean, unless it has come to its loop's end.
+
+    Returns whether a read has ended the optimizer's step, and nothing has been pushed since.
+    """
     session, waiting = context.session, context.declared.waiting.values()
     for each in waiting:
         each.check(weight)
     taken = [(each.table, push) for each in waiting if (push := each.take_for_sync())]
     pushes = [table._change(rows, None, gradient) for table, (rows, gradient) in taken]
-    if not is_closing or any(len(keys) for _, keys, _ in pushes):
-        context.run(session.tables.push_many(pushes), "push", "waiting gradients")
     open_step = session.rank.open_step
     context.run(open_step.hold(), "push", "waiting gradients")
-    was_hurried, open_step.is_hurried = open_step.is_hurried, False
+    was_hurried, is_ended, has_met_sync = open_step.take_news()
+    if not is_closing or any(len(keys) for _, keys, _ in pushes):
+        context.run(open_step.hold(session.tables.push_many(pushes)), "push", "waiting gradients")
+    if has_met_sync and not is_closing:
+        raise UsageError(
+            "some workers read an embedding between the optimizer's step and this sync, and others "
+            "did not. A read ends the step, so this sync would meet the others' next one. Evaluate "
+            'after the sync, or give the embeddings update="step".'
+        )
     if was_hurried and weight != 1 and not is_closing:
         raise UsageError(
             f"weight={weight:g} comes too late for the rows: another worker read them after the "
             "optimizer's step, and so psvar ended this step with a weight of 1. Sync before any "
             'worker reads, or give the embeddings update="step".'
         )
+    return is_ended and not pushes
 
 
 def _check_weight(context: Context, weight: float, selection: Selection) -> None:

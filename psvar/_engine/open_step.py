@@ -23,6 +23,8 @@ class OpenStep:
         self.awaited = 0  # those of them in the step that this worker's read waits for
         self.is_held = False  # the worker is about to end the step, or to save what is in it
         self.is_hurried = False  # since the worker's last push, read or sync
+        self.is_ended = False  # by a read or a `Hurry`, since the worker's last push or sync
+        self.has_met_sync = False  # whether other workers synced more in that same step
         self._state = state
         self._protocol = protocol
         self._is_in_call = False  # and not in a safe wait
@@ -46,7 +48,7 @@ class OpenStep:
 
     def advance(self) -> None:
         if not self._ending:
-            self.is_hurried = True
+            self.is_hurried = self.is_ended = True
             self._ending = self.end_if_pushed(self._state.pushed.bit_length() - 1)
         for block in self._ending:
             if block and not block.ready():
@@ -54,10 +56,24 @@ class OpenStep:
                 return
         self._ending, self._block = None, POLL
 
-    def hold(self) -> Operation[None]:
+    def note_push(self) -> None:
+        self.is_held = self.is_hurried = self.is_ended = self.has_met_sync = False
+
+    def take_news(self) -> tuple[bool, bool, bool]:
+        """For a sync."""
+        news = self.is_hurried, self.is_ended, self.has_met_sync
+        self.is_hurried = self.is_ended = self.has_met_sync = False
+        return news
+
+    def note_close(self, pushed: int, all_tables: int) -> None:
+        if self.awaited or self._ending:
+            by_syncs = pushed & (self.tables | ~all_tables)
+            self.has_met_sync = bool(by_syncs & ~self._state.in_last_step)
+
+    def hold(self, pushes: Operation[None] | None = None) -> Operation[None]:
         """Until the worker's next push, or until a loop has taken note of what is in the step."""
+        yield from pushes or ()
         self.is_held = True
-        yield from ()
 
     def beside(self, operation: Operation[Result]) -> Operation[Result]:
         """A call of the worker, which stands still while this rank ends the step."""

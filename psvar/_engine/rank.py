@@ -399,7 +399,8 @@ class Rank:
 
     def _reduce_step(self, action: actions.ReduceStep) -> None:
         if not self.protocol.failure:
-            self.worker.before_step(union(action.close.push_sets))
+            self.worker.before_step(pushed := union(action.close.push_sets))
+            self.open_step.note_close(pushed, self.store.directory.table_mask)
             self.executor.reduce_step(action.close, self.worker.step_operands)
 
     def _run_collective(self, action: actions.RunCollective) -> None:

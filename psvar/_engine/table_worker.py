@@ -141,6 +141,7 @@ class TableWorker:
     def _end_step_to_read(self, table: StoredTable) -> Operation[None]:
         open_step = self._rank.open_step
         open_step.awaited = self._worker.state.pushed & open_step.tables
+        open_step.is_ended |= bool(open_step.awaited) and self._worker.has_pushed(table.number)
         yield from self._worker.end_step_if_pushed(table.number)
         open_step.awaited = 0
 

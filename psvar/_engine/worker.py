@@ -322,7 +322,7 @@ class Worker(abc.ABC):
     def note_push(self, number: int, nbytes: int) -> None:
         self.state.pushed |= 1 << number
         self.state.bytes_pushed += nbytes
-        self._rank.open_step.is_held = self._rank.open_step.is_hurried = False
+        self._rank.open_step.note_push()
         self._rank.progress.writes.count += 1
 
     def _arrive(

@@ -15,11 +15,12 @@ import psvar
 from psvar.torch._models import models
 
 _LINEAR = torch.optim.SGD, torch.optim.ASGD
-# One is no pattern: `if step % 10 == 0: sync()` begins so.
-_ROUNDS_OF_ONE_STEP = 2
+# Rounds of one step in a row. One is no pattern, as `if step % 10 == 0: sync()` begins so, and a
+# loop that has had longer ones may vary their length.
+_AT_THE_START, _LATER = 2, 10
 
-# By optimizer: its models' pulls at each of its steps so far, or None once it is cleared.
-_pulls: weakref.WeakKeyDictionary[Any, list[int] | None] = weakref.WeakKeyDictionary()
+# By optimizer: its models' pulls at its last step, and how many more such rounds it may have.
+_seen: weakref.WeakKeyDictionary[Any, tuple[int, int]] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
@@ -28,18 +29,16 @@ def install() -> None:
 
 
 def _before_step(optimizer: Any, *_: object) -> None:
-    if (earlier := _pulls.get(optimizer, [])) is None or not _is_adaptive(optimizer):
+    shared = [each for each in models().shared if each._wants_sgd]
+    if not (shared and _is_adaptive(optimizer)) or models().are_averaged:
         return
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    shared = [each for each in models().shared if each._wants_sgd and each._has_any(parameters)]
-    if not shared:
+    if not (shared := [each for each in shared if each._has_any(parameters)]):
         return
     pulls = sum(each._pulls for each in shared)
-    if earlier[-1:] == [pulls] or models().are_averaged:
-        _pulls[optimizer] = None
-    elif len(earlier) < _ROUNDS_OF_ONE_STEP:
-        _pulls[optimizer] = [*earlier, pulls]
-    else:
+    last, left = _seen.get(optimizer, (None, _AT_THE_START + 1))
+    _seen[optimizer] = pulls, (left := _LATER if pulls == last else left - 1)
+    if left <= 0:
         raise psvar.UsageError(
             f"{type(optimizer).__name__} runs on each worker's own gradient of a shared model, "
             "which is synced after every step. That trains a worse model than one process would. "

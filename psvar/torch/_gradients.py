@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 import psvar
-from psvar._api import averaging, functions
+from psvar._api import averaging, functions, storage
 from psvar.torch._models import differing, models, summary
 from psvar.torch._table_module import TableModule
 from psvar.torch._waiting_average import average_waiting
-from psvar.torch._waiting_gradients import waiting_in
+from psvar.torch._waiting_gradients import WaitingGradients, waiting_in
 
 
 def average_gradients(model: nn.Module, *, weight: float = 1) -> None:
@@ -38,6 +38,8 @@ def average_gradients(model: nn.Module, *, weight: float = 1) -> None:
         models().averaged.add(model)
     if waiting := waiting_in(model.parameters()):
         average_waiting(waiting, weight)
+    if named:
+        _weigh_other_tables(waiting, weight)
     dense, sparse = _agree_on_gradients(named, weight) if named else ({}, {})
     if not (dense or sparse):
         return
@@ -55,6 +57,22 @@ def average_gradients(model: nn.Module, *, weight: float = 1) -> None:
             rows[name][None], gradients[name], parameter.shape,
             check_invariants=False, is_coalesced=True,
         )  # fmt: skip
+
+
+def _weigh_other_tables(covered: list[WaitingGradients], weight: float) -> None:
+    """The rows beside a model come from the same batch, so unequal weights hold for them too."""
+    tables = [
+        each
+        for each in models().tables
+        if each.anchor.requires_grad
+        and not (each in covered or each.is_averaged or storage.sums(each.table))
+    ]
+    if not tables or psvar.num_workers() == 1:
+        return
+    weight = float(weight)
+    mean, square = psvar.average((weight, weight**2), name="average_gradients")
+    for each in tables if square > mean**2 * (1 + 1e-12) else ():
+        each.weighted_by, each.factor = weight, weight / mean
 
 
 def _check_start(named: dict[str, nn.Parameter]) -> None:

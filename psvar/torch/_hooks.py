@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook as register_
 from torch.optim.optimizer import register_optimizer_step_pre_hook as register_pre_hook
 
 import psvar
+from psvar._api import storage
 from psvar.torch._models import models
 from psvar.torch._waiting_average import average_waiting
 from psvar.torch._waiting_gradients import WaitingGradients, send, waiting_for, waiting_in
@@ -75,6 +76,7 @@ def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, 
     if not (tables := models().tables):
         return None
     earlier = {each: each.stepped for each in waiting_for(optimizer)}
+    _check_schedule(optimizer, list(earlier))
     closure: Callable[[], Any] | None = options.get("closure", (*arguments, None)[1])
 
     def finish_gradients() -> Any:
@@ -94,6 +96,22 @@ def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, 
     return (arguments[0], finish_gradients, *arguments[2:]), options
 
 
+def _check_schedule(optimizer: Any, tables: list[WaitingGradients]) -> None:
+    """With other parameters beside them, the schedule may be meant for those alone."""
+    groups = optimizer.param_groups
+    if not tables or len(tables) < sum(len(group["params"]) for group in groups):
+        return
+    is_scheduled = any(
+        group.get("initial_lr", group.get("lr")) != group.get("lr") for group in groups
+    )
+    if is_scheduled and all(storage.has_constant_rate(each.table) for each in tables):
+        raise psvar.UsageError(
+            f"a scheduler has changed the rate of an optimizer that has only tables, such as "
+            f"{tables[0].table.name!r}. Their rows follow their own optimizer: give that a "
+            "schedule, such as psvar.optim.LinearDecay, or call psvar.set_learning_rate."
+        )
+
+
 def _after_step(*_: object) -> None:
     send([each for each in models().tables if each.is_due])
 
@@ -109,7 +127,7 @@ def _clip(shipped: Callable[..., Any], parameters: Any, *args: Any, **options: A
         # A shared model's gradients are each worker's own, and so is the norm.
         is_local = any(shared._has_any(given) for shared in models().shared)
         if tables := _judged_together(tables, is_local):
-            average_waiting(tables, 1, as_applied=True)
+            average_waiting(tables, tables[0].factor, as_applied=True)
     return shipped(given or parameters, *args, **options)
 
 

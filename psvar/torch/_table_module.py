@@ -77,7 +77,7 @@ class TableModule(nn.Module):  # type: ignore[misc]
         self.padding_idx = _checked_padding(padding_idx, num_embeddings)
         # Stands in for the weight: .to() and requires_grad_() act on it, and autograd follows it.
         self._anchor = Anchor(
-            torch.empty(0, dtype=dtype, device=device), requires_grad=optimizer is not None
+            torch.empty(0, 1, dtype=dtype, device=device), requires_grad=optimizer is not None
         )
         self._staging = StagingBuffer(dtype)
         self._remembered = RememberedRows()
@@ -93,6 +93,14 @@ class TableModule(nn.Module):  # type: ignore[misc]
         update = "backward" if optimizer is None else update  # nothing has to wait
         self._waiting = WaitingGradients(self.table, self._anchor, update, self._staging)
         _hooks.install()
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(
+                f"this module has no weight, as its rows live in table {self.table.name!r}. Give "
+                "their start as init=, read them with .table.pull, and set them with .table.assign."
+            )
+        return super().__getattr__(name)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.table.name!r}"

@@ -35,6 +35,7 @@ def average_waiting(
         means[waiting.table.name] = rows
     storage.average_of_present(means, weight, "gradients of rows", inplace=True)
     for waiting, (union, share) in shares.items():
+        waiting.factor = 1.0
         if len(union):
             factor = present if as_applied and storage.sums(waiting.table) else 1
             waiting.show(Part(union, means[waiting.table.name].mul_(factor)), share / factor)

@@ -6,6 +6,7 @@ so never sees them. A module's `update` names the first event that pushes them: 
 the optimizer's step, or a sync.
 """
 
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -57,6 +58,37 @@ class Anchor(nn.Parameter):  # type: ignore[misc]
     def grad(self) -> None:
         self.waiting.replace(None)
 
+    def _refuse_init(self, *_: object, **__: object) -> None:
+        raise psvar.UsageError(
+            f"this parameter only stands in for the rows of table {self.waiting.table.name!r}, "
+            "which would keep their values. Leave it out here, and give the module init=."
+        )
+
+    normal_ = uniform_ = fill_ = zero_ = _refuse_init
+
+    def sum(self, *args: Any, **options: Any) -> torch.Tensor:
+        """`0 * p.sum()` is a common way to make DDP see a parameter as used."""
+        return _Touch.apply(self).sum(*args, **options)
+
+    def refuse_gradient(self, gradient: torch.Tensor | None) -> None:
+        """A hook. Lookups give this parameter itself none."""
+        if gradient is not None:
+            raise psvar.UsageError(
+                f"the loss has a term in the parameter that stands in for the rows of table "
+                f"{self.waiting.table.name!r}, which would not reach them. Leave it out, and give "
+                "the table's optimizer a weight_decay, or penalize the module's output."
+            )
+
+
+class _Touch(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(_: Any, anchor: torch.Tensor) -> torch.Tensor:
+        return anchor.clone()
+
+    @staticmethod
+    def backward(*_: Any) -> None:
+        return None
+
 
 def waiting_in(parameters: Iterable[Any]) -> list["WaitingGradients"]:
     anchors = (each for each in parameters if isinstance(each, Anchor))
@@ -88,6 +120,10 @@ class WaitingGradients:
         self.is_due = False  # at the end of the optimizer's step that is under way
         self.stepped: list[Part] = []  # those that an optimizer's step has set aside
         self.sent_in: int | None = None  # the step of their last push, unless a sync came later
+        self.weighted_by: float | None = None  # by average_gradients, since the last sync
+        self.factor = 1.0  # which that weight has yet to give the open gradients
+        self._optimizer: weakref.ref[Any] | None = None  # the last that has stepped with them
+        self._has_seen_other_step = False  # since then, and since the last backward pass
         self._staging = staging
         self._open: list[Part] = []
         # Of the one open part, once it has been shown: its version, and its norm at that time.
@@ -100,6 +136,8 @@ class WaitingGradients:
         self._is_saved = False  # whether a loop has captured all that waits
         self._is_in_sync_mode = storage.mode(table) == "sync"
         anchor.waiting = self
+        if anchor.requires_grad:
+            anchor.register_hook(anchor.refuse_gradient)
         if update != "backward":
             storage.hold_until_sync(table, self, may_be_left_open=update == "optimizer")
             models().tables.append(self)
@@ -125,6 +163,7 @@ class WaitingGradients:
         self._open = [*self._unless_zeroed(), Part(ids, own)]
         self._version, self._shares, self._is_saved = None, None, False
         self._is_scaled |= is_scaled
+        self._has_seen_other_step = False
         if len(self._open) > _MOST_PARTS:
             self._open = [_summed(self._open)]
 
@@ -153,6 +192,7 @@ class WaitingGradients:
 
     def discard(self) -> None:
         self._open, self._version, self._shares, self._is_scaled = [], None, None, False
+        self.factor = 1.0
 
     def note_optimizer(self) -> None:
         """One that has the module."""
@@ -191,12 +231,14 @@ class WaitingGradients:
             self._has_averaged |= self.is_averaged
         if len(self.stepped) > _MOST_PARTS:
             self.stepped = [_summed(self.stepped)]
+        self._optimizer, self._has_seen_other_step = weakref.ref(optimizer), False
         self.note_optimizer()
         self.is_due = self.update == "optimizer" and bool(self.stepped or self.is_in_lockstep)
         self.discard()
 
     def note_other_step(self) -> None:
         """That of an optimizer that lacks the module. A shared model's next sync may be far off."""
+        self._has_seen_other_step = True
         self._note_miss(bool(self._open) and not models().shared)
 
     def take(self) -> tuple[Array, Array] | None:
@@ -215,23 +257,24 @@ class WaitingGradients:
     def check(self, weight: float) -> None:
         if self.is_judged:  # this sync is part of a step that the scaler skips
             self.discard()
-        if self._is_scaled and self._open:
+        if self._is_scaled and self._open and not self._are_left_to_optimizer:
             raise psvar.UsageError(
                 f"the gradients of table {self.table.name!r} are still scaled by a GradScaler. "
                 "Give its module's parameters to a torch optimizer, and call scaler.step on that "
                 "before the sync."
             )
-        if weight != 1 and (self._has_averaged or self.is_averaged):
+        if weight != 1 and (self._has_averaged or self.is_averaged or self.weighted_by is not None):
             raise psvar.UsageError(
                 f"the workers have already averaged the gradients of table {self.table.name!r}, "
-                f"in average_gradients or to clip them, so weight={weight:g} comes too late. Give "
-                "it to psvar.torch.average_gradients before any clipping, and none to the sync."
+                f"or weighted them, in average_gradients or to clip them, so weight={weight:g} "
+                "comes too late. Give it to average_gradients before any clipping, and not here."
             )
 
     def take_for_sync(self) -> tuple[Array, Array] | None:
         counts = self._is_in_sync_mode and self.anchor.requires_grad and self.sent_in is None
-        self.sent_in, self._has_averaged = None, False
-        return self.take() if counts or self.stepped or self._own_parts() else None
+        is_due = not self._are_left_to_optimizer and (counts or self.stepped or self._own_parts())
+        self.sent_in, self._has_averaged, self.weighted_by = None, False, None
+        return self.take() if is_due else None
 
     def drop(self) -> None:
         self.stepped, self._has_averaged, self.sent_in = [], False, None
@@ -264,6 +307,13 @@ class WaitingGradients:
         self._is_saved = True
 
     @property
+    def _are_left_to_optimizer(self) -> bool:
+        """As what a GAN's generator pass leaves in the critic, whose `zero_grad` is yet to come."""
+        if self.update != "optimizer" or not (self._optimizer and self._optimizer()):
+            return False
+        return self._has_seen_other_step or self.sent_in == storage.open_step(self.table)
+
+    @property
     def _is_changed(self) -> bool:
         return self._version is not None and self._open[0].rows._version != self._version
 
@@ -273,7 +323,7 @@ class WaitingGradients:
 
     def _own_parts(self) -> list[Part]:
         if not (parts := self._unless_zeroed()) or self._shares is None:
-            return parts
+            return parts if self.factor == 1 else [Part(i, r * self.factor) for i, r in parts]
         own, (ids, rows) = np.flatnonzero(self._shares), parts[0]
         factors = torch.from_numpy(self._shares[own, None]).to(rows)
         return [Part(ids[own], rows[torch.from_numpy(own)] * factors)]

@@ -268,6 +268,45 @@ def test_gradients_may_be_zeroed_and_left_over_as_in_a_gan():
     psvar.shutdown()
 
 
+@pytest.mark.parametrize("syncs_after", [("generator",), ("critic", "generator")])
+def test_a_sync_leaves_alone_what_a_generators_pass_adds_to_the_critic(syncs_after):
+    module, scale = over_a_table(), nn.Parameter(torch.ones(1))
+    optimizers = {
+        "critic": torch.optim.SGD(module.parameters()),
+        "generator": torch.optim.SGD([scale], 0),
+    }
+    for _ in range(3):
+        for (name, optimizer), sign in zip(optimizers.items(), (1, -5), strict=True):
+            optimizer.zero_grad()
+            (sign * scale * module(torch.tensor(0))).sum().backward()
+            optimizer.step()
+            if name in syncs_after:
+                psvar.sync()
+    assert module.table.pull(0).tolist() == [-2, -2]
+
+
+def test_what_would_miss_the_rows_is_refused():
+    module, one = over_a_table(), torch.tensor(1)
+    [parameter], optimizer = module.parameters(), torch.optim.SGD(module.parameters(), 1)
+    for init in (nn.init.normal_, nn.init.xavier_uniform_, nn.init.zeros_, nn.init.ones_):
+        with refused("give the module init="):
+            init(parameter)
+    with pytest.raises(AttributeError, match=r"read them with \.table\.pull"):
+        _ = module.weight
+    with refused("give the table's optimizer a weight_decay"):
+        torch.norm(parameter).backward()
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    (module(one).sum() + 0 * parameter.sum()).backward()
+    optimizer.step()
+    schedule.step()
+    module(one).sum().backward()
+    with refused("or call psvar.set_learning_rate"):
+        optimizer.step()
+    psvar.set_learning_rate(0.5)
+    optimizer.step()
+    assert module.table.pull(1).tolist() == [-0.5, -0.5]
+
+
 @pytest.mark.parametrize("update", ["optimizer", "step"])
 @pytest.mark.parametrize("stop", [2, 3])
 def test_a_loop_resumes_with_the_gradients_that_wait(stop, update, tmp_path):

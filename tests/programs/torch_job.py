@@ -223,23 +223,25 @@ def a_frozen_parameter_may_change_only_alike_on_all_workers(me):
 
 @check
 def adam_on_a_shared_model_is_refused_only_with_a_sync_after_each_step(me):
-    def train(name, every, average=False, wrap=False):
+    def train(name, every, average=False, wrap=False, first=0):
         optimizer = torch.optim.AdamW((model := network(seed=0)).parameters())
         if wrap:
             optimizer = psvar.torch.LocalSGD(optimizer, model, every, name=name)
         else:
             shared = psvar.torch.share(model, name)
-        for step in range(5):
+        for step in range(5 + 10 * first):
             model(batch(me)[0]).sum().backward()
             if average:
                 psvar.torch.average_gradients(model)
             optimizer.step()
-            if not wrap and step % every == 0:
+            if not wrap and step >= first and step % every == 0:
                 shared.sync()
 
     with refused("use LocalSGD(optimizer, model, every=1)"):
         train("refused", every=1)
-    train("local steps", every=2)
+    with refused("use LocalSGD(optimizer, model, every=1)"):
+        train("refused later", every=1, first=1)
+    train("local steps", every=2, first=2)
     train("wrapped", every=1, wrap=True)
     train("averaged", every=1, average=True)
     psvar.sync()
@@ -578,6 +580,63 @@ def one_worker_evaluates_while_the_others_wait_in_a_process_group(me):
     if me != 2:  # which was the last to read
         with refused("comes too late for the rows"):
             psvar.sync(weight=2)
+
+
+@check
+def the_weight_of_a_heads_average_holds_for_the_rows(me):
+    for syncs, limit in [(False, None), (True, None), (True, 0.05)]:
+        model, expected = tagger(f"{syncs} {limit}"), tagger()
+        for each, ids in ((model, EXAMPLES[:6].split([1, 2, 3])[me]), (expected, EXAMPLES[:6])):
+            cross_entropy(each(ids), ids[:, 0] % 5).backward()
+            if each is model:
+                psvar.torch.average_gradients(model[2], weight=len(ids))
+            if limit:
+                clip_grad_norm_(each.parameters(), limit)
+            adagrad(each).step()
+            if syncs and each is model:
+                psvar.sync(weight=len(ids))
+        assert_same_function(model, expected)
+        model.requires_grad_(False)
+
+
+@check
+def a_read_before_the_sync_on_one_worker_is_right_or_raises(me):
+    """The others come to their sync before its `Hurry`, or long after."""
+
+    def train(model, sync, pause):
+        optimizer = torch.optim.SGD(model.parameters(), 1)
+        for step in range(2):
+            optimizer.zero_grad()
+            ((me + step) * (model.rows(torch.tensor(0)) + model["x"])).sum().backward()
+            optimizer.step()
+            if step == 0 and me == 0:
+                time.sleep(0.2 - pause)
+                model.rows(torch.tensor(0))
+            elif step == 0:
+                time.sleep(pause)
+            sync()
+            if step == 0:
+                psvar.average(0)
+        assert model.rows.table.pull(0) == -3
+        model.requires_grad_(False)
+
+    def make(name):
+        model = nn.ParameterDict({"x": nn.Parameter(torch.zeros(1))})
+        model.rows = psvar.torch.Embedding(1, 1, name, optimizer=psvar.optim.SGD(1), init=0)
+        return model
+
+    for pause in (0, 0.2):
+        train(make(f"alone {pause}"), psvar.step, pause)
+    psvar.torch.share(model := make("shared"))
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    (model.rows(torch.tensor(0)) + model["x"]).sum().backward()
+    optimizer.step()
+    if me == 0:
+        time.sleep(0.5)
+        model.rows(torch.tensor(0))
+    with refused("Evaluate after the sync") if me == 0 else contextlib.nullcontext():
+        psvar.sync()
+    psvar.sync(barrier=True)
 
 
 @check
