@@ -54,6 +54,8 @@ class Batches:
         self._shuffles = bool(shuffle)
         self._in_epoch = -(-self._size // int(batch_size))
         self._start = 0
+        # For each earlier number of workers: the positions up to which they have done their parts.
+        self.done_by: list[list[int]] = []
         # What decides the samples of batch k. Neither the epochs nor the workers do.
         self.settings = {
             "size": self._size,
@@ -83,12 +85,21 @@ class Batches:
                 for settings in _recordings:
                     settings += [self.settings] * (self.settings not in settings)
                 first, end = (n * self._size // self._in_epoch for n in (number, number + 1))
-                places = first + self._own_part(end - first)
+                rest = self.rest_of(epoch * self._in_epoch + number, np.arange(first, end))
+                places = rest[self._own_part(len(rest))]
                 yield shuffle.apply(places) if shuffle else places
 
     def start_at(self, number: int) -> None:
         """The next iteration, and only that, leaves out so many batches."""
         self._start = number
+
+    def rest_of(self, batch: int, samples: Array) -> Array:
+        """Those that no earlier worker has done, which had run ahead of the others."""
+        for positions in self.done_by:
+            parts = np.array_split(samples, len(positions)) if batch < max(positions) else []
+            left = [part for part, at in zip(parts, positions, strict=False) if at <= batch]
+            samples = np.concatenate(left) if left else samples
+        return samples
 
     def _own_part(self, samples: int) -> Array:
         """Survivors keep their parts and divide those of the lost, so that no sample comes twice
