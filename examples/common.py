@@ -155,13 +155,12 @@ class Training:
         self._loss_and_examples = np.zeros(2)
 
     def steps(self, items: Iterable[Any] = (), **entries: Any) -> Iterator[tuple[int, Any]]:
-        """Numbers the batches that are left, or `items` if there is one for each batch.
-
-        End psvar's step within each: a checkpoint keeps open pushes only for as many workers.
-        """
-        args, steps = self._args, enumerate(items or self.batches)
+        """Numbers the batches that are left, or `items` if there is one for each batch."""
+        args, steps = self._args, enumerate(items) if items else self.batches
         if args.checkpoints:
             steps = psvar.resumable(steps, args.checkpoints, every=args.every, **entries)
+        if not items:  # Unwrapped, they also resume exactly where some workers were ahead.
+            steps = ((self.batches.number, rows) for rows in steps)
         layout = "{l_bar}{bar}| epoch {n:.1f}/{total} [{elapsed}<{remaining}{postfix}]"
         is_quiet = psvar.worker_id() != 0
         with tqdm(total=args.epochs, bar_format=layout, miniters=0, disable=is_quiet) as bar:

@@ -14,7 +14,7 @@ The default data are the 1,797 digits by E. Alpaydin and C. Kaynak that scikit-l
 
 import argparse
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -93,15 +93,15 @@ def train(weights: Weights, images: Array, labels: Array, args: argparse.Namespa
     batches = psvar.batches(len(labels), BATCH_SIZE, epochs=args.epochs)  # This worker's parts.
     count = math.ceil(len(labels) / BATCH_SIZE)  # Of batches in an epoch.
     losses: Losses = {}
-    steps: Iterator[tuple[int, Array]] = enumerate(batches, 1)
+    steps: Iterable[Array] = batches
     if args.checkpoints:
         steps = psvar.resumable(steps, args.checkpoints, every=args.every, state={"losses": losses})
 
     with tqdm(total=args.epochs, unit="epoch", disable=psvar.worker_id() != 0) as progress:
-        for step, rows in steps:
+        for rows in steps:
             descend(weights, images[rows], labels[rows])
             psvar.sync()
-            if step % count == 0:
+            if (step := batches.number + 1) % count == 0:
                 losses[step // count] = loss = mean_loss(weights, images, labels)
                 progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
                 progress.update(step // count - progress.n)

@@ -36,7 +36,10 @@ class Workers(Protocol):
 
 
 class Batches:
-    """This worker's part of each batch, as int64 indices. Made by `psvar.batches`."""
+    """This worker's part of each batch, as int64 indices. Made by `psvar.batches`.
+
+    `number` is that of the batch that was drawn last, from 0, also after a resume.
+    """
 
     def __init__(
         self, job: Workers, size: int, batch_size: int, epochs: int, shuffle: bool, seed: int
@@ -54,6 +57,7 @@ class Batches:
         self._shuffles = bool(shuffle)
         self._in_epoch = -(-self._size // int(batch_size))
         self._start = 0
+        self.number = -1  # of the batch that was drawn last, counted over all epochs
         # For each earlier number of workers: the positions up to which they have done their parts.
         self.done_by: list[list[int]] = []
         # What decides the samples of batch k. Neither the epochs nor the workers do.
@@ -85,7 +89,8 @@ class Batches:
                 for settings in _recordings:
                     settings += [self.settings] * (self.settings not in settings)
                 first, end = (n * self._size // self._in_epoch for n in (number, number + 1))
-                rest = self.rest_of(epoch * self._in_epoch + number, np.arange(first, end))
+                self.number = epoch * self._in_epoch + number
+                rest = self.rest_of(self.number, np.arange(first, end))
                 places = rest[self._own_part(len(rest))]
                 yield shuffle.apply(places) if shuffle else places
 

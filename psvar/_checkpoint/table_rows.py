@@ -6,10 +6,8 @@ A piece of a fixed table has its rows in the order of their keys. An open table'
 import functools
 import heapq
 import itertools
-import mmap
 import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
@@ -21,7 +19,6 @@ from psvar._data.dtypes import Array
 from psvar._data.tables.row_kernels import put_rows
 
 _SORT_BYTES = 8 << 20  # of rows and keys. Merging takes about ten times as much.
-_HANDED_BYTES = 2 << 20  # from one thread to the other
 _NEAR_BYTES = 64 << 10  # rows within so much are read together
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
@@ -35,22 +32,16 @@ def all_keys(reader: Reader, entry: Entry) -> Array:
 
 
 def read_all(reader: Reader, entry: Entry) -> Array:
-    """In the order of the keys. A second thread writes the result while this one reads."""
-    out, start = np.empty((entry.shape[0], _row_bytes(entry)), np.uint8), 0
-    with ThreadPoolExecutor(1) as writer:
-        writing = writer.submit(out.reshape(-1)[:: mmap.PAGESIZE].fill, 0)  # takes the page faults
-        places = keys = all_keys(reader, entry)
-        if entry.kind != TABLE:
-            places[_argsort(keys)] = np.arange(len(keys))
-        elif len(keys) and not 0 <= keys.min() <= keys.max() < len(keys):
-            raise _bad_row(reader, entry)
-        for piece in entry.pieces:
-            for block in reader.rows(entry, piece, VALUES, _HANDED_BYTES // out.shape[1]):
-                rows = block.copy()
-                writing.result()
-                writing = writer.submit(put_rows, out, places[start : start + len(rows)], rows)
-                start += len(rows)
-        writing.result()
+    """In the order of the keys."""
+    places = keys = all_keys(reader, entry)
+    if entry.kind != TABLE:
+        places[_argsort(keys)] = np.arange(len(keys))
+    elif len(keys) and not 0 <= keys.min() <= keys.max() < len(keys):
+        raise _bad_row(reader, entry)
+    out, start = np.zeros((len(keys), _row_bytes(entry)), np.uint8), 0
+    for block in reader.blocks(entry):
+        put_rows(out, places[start : start + len(block)], block)
+        start += len(block)
     return out
 
 
