@@ -179,7 +179,9 @@ def _join() -> _Link:
     link = _Link.current
     if _BACKEND not in dist.Backend.backend_list:
         dist.Backend.register_backend(_BACKEND, _Link.make_group, True, ["cpu", "cuda"])
-        _allow_monitored_barrier()
+        from psvar.torch._c10d import gaps
+
+        gaps.fill()
     if link is None or link.job is not job:
         link = _Link.current = _Link(job)
         if job.worker_id() == 0:
@@ -213,22 +215,3 @@ def _as_under_torchrun(membership: Membership, rank: int, hosts: list[str]) -> d
         "TORCHELASTIC_RUN_ID": OWN_RUN_ID,
     }
     return {name: str(value) for name, value in values.items()}
-
-
-def _allow_monitored_barrier() -> None:
-    """torch's own refuses any backend that is not called gloo."""
-    from psvar.torch._c10d.group import Group
-
-    original = dist.monitored_barrier
-
-    @functools.wraps(original)
-    def monitored_barrier(
-        group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
-    ) -> None:
-        if not isinstance(chosen := group or dist.group.WORLD, Group):
-            original(group, timeout, wait_all_ranks)
-        else:
-            is_number = isinstance(timeout, float)
-            chosen.monitored_barrier(datetime.timedelta(seconds=timeout) if is_number else timeout)
-
-    dist.monitored_barrier = dist.distributed_c10d.monitored_barrier = monitored_barrier

@@ -4,7 +4,6 @@ Left to their defaults, both take each process for a job of its own, unless it s
 """
 
 import functools
-import importlib.util
 import os
 import sys
 from collections.abc import Callable
@@ -96,15 +95,18 @@ class _Finder:
     """Patches a module once the script imports it. To import them all would take seconds."""
 
     @staticmethod
-    def find_spec(name: str, *_: object) -> ModuleSpec | None:
-        if not (patch := _PATCHES.pop(name, None)) or not (spec := importlib.util.find_spec(name)):
+    def find_spec(name: str, path: Any, _target: object = None) -> ModuleSpec | None:
+        if name not in _PATCHES:
+            return None
+        others = (each for each in sys.meta_path if each is not _Finder)
+        if not (spec := next(filter(None, (each.find_spec(name, path) for each in others)), None)):
             return None
         loader: Any = spec.loader
         execute = loader.exec_module
 
         def execute_and_patch(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == name:  # a loader may serve several
+            if patch := _PATCHES.pop(module.__name__, None):
                 patch(module)
 
         loader.exec_module = execute_and_patch

@@ -333,6 +333,9 @@ def functional_collectives(me, _):
         *functional.all_reduce_coalesced([x, x + 1], "max", group),
         *functional.all_gather_into_tensor_coalesced([x, x + 1], group),
     ]
+    ops, whole = torch.ops._c10d_functional, empties(SIZE * SIZE, 2)[0]
+    ops.all_gather_into_tensor_out(x, SIZE, group.group_name, out=whole)  # as inductor does
+    results.append(ops.wait_tensor(whole))
     dist.all_reduce(pending := functional.all_reduce(x, "sum", group))
     return [each + 0 for each in (*results, pending)]
 

@@ -174,10 +174,14 @@ class Progress:
             return False
         except StopIteration as stop:
             task.value, task.condition = stop.value, None
-        except BaseException as error:  # or the queue would wait for it for ever
+        except psvar.Error as error:
             task.error = error
-            if not isinstance(error, psvar.Error):
-                self._abandoned.append(task)
+        except BaseException as error:
+            task.error = psvar.Error(f"{task.goal()[1]} has failed with {error!r}.")
+            task.error.__cause__, task.is_done = error, True
+            self._abandoned.append(task)
+            if not isinstance(error, Exception):
+                raise
         task.is_done, self._flows_until = True, 0.0
         self.rank.progress.steps.count += 1
         return True

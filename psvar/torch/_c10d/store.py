@@ -1,5 +1,6 @@
 """torch's key-value store, kept by worker 0 and reached over MPI. It opens no port."""
 
+import contextlib
 import datetime
 import functools
 import math
@@ -31,7 +32,7 @@ class Store(dist.Store):  # type: ignore[misc]
         self._workers = tuple(progress.session.membership.workers)
         self._values = dist.HashStore() if progress.job.worker_id() == 0 else None
         if comm and self._values is not None:
-            progress.spawn(functools.partial(self._serve, comm))
+            progress.spawn(functools.partial(self._serve_while_all_live, comm))
 
     set, add, check = _forwarded("set"), _forwarded("add"), _forwarded("check")
     compare_set, delete_key = _forwarded("compare_set"), _forwarded("delete_key")
@@ -79,6 +80,12 @@ class Store(dist.Store):  # type: ignore[misc]
             return getattr(self._values, method)(*arguments), ""
         except Exception as error:  # the asker's
             return None, repr(error)
+
+    def _serve_while_all_live(self, comm: "Communicator") -> None:
+        """Once a worker is lost, MPI refuses to receive from any source."""
+        may_fail = [RuntimeError] if self._progress.session.membership.min_workers else []
+        with contextlib.suppress(*may_fail):
+            self._serve(comm)
 
     def _serve(self, comm: "Communicator") -> None:
         progress, asked_at = self._progress, time.monotonic()
