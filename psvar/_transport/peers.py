@@ -5,7 +5,6 @@ They only move bytes. MPI has no half floats, and its libraries round and overfl
 
 import functools
 import itertools
-import os
 import pickle
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
@@ -36,23 +35,26 @@ def _parts(raw: Array) -> list[Array]:
 class Communicator:
     """Arrays are flat, and of bytes."""
 
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        self._comm, self._pid = comm, os.getpid()
+    def __init__(self, comm: MPI.Intracomm, is_healthy: Condition) -> None:
+        self._comm, self._is_healthy = comm, is_healthy
         self._rank, size = comm.rank, comm.size
         # Each rank starts with another peer, so that they don't all fill one link.
         self._others = [(self._rank + step) % size for step in range(1, size)]
         self._body_tags = itertools.cycle(_BODY_TAGS)
         self._most_tags = (MPI.COMM_WORLD.Get_attr(MPI.TAG_UB) or 0) - _HEADER_TAGS
 
-    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
-        if getpid() == self._pid:  # not in a forked child
+    def __del__(self) -> None:
+        """Only in a healthy job. A later communicator would get its id, and any stray messages."""
+        if self._is_healthy():
             self._comm.free()
 
     @classmethod
-    def copy_of(cls, comm: MPI.Intracomm) -> Generator[Condition, None, "Communicator"]:
+    def copy_of(
+        cls, comm: MPI.Intracomm, is_healthy: Condition
+    ) -> Generator[Condition, None, "Communicator"]:
         copy, request = comm.Idup()
         yield request.Test
-        return cls(copy)
+        return cls(copy, is_healthy)
 
     def among(self, ranks: Sequence[int]) -> Generator[Condition, None, "Communicator"]:
         """Called by these ranks alone. MPI would block, so they first wait for each other."""
@@ -66,7 +68,7 @@ class Communicator:
         made = comm.Create_group(members, _MEETING_TAG)
         members.Free()
         everyone.Free()
-        return Communicator(made)
+        return Communicator(made, self._is_healthy)
 
     def add_up(self, total: Array) -> Condition:
         """In place."""

@@ -38,7 +38,11 @@ class _Link:
 
             peers = Peers("init_process_group()", tuple(self.membership.workers), "start")
             goal = self.progress.count(peers.channel), peers
-            task = progress.Task(Communicator.copy_of(job.worker_comm()), lambda: goal)
+            context = job._context
+            steps = Communicator.copy_of(
+                job.worker_comm(), lambda: context.is_live and context.session.is_healthy
+            )
+            task = progress.Task(steps, lambda: goal)
             comm = self.progress.start(task, waits=True).value
             self.progress.spawn(functools.partial(watcher.watch, self.progress))
         self.store = store.Store(self.progress, comm)  # torch keeps only its C++ half alive

@@ -6,6 +6,7 @@ folder and, if not all are wanted, names.
 
 import contextlib
 import datetime
+import gc
 import logging.handlers
 import sys
 import time
@@ -185,6 +186,7 @@ def deadlocks_are_named_with_their_lines(me):
     for main in (skips_a_call, makes_another_call, crosses_groups, both_send, skips_a_group):
         pattern = f"(?s)can never return.*{LINE}{main.__name__}"
         assert_job_fails(main, psvar.DeadlockError, pattern)
+        gc.collect()  # a later job must not get what was left on the groups' communicators
 
 
 @check
