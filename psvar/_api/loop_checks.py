@@ -1,5 +1,6 @@
 """Refuses a resumable loop whose checkpoints would lack part of its training."""
 
+import gc
 import itertools
 import sys
 import weakref
@@ -102,17 +103,28 @@ def _refusal(path: str) -> UsageError:
 
 
 class StrayOptimizers:
-    """Finds a torch optimizer that keeps state between iterations, and that no entry saves."""
+    """Finds a torch optimizer or scheduler that keeps state, and that no entry saves."""
 
     def __init__(self) -> None:
         self.position = 0
         self._first_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._saved: weakref.WeakSet[Any] = weakref.WeakSet()
         self._due: weakref.WeakSet[Any] = weakref.WeakSet()
+        # By optimizer: its first step, until its schedulers have been looked for.
+        self._scheduled: weakref.WeakKeyDictionary[Any, int | None] = weakref.WeakKeyDictionary()
+        self._epochs: dict[Any, int] = {}  # of their schedulers, before the loop's body
         module = sys.modules.get("torch.optim.optimizer")
         self._hooks = [module.register_optimizer_step_post_hook(self._on_step)] if module else []
 
     def _on_step(self, optimizer: Any, *_: object) -> None:
+        # One that lives within an iteration needs no entry.
+        is_lasting = self._scheduled.setdefault(optimizer, self.position) not in (
+            None,
+            self.position,
+        )
+        if is_lasting and hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+            self._scheduled[optimizer] = None
+            self._epochs |= {each: each.last_epoch for each in _schedulers_of(optimizer)}
         if optimizer in self._saved or not vars(optimizer).get("state"):
             return
         if optimizer not in self._first_steps:
@@ -120,7 +132,19 @@ class StrayOptimizers:
         if self._first_steps.setdefault(optimizer, self.position) != self.position:
             self._due.add(optimizer)
 
+    def before_body(self) -> None:
+        """A scheduler that the iterable steps is stepped again when that is skipped through."""
+        for scheduler in self._epochs:
+            self._epochs[scheduler] = scheduler.last_epoch
+
     def check(self, entries: Entries) -> None:
+        for scheduler in [each for each, at in self._epochs.items() if each.last_epoch != at]:
+            del self._epochs[scheduler]
+            if not _has_key(entries.values(), "last_epoch"):
+                raise UsageError(
+                    f"the loop steps a scheduler ({type(scheduler).__name__}) that is no entry, so "
+                    'a restart would begin its schedule anew. Add "scheduler": scheduler to state.'
+                )
         if not self._due:
             return
         entries.values()  # a wrapper's state_dict calls that of its optimizer
@@ -130,9 +154,8 @@ class StrayOptimizers:
                 for p, s in optimizer.state.items()
             ):
                 raise UsageError(
-                    f"the loop steps a {type(optimizer).__name__} that is no entry, so a restart "
-                    'would lose its state, such as momentum. Pass state={"optimizer": optimizer}, '
-                    "and its scheduler too."
+                    f"the loop steps an optimizer ({type(optimizer).__name__}) that is no entry, "
+                    'so a restart would lose its state. Add "optimizer": optimizer to state.'
                 )
         self._saved.update(self._due)
         self._due.clear()
@@ -140,3 +163,22 @@ class StrayOptimizers:
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+
+def _schedulers_of(optimizer: Any) -> Iterator[Any]:
+    """An optimizer has no link to them. ExponentialLR needs only the optimizer's own rate."""
+    module = sys.modules["torch.optim.lr_scheduler"]
+    for item in gc.get_objects():
+        is_scheduler = module.LRScheduler in type(item).__mro__
+        is_its = is_scheduler and vars(item).get("optimizer") is optimizer
+        if is_its and type(item) is not module.ExponentialLR and hasattr(item, "last_epoch"):
+            yield item
+
+
+def _has_key(value: Any, key: str, depth: int = 6) -> bool:
+    if not (depth and isinstance(value, dict | list | tuple)):
+        return False
+    if isinstance(value, dict) and key in value:
+        return True
+    children = value.values() if isinstance(value, dict) else value[:_MOST_KEYS]
+    return any(_has_key(child, key, depth - 1) for child in children)

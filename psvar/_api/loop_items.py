@@ -29,6 +29,7 @@ class Place(NamedTuple):
     is_finished: bool
     saved: Mapping[str, Any]  # what `Items.capture` gave, on this worker or one in its place
     workers: tuple[int, int]  # how many there were, and are
+    positions: tuple[int, ...]  # of all that there were
 
 
 class Items:
@@ -58,6 +59,8 @@ class Items:
     def capture(self) -> dict[str, Any]:
         facts = {"length": self._length, "settings": self._settings}
         facts |= {"marks": list(self._marks), "rows": self._rows}
+        if self.batches is not None:
+            facts["done by"] = self.batches.done_by
         if self._own_state:
             return {"facts": facts, "state": entries.value_of(self._iterable, "the iterable")}
         return {"facts": facts, "draws": self._draws.records}
@@ -88,17 +91,44 @@ class Items:
             if not place.is_finished or is_same or not facts:
                 self._restore_state(place)
                 return
+        if not self._can_leave_out_done_parts(place) and strict:
+            raise CheckpointError(
+                f"the {place.workers[0]} workers that saved the checkpoint were between "
+                f"{position} and {max(place.positions)} iterations, so on {place.workers[1]} some "
+                "data would be trained on twice. Resume on as many and stop that job with SIGUSR1, "
+                "which brings all to one position. Or pass strict=False to repeat that data."
+            )
         count = self._skip(place, on_skip)
         if not (change := self._change(place, count)):
             return
         if self._own_state and place.is_finished and is_alike and self._length is None:
             self._restore_state(place)
+        elif strict and is_alike and count < position:
+            raise CheckpointError(
+                f"the run is already past the end of this loop: it has done {position} iterations, "
+                f"and the iterable ends after {count} items. Make it longer, or pass strict=False "
+                "to take it as finished."
+            )
         elif strict:
             raise CheckpointError(
                 f"this loop would skip or repeat data if it went on after {position} iterations: "
                 f"{change}. Give it the same items as before; those of psvar.batches are the same "
                 "on any number of workers. Or pass strict=False to go on there all the same."
             )
+
+    def _can_leave_out_done_parts(self, place: Place) -> bool:
+        """Another number of workers goes on from the slowest, and the others were ahead."""
+        (old, new), ahead = place.workers, list(place.positions)
+        has_lead = old != new and max(ahead) > place.position
+        if (own := self.batches) is None:
+            return not has_lead
+        earlier = [*place.saved.get("facts", {}).get("done by", ()), *[ahead] * has_lead]
+        own.done_by = [each for each in earlier if max(each) > place.position]
+        # Each worker needs a sample of the smallest batch.
+        if len(own.rest_of(place.position, np.arange(own.most_workers))) >= new:
+            return True
+        own.done_by = []
+        return False
 
     def _restore_state(self, place: Place) -> None:
         assert self._own_state

@@ -17,6 +17,7 @@ from psvar._checkpoint.loop_series import LoopSeries
 from psvar._checkpoint.loop_state import Snapshot, own_prefix
 from psvar._checkpoint.manifest import LoopWorker
 from psvar._checkpoint.requests import LoopRequest, Outcome
+from psvar._engine.local_copy import NO_VARIABLES
 from psvar._errors import CheckpointError, UsageError, echo_if
 from psvar._protocol.calls import Call
 from psvar._protocol.messages import BeginLoop
@@ -115,9 +116,8 @@ class Loop:
             steps.count += 1
 
         with self._entries.noting_advances():
-            self._items.resume(
-                Place(self._position, self._was_finished, place, (old, new)), strict, note_progress
-            )
+            where = Place(self._position, self._was_finished, place, (old, new), saved.worker_steps)
+            self._items.resume(where, strict, note_progress)
 
         self._entries.restore(
             saved, self._id if old == new else None, outcome, only_generators=True
@@ -140,6 +140,11 @@ class Loop:
             for each in workers[self._id :: count]:
                 saved = decoded(each.unsynced, outcome.arrays)
                 unsynced.restore(context, saved, None if is_alike else count / len(workers))
+            # Or only those that took them over would end a step at their next read.
+            has_pushes = any("pushes" in n["keys"] for w in workers for n in w.unsynced.values())
+            if has_pushes and not is_alike:
+                operation = context.session.worker.sync(NO_VARIABLES, 1, False)
+                context.run(operation, "sync")
 
         checkpoint_calls.restore_entries(context, self._entries, outcome, restore_unsynced)
         for label, held in decoded(
@@ -167,6 +172,7 @@ class Loop:
                 if self._position == self._start:
                     self._refuse_tasks(earlier_task)
                 self._before = state.steps, state.bytes_pushed
+                optimizers.before_body()
                 yield item
                 self._position = optimizers.position = self._position + 1
                 self._before = None

@@ -69,7 +69,8 @@ def restore(context: Context, saved: dict[str, Any], growth: float | None) -> No
             copy.value[...] = own.get("value", own["last"])
         for push in own.get("pushes", ()):
             rows = push[1] if name in declared.tables else push
-            rows = (rows * scale).astype(rows.dtype) if scale else rows
+            # Their step ends at once, and a worker with no push counts in no mean.
+            rows = (rows * scale).astype(rows.dtype) if scale and scale < 1 else rows
             if name in declared.tables:
                 context.run(
                     session.tables.push_many([(declared.tables[name], push[0], rows)]), "push", name

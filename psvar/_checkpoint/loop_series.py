@@ -10,7 +10,9 @@ from psvar._checkpoint.loop_state import Snapshot
 from psvar._checkpoint.manifest import Manifest
 from psvar._checkpoint.requests import LoopRequest
 from psvar._errors import CheckpointError
+from psvar._protocol import wording
 from psvar._protocol.messages import LoopSave
+from psvar._runtime import process
 
 MOST_FAILURES = 3  # in a row
 
@@ -34,6 +36,7 @@ class LoopSeries:
         # The last checkpoint with no new NaN, and the names that had one by then.
         self._sound: Path | None = None
         self._with_nan: set[str] = set()
+        self._has_told_of_nan = False
 
     # On every rank
 
@@ -97,7 +100,12 @@ class LoopSeries:
     def prune(self, path: Path, with_nan: set[str]) -> None:
         """After the save to this path. Later ones stay, and so does what a link leads to."""
         if with_nan <= self._with_nan:
-            self._sound, self._with_nan = path, with_nan
+            self._sound, self._with_nan, self._has_told_of_nan = path, with_nan, False
+        elif not self._has_told_of_nan:
+            self._has_told_of_nan = True
+            names = wording.some(sorted(map(repr, with_nan - self._with_nan)), 3)
+            kept = f" {self._sound} has none there, and is kept." if self._sound else ""
+            process.warn(f"{path} has a NaN in {names}.{kept}")
         if self._known is None:
             self._known = series.clear_unfinished(self.path)
         self._known[newest := series.step_of(path)] = path

@@ -289,12 +289,12 @@ class CheckpointManager(Checkpoints):
         where = f"{path} on {self._membership.host_of[self._io.rank]}"
         if saved is None:
             return f"the loop starts afresh, as {where} has no checkpoint."
-        text = f"the loop resumes after {saved.step} iterations, from {where}."
-        if (old := len(saved.worker_steps)) == len(self._membership.workers):
+        old, new = len(saved.worker_steps), len(self._membership.workers)
+        position = saved.step if old == new else saved.position_of(0, new)
+        text = f"the loop resumes after {position} iterations, from {where}."
+        if old == new:
             return text
-        ahead = max(saved.worker_steps) - saved.step
-        repeats = f" Some were up to {ahead} further, which are done again." * bool(ahead)
-        return f"{text} It was saved by {old} worker(s), whose local is not restored.{repeats}"
+        return f"{text} It was saved by {old} worker(s), whose local is not restored."
 
     def _say(self, text: str) -> None:
         if self._io.leads:

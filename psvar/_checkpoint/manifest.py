@@ -142,7 +142,10 @@ class Manifest(NamedTuple):
 
     def position_of(self, worker: int, workers: int) -> int:
         """Where a loop goes on, in a job of so many workers."""
-        return self.worker_steps[worker] if len(self.worker_steps) == workers else self.step
+        if len(self.worker_steps) == workers:
+            return self.worker_steps[worker]
+        each = zip(self.loop.workers, self.worker_steps, strict=True) if self.loop else ()
+        return min((at for own, at in each if not own.is_finished), default=self.step)
 
 
 def itemsize(dtype: str) -> int:

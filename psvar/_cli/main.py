@@ -23,7 +23,12 @@ def main(argv: Sequence[str] | None = None) -> int:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
         _refuse_to_run_once_per_rank()
-        return int(args.execute(args))
+        status = int(args.execute(args))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as with `| head`. Python would flush again at its exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
     except (CommandError, CheckpointError, UsageError) as error:
         print(f"psvar {args.subcommand}: error: {error}", file=sys.stderr)
         return 2

@@ -88,7 +88,6 @@ def test_a_finished_loop_that_is_made_longer_shuffles_as_an_unbroken_one(tmp_pat
 @pytest.mark.parametrize(
     ("first", "second", "cause"),
     [
-        (lambda: range(9), lambda: range(3), "ends after 3 items"),
         (lambda: range(9), lambda: range(0, 18, 2), "'step': 1.*'step': 2"),
         (lambda: "abcdefg", lambda: "bacdefg", "items differ"),
         (lambda: iter(np.eye(9)), lambda: iter(np.eye(9)[::-1]), "items differ"),
@@ -105,6 +104,13 @@ def test_other_items_raise_unless_that_is_allowed(tmp_path, first, second, cause
     with pytest.raises(psvar.CheckpointError, match=f"skip or repeat.*{cause}"):
         take(second, tmp_path)
     assert take(second, tmp_path, strict=False)[:5] == seen
+
+
+def test_a_loop_that_is_made_shorter_than_its_run_says_so(tmp_path):
+    take(lambda: range(5), tmp_path)
+    with pytest.raises(psvar.CheckpointError, match=r"already past the end.* 5 .* 3 items"):
+        take(lambda: range(3), tmp_path)
+    assert len(take(lambda: range(3), tmp_path, strict=False)) == 5
 
 
 def test_batches_go_on_at_once_and_may_get_more_epochs(tmp_path, monkeypatch):

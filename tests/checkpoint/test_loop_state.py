@@ -196,8 +196,26 @@ def test_a_torch_optimizer_with_state_must_be_reached_by_an_entry(tmp_path):
 
     train("plain", 0)
     train("wrapped", 0.9, wrapper)
-    with pytest.raises(psvar.UsageError, match="steps a SGD that is no entry"):
+    with pytest.raises(psvar.UsageError, match=r"optimizer \(SGD\) that is no entry"):
         train("lost", 0.9)
+
+
+def test_a_scheduler_that_the_body_steps_must_be_an_entry(tmp_path):
+    torch = pytest.importorskip("torch")
+
+    def train(name):
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))], 1)
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3)
+        items = (n and name == "in the iterable" and scheduler.step() for n in range(5))
+        state = {"scheduler": scheduler} if name == "entry" else {}
+        for _ in psvar.resumable(items, tmp_path / name, state=state):
+            optimizer.step()
+            if name != "in the iterable":
+                scheduler.step()
+
+    train("entry"), train("in the iterable")
+    with pytest.raises(psvar.UsageError, match=r"scheduler \(StepLR\) that is no entry"):
+        train("forgotten")
 
 
 def test_a_declaration_within_the_loop_is_refused_before_any_save(tmp_path):

@@ -133,7 +133,7 @@ def test_with_no_period_it_saves_every_ten_minutes(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["variable", "table"])
-def test_the_last_checkpoint_before_a_nan_is_kept_and_named(tmp_path, kind):
+def test_the_last_checkpoint_before_a_nan_is_kept_and_named(tmp_path, caplog, kind):
     def train(total, nan_at=None):
         with psvar.init():
             psvar.shared(np.array([np.nan, 1]), "with a gap from the start")
@@ -146,6 +146,8 @@ def test_the_last_checkpoint_before_a_nan_is_kept_and_named(tmp_path, kind):
     train(2)
     train(12, nan_at=5)
     assert steps_in(tmp_path) == [4, 10, 12]
+    [warning] = caplog.messages
+    assert re.search("step-000000006 has a NaN in '[WE]'.*step-000000004 has none", warning)
     with pytest.raises(psvar.CheckpointError, match=f"without is {tmp_path}/step-000000004"):
         train(14)
     for step in (10, 12):

@@ -197,6 +197,54 @@ def test_overlap_and_compression_resume_to_the_bits_of_a_run_with_no_saves(setup
         assert setup.run(lambda: train(loop)) == unsaved
 
 
+@pytest.mark.only(mode="async", servers=None)
+def test_another_number_of_workers_leaves_out_what_the_faster_ones_had_done(setup, folder):
+    def count(until=None, wrap=lambda batches: batches):
+        """Worker 1 ends its first batch only once another has asked for the save."""
+        passes = functions.current_job()._context.session.rank.protocol.passes
+        seen = psvar.shared(np.zeros(2400), "seen")
+        loop = psvar.resumable(wrap(psvar.batches(2400, 60)), folder, every=until or 3, keep=99)
+        for step, rows in enumerate(loop):
+            while until and (psvar.worker_id(), step) == (1, 0) and not passes.is_asked:
+                time.sleep(0.001)
+            seen[rows] += 1
+            psvar.sync()
+        psvar.sync(barrier=True)
+        assert_array_equal(seen.value, 1)
+
+    def keep_first(count):
+        """As if the job had been killed after so many saves."""
+        for path in sorted(folder.glob("step-*"))[count:]:
+            shutil.rmtree(path)
+
+    def refused():
+        with pytest.raises(psvar.CheckpointError, match="trained on twice"):
+            count(wrap=iter)
+
+    setup.run(lambda: count(until=20))
+    keep_first(1)
+    psvar.run(refused, mode="async", servers=1)
+    psvar.run(count, mode="sync", servers=1)
+    keep_first(2)
+    psvar.run(count, mode="sync", servers=2)
+
+
+@pytest.mark.only(mode="sync", servers=None)
+@pytest.mark.parametrize("servers", [(2, None), (None, 2)], ids=["more", "fewer"])
+def test_open_pushes_count_once_on_another_number_of_workers(setup, folder, servers):
+    def train(total):
+        rows = psvar.table("E", (1,), "f8", reduce="mean", optimizer=psvar.optim.SGD(0.5))
+        for _ in psvar.resumable(range(total), folder):
+            gradient = rows.pull([0]) - 1
+            psvar.average(0)
+            rows.push([0], grad=gradient)
+        psvar.barrier()
+        assert rows.pull([0]) == 1 - 0.5**total
+
+    psvar.run(lambda: train(2), servers=servers[0])
+    psvar.run(lambda: train(9), servers=servers[1])
+
+
 @pytest.mark.only(mode="sync", servers=None)
 def test_batches_resume_on_another_number_of_workers_and_split_data_raises(setup, folder):
     def count(name, until=None):
