@@ -68,6 +68,12 @@ class Entries:
             "local": section(f"{own_prefix(worker)}local/", local, copies),
         }
 
+    def objects_without_nan(self) -> list[str]:
+        """Of `state`: a model, say, and not a log, where a NaN may well belong."""
+        objects = {n: value_of(x, n) for n, x in self.given["state"].items() if of_object(x)}
+        with_nan = section("", objects, copies=False).with_nan(objects)
+        return [name for name in objects if name not in with_nan]
+
     def check(self, context: Context, has_loaded: bool) -> None:
         for check in context.declared.checkpoint_checks:
             check([item for _, item in self.labelled()], has_loaded)

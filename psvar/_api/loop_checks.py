@@ -28,22 +28,27 @@ class ReboundEntries:
         # Not the frame itself, which would keep the loop from ending at a `break`.
         frame = sites._outside_psvar(sys._getframe())
         self._code: CodeType | None = frame and frame.f_code
-        self._named: dict[str, int] = {}  # the ids of those that a variable of their name held
+        self._named: dict[str, tuple[int, list[str]]] = {}  # by path: its id, and its variables
         self._reachable: dict[str, int] = {}
 
     def note_start(self) -> None:
         variables = self._variables()
-        self._named = {path: id(x) for path, key, x in self._all() if variables.get(key) is x}
+        for path, key, item in self._all():
+            # Within a dict, one of another name may well be a record, as {"best": params} is.
+            names = [n for n in ([key] if key else variables) if variables.get(n) is item]
+            self._named |= {path: (id(item), names)} if names else {}
+        item = None
         del variables
         self._reachable = {path: number for path, number, is_held in self._tops() if is_held}
 
     def check(self) -> None:
         variables = self._variables()  # before Python 3.13, this also frees their earlier values
-        for path, key, item in self._all() if self._named else ():
-            now = variables.get(key, item)
-            is_left = self._named.get(path) == id(item) and now is not item
-            if is_left and type(now) is type(item) and _differ(now, item):
-                raise _refusal(path)
+        held = {id(item) for _, _, item in self._all()} if self._named else ()
+        for path, _, item in self._all() if self._named else ():
+            number, names = self._named.get(path, (0, ()))
+            for now in (variables.get(name) for name in names if number == id(item)):
+                if id(now) not in held and type(now) is type(item) and _differ(now, item):
+                    raise _refusal(path)
         variables = item = now = None  # type: ignore[assignment]
         for path, number, is_held in self._tops():
             if not is_held and self._reachable.get(path) == number:
@@ -55,12 +60,12 @@ class ReboundEntries:
             frame = frame.f_back
         return {**frame.f_globals, **frame.f_locals} if frame else {}
 
-    def _all(self) -> Iterator[tuple[str, str, Any]]:
-        """The entries, and what those that are dicts hold, each with its path and key."""
+    def _all(self) -> Iterator[tuple[str, Any, Any]]:
+        """The entries, and what those that are dicts hold with its key, each with its path."""
         for argument, given in self._entries.given.items():
             for name, entry in given.items():
                 inner = entry.items() if isinstance(entry, dict) else ()
-                found = [(f"{argument}[{name!r}]", name, entry)]
+                found = [(f"{argument}[{name!r}]", None, entry)]
                 found += [
                     (f"{found[0][0]}[{k!r}]", k, x) for k, x in itertools.islice(inner, _MOST_KEYS)
                 ]

@@ -17,7 +17,8 @@ from psvar._errors import CheckpointError, UsageError
 
 END = object()
 
-_MARKS = 16  # how many of the last items are compared
+_MARKS = 16  # how many of the last marked items are compared
+_STRIDE = 31  # the first so many items are marked, and then one in so many
 _SAMPLES = 32  # of an array or a container
 _RUN_NO_CODE = range, list, tuple, str, np.ndarray, itertools.count
 
@@ -30,6 +31,7 @@ class Place(NamedTuple):
     saved: Mapping[str, Any]  # what `Items.capture` gave, on this worker or one in its place
     workers: tuple[int, int]  # how many there were, and are
     positions: tuple[int, ...]  # of all that there were
+    is_new: bool  # whether there was no such worker
 
 
 class Items:
@@ -46,19 +48,20 @@ class Items:
         self._draws = Draws(generators if self.runs_code and self._is_skipped else {})
         self._iterator: Iterator[Any] = iter(())
         self._marks: collections.deque[int] = collections.deque(maxlen=_MARKS)
+        self._is_put_back = self._has_marked_last = False
         self._rows = 0  # of the first item
         # What decides the items, where that is known.
         self._settings: list[Any] = [] if self.batches is None else [self.batches.settings]
         if isinstance(iterable, range):
             self._settings = [{"start": iterable.start, "step": iterable.step}]
         try:
-            self._length: int | None = len(iterable)  # type: ignore[arg-type]
+            self.length: int | None = len(iterable)  # type: ignore[arg-type]
         except (TypeError, NotImplementedError, OverflowError):
-            self._length = None
+            self.length = None
 
     def capture(self) -> dict[str, Any]:
-        facts = {"length": self._length, "settings": self._settings}
-        facts |= {"marks": list(self._marks), "rows": self._rows}
+        facts = {"length": self.length, "settings": self._settings}
+        facts |= {"marks": list(self._marks), "rows": self._rows, "is put back": self._is_put_back}
         if self.batches is not None:
             facts["done by"] = self.batches.done_by
         if self._own_state:
@@ -67,8 +70,8 @@ class Items:
 
     def put_back(self) -> None:
         """The last item is not done. A state of the iterable's own would be past it."""
-        self._own_state = None
-        if self._marks:
+        self._own_state, self._is_put_back = None, True
+        if self._has_marked_last:
             self._marks.pop()
 
     def start(self) -> None:
@@ -87,7 +90,7 @@ class Items:
         is_alike = place.workers[0] == place.workers[1]
         if self._own_state and "state" in place.saved and is_alike:
             # Once it has run out, its state may be that of a new epoch.
-            is_same = self._length is not None and facts.get("length") in (None, self._length)
+            is_same = self.length is not None and facts.get("length") in (None, self.length)
             if not place.is_finished or is_same or not facts:
                 self._restore_state(place)
                 return
@@ -101,7 +104,7 @@ class Items:
         count = self._skip(place, on_skip)
         if not (change := self._change(place, count)):
             return
-        if self._own_state and place.is_finished and is_alike and self._length is None:
+        if self._own_state and place.is_finished and is_alike and self.length is None:
             self._restore_state(place)
         elif strict and is_alike and count < position:
             raise CheckpointError(
@@ -120,8 +123,8 @@ class Items:
         """Another number of workers goes on from the slowest, and the others were ahead."""
         (old, new), ahead = place.workers, list(place.positions)
         has_lead = old != new and max(ahead) > place.position
-        if (own := self.batches) is None:
-            return not has_lead
+        if (own := self.batches) is None:  # numbers alone are no data
+            return not has_lead or isinstance(self._iterable, range | itertools.count)
         earlier = [*place.saved.get("facts", {}).get("done by", ()), *[ahead] * has_lead]
         own.done_by = [each for each in earlier if max(each) > place.position]
         # Each worker needs a sample of the smallest batch.
@@ -145,13 +148,13 @@ class Items:
             if self.batches is not None:
                 self.batches.start_at(position)
             self._iterator = iter(iterable[position:] if isinstance(iterable, range) else iterable)
-            return position if self._length is None else min(position, self._length)
+            return position if self.length is None else min(position, self.length)
         records = place.saved.get("draws", {})
         is_known = "facts" in place.saved and place.workers[0] == place.workers[1]
         names = set().union(*records.values()) if is_known else None
         self._iterator = self._draws.repeat(-1, functools.partial(iter, iterable), records, names)
         for number in range(position):
-            is_marked = not 0 < number < position - _MARKS
+            is_marked = not 0 < number < position - _MARKS * _STRIDE
             fetch = functools.partial(self._marked, number) if is_marked else self._next
             if self._draws.repeat(number, fetch, records, names) is END:
                 return number
@@ -175,14 +178,18 @@ class Items:
         if old == new:
             return None if is_same else "its items differ from those of the run that has saved"
         workers = f"on {old} worker(s) and on {new}"
-        if self._length and (length := facts["length"]):
+        if self.length and (length := facts["length"]):
             # As when the data is split by worker, and not each batch.
-            is_split = new < old and length < self._length <= (length + 1) * old / new * 1.1
-            if self._length < length or (is_split and self._length >= length * old / new / 1.25):
-                return f"it has {length} and {self._length} items {workers}"
+            is_split = new < old and length < self.length <= (length + 1) * old / new * 1.1
+            if self.length < length or (is_split and self.length >= length * old / new / 1.25):
+                return f"it has {length} and {self.length} items {workers}"
         # The parts of a batch shrink as the workers grow, unless rounding hides that.
         is_scaled = self._rows != facts["rows"] or 0 < self._rows * abs(new - old) < new
-        return None if is_same or is_scaled else f"it has other items of the same size {workers}"
+        return (
+            None
+            if is_same or is_scaled or place.is_new
+            else f"it has other items of the same size {workers}"
+        )
 
     def _next(self) -> Any:
         return next(self._iterator, END)
@@ -194,7 +201,8 @@ class Items:
             with batches.recording() as self._settings:
                 item = self._next()
             self._rows = next((len(x) for x in _parts(item) if getattr(x, "ndim", 0)), 0)
-        if item is not END:
+        self._has_marked_last = item is not END and (number < _STRIDE or not number % _STRIDE)
+        if self._has_marked_last:
             self._marks.append(mark(item))
         return item
 
@@ -210,8 +218,10 @@ def _parts(item: Any, depth: int = 3) -> Iterator[Any]:
 
 def mark(item: Any) -> int:
     """A checksum of a sample of it. Floats count with 3 digits, as another CPU may round apart."""
-    crc = 0
-    for part in _parts(item):
+    crc, parts = 0, list(_parts(item))
+    for part in parts:
+        if isinstance(part, float) and not all(isinstance(each, float) for each in parts):
+            continue  # a rate, say, that comes from an entry
         if leaves.is_tensor(part) and part.is_cpu and part.layout == _strided():
             with contextlib.suppress(UsageError):
                 part = leaves.read(part, "") if part.element_size() != 2 else part.shape

@@ -1,7 +1,8 @@
 """`resumable`: a loop that loads its newest checkpoint, and saves between its iterations."""
 
 import contextlib
-from collections.abc import Generator, Iterable, Iterator
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,6 @@ class Loop:
         # By these, another number of workers tells whether a saved generator is its own.
         self._origins = {name: generators.checksum(g) for name, g in self._generators.items()}
         self._items = Items(iterable, self._generators)
-        self._range = iterable if isinstance(iterable, range) else None
         self._gradients = {
             label: HeldGradients(item) for label, item in entries.labelled() if is_optimizer(item)
         }
@@ -44,6 +44,9 @@ class Loop:
         self._ahead: list[Any] = []  # an item that has been fetched early
         self._was_finished = False  # in the checkpoint that it has loaded
         self._before: tuple[int, int] | None = None  # the steps and bytes pushed before this item
+        # If it breaks out again where it did, the checkpoint already has what came before that.
+        self._undo: Callable[[], None] | None = None
+        self._watched: list[str] = []  # the entries of state in which a NaN would be new
         self._declared = 0  # how many variables and tables there are
 
     def begin(self, plan: LoopRequest) -> Iterator[Any]:
@@ -56,6 +59,7 @@ class Loop:
         except BaseException:
             series.close()
             raise
+        self._watched = self._entries.objects_without_nan()
         return self._iterations(series, plan.load.path)
 
     # Resuming
@@ -76,7 +80,7 @@ class Loop:
 
     def _refuse_used_path(self, plan: LoopRequest) -> None:
         done = self._context.finished_loops.get(plan.load.path)
-        if done is not None and len((self._range or range(0))[done : done + 1]) == 0:
+        if done is not None and (self._items.length or 0) <= done:
             raise UsageError(
                 f"an earlier loop of this job has finished on {plan.load.path}, so this one would "
                 f"skip {done} items. Make one loop over all epochs, or give each a path of its own."
@@ -116,7 +120,10 @@ class Loop:
             steps.count += 1
 
         with self._entries.noting_advances():
-            where = Place(self._position, self._was_finished, place, (old, new), saved.worker_steps)
+            positions = saved.worker_steps if saved.loop else (saved.step,)
+            where = Place(
+                self._position, self._was_finished, place, (old, new), positions, self._id >= old
+            )
             self._items.resume(where, strict, note_progress)
 
         self._entries.restore(
@@ -128,17 +135,28 @@ class Loop:
             self._ahead = [self._items.fetch(self._position)]
         states = {name: generator.get() for name, generator in self._generators.items()}
         self._restore(outcome, workers, old == new)
+        if old == new and place.get("facts", {}).get("is put back"):
+            self._undo = functools.partial(self._restore, outcome, workers, True, is_again=True)
         for name, state in states.items():
             self._generators[name].set(state)
 
     @exclusive
-    def _restore(self, outcome: Outcome, workers: tuple[LoopWorker, ...], is_alike: bool) -> None:
+    def _restore(
+        self,
+        outcome: Outcome,
+        workers: tuple[LoopWorker, ...],
+        is_alike: bool,
+        is_again: bool = False,
+    ) -> None:
         context = self._context
         count = len(context.session.membership.workers)
 
         def restore_unsynced() -> None:
             for each in workers[self._id :: count]:
                 saved = decoded(each.unsynced, outcome.arrays)
+                for own in saved.values() if is_again else ():
+                    for key in own.keys() - {"value", "last"}:  # which are still in place
+                        del own[key]
                 unsynced.restore(context, saved, None if is_alike else count / len(workers))
             # Or only those that took them over would end a step at their next read.
             has_pushes = any("pushes" in n["keys"] for w in workers for n in w.unsynced.values())
@@ -175,7 +193,7 @@ class Loop:
                 optimizers.before_body()
                 yield item
                 self._position = optimizers.position = self._position + 1
-                self._before = None
+                self._before = self._undo = None
                 self._check(series)
                 optimizers.check(self._entries)
                 asks = checkpoints.loop_save_is_late()
@@ -239,6 +257,8 @@ class Loop:
         session = self._context.session
         if self._before == (session.rank.worker.steps, session.rank.worker.bytes_pushed):
             self._items.put_back()
+            if self._undo and session.is_healthy:
+                self._undo()
         elif self._before:
             self._position += 1
         if len(session.membership.workers) == 1:
@@ -273,4 +293,4 @@ class Loop:
         }
         sections = {n: section(f"{own_prefix(self._id)}{n}/", own[n], copies) for n in own}
         sections |= self._entries.sections(self._id, copies)
-        return Snapshot(sections, synced_since=unsynced.watch(self._context))
+        return Snapshot(sections, synced_since=unsynced.watch(self._context), watched=self._watched)

@@ -8,6 +8,7 @@ import contextlib
 import copy
 import importlib
 import itertools
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,7 @@ from psvar._api import leaves
 from psvar._api.structure import imported_jax, is_jax_array, split_by_jax
 from psvar._api.table import Table
 from psvar._checkpoint import nodes
-from psvar._checkpoint.loop_state import Section
+from psvar._checkpoint.loop_state import EXTRA_PREFIX, Section
 from psvar._checkpoint.manifest import ARRAY_DTYPES, Entry
 from psvar._checkpoint.tensors import Tensor
 from psvar._data.dtypes import Array, dtype_named
@@ -64,8 +65,13 @@ class Encoder:
             raise UsageError(f"{path[:80]!r} contains itself, or is nested over {_DEEPEST} deep.")
         if value is None or type(value) in (bool, int, str):
             return value
+        if leaves.is_tensor(value) and hasattr(value, "_psvar_table"):  # stands for a table's rows
+            value = value._psvar_table
         if isinstance(value, Table):
             return {"type": "table", "name": value.name}
+        is_derived = isinstance(value, str | int | float) and not isinstance(value, np.generic)
+        if is_derived and self._prefix == EXTRA_PREFIX:  # an entry would come back as another type
+            return nodes.of_number(json.loads(json.dumps(value)))
         if type(value) in (float, complex):
             return nodes.of_number(value)
         if isinstance(value, np.ndarray | np.str_) and value.dtype.kind == "U":

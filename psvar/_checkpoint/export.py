@@ -79,6 +79,16 @@ def what_is_missing(reader: Reader) -> Iterator[str]:
             )
 
 
+def tables_left_out(reader: Reader) -> Iterator[str]:
+    """Before version 3, which has each table's init, no entry said which tables are its own."""
+    if names := [repr(n) for n, each in reader.listed.items() if each.is_table and not each.init]:
+        yield (
+            "this older checkpoint does not say which entry has the tables "
+            f"{wording.some(names, 5)}, so they are left out. Export them by name, or load and "
+            "save it with this psvar."
+        )
+
+
 def _is_frozen_checksum(reader: Reader, name: str) -> bool:
     entry = reader.entry(name)
     return (name.rpartition(".")[2], entry.shape, entry.dtype) == (_FROZEN_CHECKSUM, (), "int64")

@@ -82,7 +82,7 @@ class LoopSeries:
     def refuse_new_nan(self, saved: Manifest) -> None:
         if saved.before_nan and (sound := self.path / saved.before_nan).exists():
             raise CheckpointError(
-                f"the newest checkpoint in {self.path} has a NaN in a variable or table. The last "
+                f"the newest checkpoint in {self.path} has a NaN that is new. The last "
                 f"one without is {sound}. To go on from there, mend the cause and delete the later "
                 "ones. To go on with the NaN, move that one away."
             )

@@ -38,6 +38,16 @@ class Section(NamedTuple):
         }
         return Section(rest, [tensor for tensor in self.tensors if tensor.name in kept | is_list])
 
+    def with_nan(self, names: Iterable[str]) -> set[str]:
+        """Those among these whose arrays have one."""
+        arrays = {each.name: each for each in self.tensors}
+        return {
+            name
+            for name in names
+            for _, leaf in nodes.leaves(self.nodes.get(name))
+            if leaf["type"] == "array" and _has_nan(arrays[leaf["name"]])
+        }
+
     def checksums(self) -> list[dict[str, Any]]:
         """Of the nodes, and of the tensors."""
         return [
@@ -61,6 +71,14 @@ class Section(NamedTuple):
         )
 
 
+def _has_nan(tensor: Tensor) -> bool:
+    blocks = map(tensors.raw, tensor.blocks())
+    if tensor.dtype == "bfloat16":  # which numpy lacks
+        return any((each.view(np.uint16) & 0x7FFF).max(initial=0) > 0x7F80 for each in blocks)
+    is_float = tensor.dtype.startswith(("float", "complex"))
+    return is_float and any(np.isnan(each.view(tensor.dtype).max(initial=0)) for each in blocks)
+
+
 def _checksum(tensor: Tensor) -> int:
     crc = 0
     for block in tensor.blocks():
@@ -76,6 +94,7 @@ class Snapshot(NamedTuple):
     is_finished: bool = False  # whether its iterable has run out
     has_quit: bool = False
     synced_since: Callable[[], set[str]] = set  # the names in "unsynced" that are out of date
+    watched: Sequence[str] = ()  # the entries of "state" to look through for a NaN
     error: str = ""  # if it could not be taken
 
 

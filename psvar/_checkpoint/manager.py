@@ -60,6 +60,10 @@ class CheckpointManager(Checkpoints):
             return False
         return bool((self._thread and self._thread.is_alive()) or self._io.has_notes or self._crash)
 
+    def end_loop(self) -> None:
+        if self.loop and not self.is_writing:
+            self.loop.close()
+
     def forget(self, rank: int) -> None:
         self._io.forget(rank)
 
@@ -294,7 +298,9 @@ class CheckpointManager(Checkpoints):
         text = f"the loop resumes after {position} iterations, from {where}."
         if old == new:
             return text
-        return f"{text} It was saved by {old} worker(s), whose local is not restored."
+        lead = (max(saved.worker_steps) - position) * bool(saved.loop)
+        ahead = f" Some were up to {lead} further." * bool(lead)
+        return f"{text} It was saved by {old} worker(s), whose local is not restored.{ahead}"
 
     def _say(self, text: str) -> None:
         if self._io.leads:

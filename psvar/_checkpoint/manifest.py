@@ -142,9 +142,11 @@ class Manifest(NamedTuple):
 
     def position_of(self, worker: int, workers: int) -> int:
         """Where a loop goes on, in a job of so many workers."""
+        if not self.loop:  # then the workers' steps are clocks, which barriers have raised
+            return self.step
         if len(self.worker_steps) == workers:
             return self.worker_steps[worker]
-        each = zip(self.loop.workers, self.worker_steps, strict=True) if self.loop else ()
+        each = zip(self.loop.workers, self.worker_steps, strict=True)
         return min((at for own, at in each if not own.is_finished), default=self.step)
 
 

@@ -60,6 +60,7 @@ class _Own(NamedTuple):
     entries: list[Entry]
     nodes: dict[str, dict[str, Any]]  # of each section of its snapshot
     is_finished: bool
+    with_nan: set[str]
 
 
 class _Owed(NamedTuple):
@@ -168,6 +169,7 @@ class Save:
         if "unsynced" in own.sections:
             self._sections["unsynced"] = own.sections["unsynced"].without(own.synced_since())
         self._sections["held back"] = Section({}, contents.held_back)
+        self._with_nan: set[str] = set()  # of the entries
         self._files: dict[str, folder.NewFile] = {}
 
     def run(self, loop: LoopSeries | None = None, behind: Behind | None = None) -> None:
@@ -195,7 +197,9 @@ class Save:
         def commit(results: dict[int, tuple[_Written, _Own]]) -> None:
             written = [results[rank][0] for rank in self._servers]
             new = self._manifest(written, {r: own for r, (_, own) in results.items()}, furthest)
-            with_nan = set().union(*(each.with_nan for each in written))
+            with_nan = set().union(
+                *(each.with_nan for each in written), results[furthest][1].with_nan
+            )
             before_nan = loop.before_nan(self._path, with_nan) if loop else None
             draft.commit(new._replace(before_nan=before_nan))
             if loop:
@@ -209,6 +213,8 @@ class Save:
                 for name, section in self._sections.items():
                     self._sections[name] = Section(section.nodes, [*map(_copied, section.tensors)])
                 behind.release()
+            if io.rank == furthest:
+                self._with_nan = self._sections["state"].with_nan(self._snapshot.watched)
             self._leave_out_what_is_alike(furthest)
             io.stage(lambda: (self._write_shards(token, shards), self._write_own(token)), commit)
         finally:
@@ -246,7 +252,7 @@ class Save:
             LoopWorker(
                 own.is_finished, *(own.nodes.get(name, {}) for name in LoopWorker._fields[1:])
             )
-            for own in (owns.get(rank, _Own(None, [], {}, False)) for rank in self._workers)
+            for own in (owns.get(rank, _Own(None, [], {}, False, set())) for rank in self._workers)
         )
         step, worker_steps, clock, *_ = self._contents
         loop = Loop(clock, state, workers)
@@ -273,7 +279,7 @@ class Save:
             for piece in [Piece(0, 0, math.prod(shape), {VALUES: where[name]})]
         ]
         nodes = {name: section.nodes for name, section in self._sections.items()}
-        return _Own(file, entries, nodes, self._snapshot.is_finished)
+        return _Own(file, entries, nodes, self._snapshot.is_finished, self._with_nan)
 
     def _write(
         self, token: str, number: int, arrays: Sequence[Tensor]

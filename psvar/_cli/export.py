@@ -6,7 +6,7 @@ import resource
 import sys
 from pathlib import Path
 
-from psvar._checkpoint.export import by_name, export, in_state, what_is_missing
+from psvar._checkpoint.export import by_name, export, in_state, tables_left_out, what_is_missing
 from psvar._checkpoint.reader import open_newest
 from psvar._cli.errors import CommandError
 
@@ -30,7 +30,9 @@ def execute(args: argparse.Namespace) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     reader = open_newest(args.path)
     chosen = in_state(reader, args.state) if args.state else by_name(reader, args.names)
-    missing = [] if args.state or args.names else list(what_is_missing(reader))
+    missing = (
+        [] if args.names else list((tables_left_out if args.state else what_is_missing)(reader))
+    )
     try:
         export(reader, chosen, args.out, args.force)
     except KeyError as error:

@@ -49,6 +49,9 @@ class Checkpoints:
         """Whether the last save goes on behind the training."""
         return False
 
+    def end_loop(self) -> None:
+        """It saves no more."""
+
     def forget(self, rank: int) -> None:
         """It is lost."""
 

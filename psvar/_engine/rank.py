@@ -166,6 +166,8 @@ class Rank:
         self.tell(events.Tick(now))
         if self.quit and now - self.quit[1] > _SECONDS_TO_FAIL and not self.membership.min_workers:
             self._tell_of_quit()
+        if not (self.protocol.passes.may_save or self.protocol.quiescence.current):
+            self.checkpoints.end_loop()
         if self.checkpoints.stop_is_wanted and not self.protocol.passes.is_asked:
             self.tell(messages.RequestStop())
 

@@ -109,6 +109,7 @@ class Protocol:
             messages.Stop: self._on_stop,
             messages.GoOn: passes.on_go_on,
             messages.Quit: passes.on_quit,
+            messages.EndLoop: passes.on_end,
 
             messages.WantSnapshot: snapshots.on_want,
             messages.Snapshot: snapshots.on_snapshot,

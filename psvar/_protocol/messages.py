@@ -276,6 +276,10 @@ class Quit(NamedTuple):
     position: int
 
 
+class EndLoop(NamedTuple):
+    """Down: the last worker in the loop has broken out, so it saves no more."""
+
+
 class BeginLoop(NamedTuple):
     """The task of a `Quiesce`."""
 

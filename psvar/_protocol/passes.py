@@ -14,6 +14,7 @@ from psvar._protocol.calls import Wait
 from psvar._protocol.messages import (
     Ask,
     BeginLoop,
+    EndLoop,
     GoOn,
     LoopSave,
     Notice,
@@ -88,6 +89,10 @@ class Passes:
         self.own_stop, self.stop_at = None, message.position
         self.may_save = not message.is_over
 
+    def on_end(self, _parent: int, message: EndLoop) -> None:
+        self._out.send_down(message)
+        self.may_save = False
+
     def on_tick(self, now: float) -> None:
         """A wait outside psvar shows only by its length."""
         if self._has_asked and not (self._may_lean or self._quiescence.current):
@@ -125,6 +130,8 @@ class Passes:
     def on_quit(self, _sender: int, message: Quit) -> None:
         if self._is_for_coordinator(message):
             self._finished[message.rank] = message.position
+            if self._out.lost.union(self._finished).issuperset(self._out.membership.workers):
+                self.on_end(self._out.rank, EndLoop())
             self._review()
 
     def drop(self, rank: int) -> None:

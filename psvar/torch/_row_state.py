@@ -16,7 +16,9 @@ class Misfit(Exception):
 
 def save(table: psvar.Table, padding_idx: int | None) -> dict[str, Any]:
     if storage.is_checkpointing():  # that checkpoint has the table itself
-        return {"weight": table} | ({} if padding_idx is None else {"padding_idx": padding_idx})
+        rows: Any = torch.empty(0, device="cpu")  # for a wrapper that calls .cpu() on each value
+        rows._psvar_table = table
+        return {"weight": rows} | ({} if padding_idx is None else {"padding_idx": padding_idx})
     state = storage.read_state(table)
     if padding_idx is not None:  # torch's modules keep zeros in that row
         state["weight"][state["keys"] == padding_idx if "keys" in state else padding_idx] = 0

@@ -152,7 +152,7 @@ class TableModule(nn.Module):  # type: ignore[misc]
     ) -> None:
         given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         if storage.is_checkpointing():  # that checkpoint has loaded the table itself
-            if isinstance(given.get("weight"), torch.Tensor):
+            if isinstance(weight := given.get("weight"), torch.Tensor) and weight.numel():
                 errors.append(
                     f"{prefix}weight was saved from a plain module, and is now a table. Write it "
                     "to a file with psvar export, and give that to load_state_dict."

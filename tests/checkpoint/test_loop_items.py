@@ -106,6 +106,13 @@ def test_other_items_raise_unless_that_is_allowed(tmp_path, first, second, cause
     assert take(second, tmp_path, strict=False)[:5] == seen
 
 
+def test_a_long_loop_is_compared_by_a_sample_that_leaves_out_rates(tmp_path):
+    take(lambda: ((n, 0.5) for n in range(900)), tmp_path, until=700, every=350)
+    with pytest.raises(psvar.CheckpointError, match="items differ"):
+        take(lambda: ((min(n, 600), 0.5) for n in range(900)), tmp_path)
+    assert len(take(lambda: ((n, 0.25) for n in range(900)), tmp_path, every=350)) == 900
+
+
 def test_a_loop_that_is_made_shorter_than_its_run_says_so(tmp_path):
     take(lambda: range(5), tmp_path)
     with pytest.raises(psvar.CheckpointError, match=r"already past the end.* 5 .* 3 items"):

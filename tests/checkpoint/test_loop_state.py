@@ -11,7 +11,7 @@ import types
 
 import numpy as np
 import pytest
-from launching import ROOT
+from launching import ROOT, run
 from numpy.testing import assert_array_equal, assert_equal
 
 import psvar
@@ -165,7 +165,16 @@ def test_an_entry_that_the_loop_has_replaced_in_its_variable_is_refused(tmp_path
         for _ in psvar.resumable(range(9), tmp_path, state={"model": model}):
             w = w + 1
 
-    for train, path in ((out_of_reach, "state['a']"), (under_its_name, "state['model']['w']")):
+    def under_another_name():
+        state = {"w": (weights := np.zeros(2))}
+        for _ in psvar.resumable(range(9), tmp_path, state=state):
+            weights = weights + 1
+
+    for train, path in (
+        (under_another_name, "state['w']"),
+        (out_of_reach, "state['a']"),
+        (under_its_name, "state['model']['w']"),
+    ):
         with pytest.raises(psvar.UsageError, match=re.escape(f"replaced {path} in its variable")):
             train()
     assert not list(tmp_path.iterdir())
@@ -178,6 +187,44 @@ def test_entries_that_get_the_new_values_or_need_none_are_not_refused(tmp_path):
         w, v = w + 1, v + 1
         state["w"], state["v"][:] = w, v
     assert_equal([psvar.read_checkpoint(tmp_path).state[name] for name in "wv"], [[4, 4]] * 2)
+
+
+def test_an_entry_may_keep_an_old_value_whose_successor_another_one_has(tmp_path):
+    params = np.zeros(1)
+    state = {"online": {"params": params}, "target": {"params": params}}
+    for _ in psvar.resumable(range(3), tmp_path, state=state):
+        state["online"]["params"] = params = params + 1
+    assert_equal(psvar.read_checkpoint(tmp_path).state, state)
+
+
+def test_a_nan_in_a_model_keeps_the_checkpoint_before_and_one_in_a_log_does_not(tmp_path):
+    def train(nan_at):
+        psvar.init()
+        model, log = Counter(), {}
+        for step in psvar.resumable(range(6), tmp_path, every=1, state={"m": model, "log": log}):
+            model.count, log["loss"] = np.array([np.nan if step >= nan_at else 1]), np.array(np.nan)
+
+    train(nan_at=2)
+    assert [path.name[-1] for path in sorted(tmp_path.iterdir())] == ["2", "5", "6"]
+    with pytest.raises(psvar.CheckpointError, match="step-000000002"):
+        train(nan_at=9)
+
+
+def test_a_wrapper_may_take_a_table_modules_weight_for_a_tensor(tmp_path):
+    torch = pytest.importorskip("torch")
+    model = torch.nn.Sequential(psvar.torch.Embedding(3, 2, "E", optimizer=psvar.optim.SGD(1)))
+    wrapper = types.SimpleNamespace(
+        state_dict=lambda: {name: each.cpu() for name, each in model.state_dict().items()},
+        load_state_dict=model.load_state_dict,
+    )
+    psvar.save(tmp_path, {"torch": torch.__version__}, state={"m": wrapper})
+    assert psvar.load(tmp_path, state={"m": wrapper}) == {"torch": str(torch.__version__)}
+    assert_equal(psvar.read_checkpoint(tmp_path).state["m"]["0.weight"], model[0].table.pull())
+
+
+def test_export_names_the_tables_that_no_entry_of_version_2_refers_to(tmp_path):
+    words = "export", FIXTURE, tmp_path / "model.npz", "--state", "model"
+    assert "the tables 'E'" in run([sys.executable, "-m", "psvar", *words]).check().output
 
 
 def test_a_torch_optimizer_with_state_must_be_reached_by_an_entry(tmp_path):
@@ -248,10 +295,10 @@ def test_accumulated_gradients_are_saved_and_spent_ones_are_not(tmp_path):
     assert [any("gradients" in name for name in each) for each in saved] == [True, False] * 2
 
 
-def test_a_path_serves_a_job_again_only_for_a_longer_range(tmp_path):
+def test_a_path_serves_a_job_again_only_for_a_longer_loop(tmp_path):
     assert list(psvar.resumable(range(2), tmp_path)) == [0, 1]
-    assert list(psvar.resumable(range(4), tmp_path)) == [2, 3]
-    for epoch in (range(4), "abcde"):
+    assert list(psvar.resumable([0, 1, 2, 3], tmp_path)) == [2, 3]
+    for epoch in (range(4), iter("abcde")):
         with pytest.raises(psvar.UsageError, match="would skip 4 items"):
             psvar.resumable(epoch, tmp_path)
 

@@ -13,6 +13,7 @@ from launching import ROOT, mpiexec, run, write_script
 from numpy.testing import assert_array_equal
 
 import psvar
+from psvar._checkpoint import source
 
 FIXTURE = ROOT / "tests" / "fixtures" / "checkpoint-v1"
 
@@ -182,6 +183,11 @@ def test_a_save_looks_at_no_more_files_for_all_that_are_kept(tmp_path, monkeypat
     monkeypatch.setattr(os, "stat", lambda *args, **kw: looks.append(1) or stat(*args, **kw))
     count_to(20, tmp_path, lambda _: marks.append(len(looks)), every=1, keep=99)
     assert marks[19] - marks[18] == marks[4] - marks[3]
+
+
+def test_the_clocks_in_a_checkpoint_of_version_1_are_no_positions():
+    saved = source.read_manifest(FIXTURE)._replace(step=3, worker_steps=(9, 3))
+    assert saved.position_of(0, 2) == 3
 
 
 def test_a_series_of_version_1_goes_on(tmp_path):

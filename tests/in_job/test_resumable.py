@@ -142,6 +142,32 @@ def test_saves_go_on_after_one_has_broken_out(setup, folder, at_top):
     setup.run(lambda: count(9))
 
 
+def test_what_precedes_a_break_counts_once(setup, folder):
+    def count(total):
+        done, log = psvar.shared(np.zeros(1), "done"), []
+        for step in psvar.resumable(range(total), folder, every=2, local={"log": log}):
+            done += 1
+            log.append(step)
+            if (psvar.worker_id(), step) == (1, 2):
+                break
+            psvar.sync()
+        psvar.sync(barrier=True)
+        assert done[0] == total * (setup.workers - 1) + 3
+        assert log == list(range(3 if psvar.worker_id() == 1 else total))
+
+    for total in (6, 8, 10):
+        setup.run(lambda total=total: count(total))
+
+
+def test_the_copies_and_the_lock_go_once_all_have_broken_out(job, folder):
+    for _ in psvar.resumable(range(9), folder, local={"model": np.zeros(LARGE)}):
+        break
+    loop, deadline = functions.current_job()._context.checkpoints.loop, time.monotonic() + 30
+    while psvar.allreduce(int(bool(loop.snapshot or list(folder.glob("*.lock"))))):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
 @pytest.mark.only(mode="async")
 def test_a_save_takes_each_worker_where_it_is(setup, folder):
     """Worker 1 ends its first pass only once another has asked for the save."""
@@ -243,6 +269,16 @@ def test_open_pushes_count_once_on_another_number_of_workers(setup, folder, serv
 
     psvar.run(lambda: train(2), servers=servers[0])
     psvar.run(lambda: train(9), servers=servers[1])
+
+
+@pytest.mark.only(mode="sync", servers=None)
+def test_a_further_worker_may_draw_samples_of_its_own(setup, folder):
+    def draw(total):
+        rng = np.random.default_rng(psvar.worker_id())
+        return len(list(psvar.resumable((rng.random(8) for _ in range(total)), folder)))
+
+    psvar.run(lambda: draw(3), servers=1)
+    assert setup.run(lambda: draw(5)) == 2
 
 
 @pytest.mark.only(mode="sync", servers=None)
