@@ -15,6 +15,8 @@ from psvar._protocol.specs import Spec
 from psvar._runtime import process
 from psvar._runtime.session import Session
 
+_LARGEST_FLOAT16 = 65504
+
 
 def check_finite(session: Session, spec: Spec, blocks: Iterable[Array]) -> None:
     with np.errstate(all="ignore"):
@@ -45,7 +47,12 @@ def check_change_fits(session: Session, copy: LocalCopy, delta: Array | None = N
     terms = [copy.value, copy.last] if delta is None else [delta]
     if session.options.mode == "sync" and session.worker.has_pushed(copy.number):
         terms.append(copy.outgoing)
-    if not copy.value.size or sum(map(_largest, terms)) < NARROW[copy.spec.dtype]:
+    if not copy.value.size:
+        return
+    limit, largest = NARROW[copy.spec.dtype], _largest(terms[0])
+    if len(terms) == 2 and copy.spec.dtype == "float16" and largest + _LARGEST_FLOAT16 < limit:
+        return
+    if largest + sum(map(_largest, terms[1:])) < limit:
         return
     for first, *others in arithmetic.blocks(*terms):
         with np.errstate(all="ignore"):

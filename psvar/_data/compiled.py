@@ -1,7 +1,7 @@
 """Writes plans as the words that the compiled core reads.
 
-It takes plain sums and means of float32, float64 and their complex forms, and broadcasts. Any
-other task stays with numpy. The words hold addresses, so a program keeps its plan's tasks alive.
+It takes plain sums and means of floats and complex numbers, and bytes that are copied or joined.
+Other tasks stay with numpy. The words hold addresses, so a program keeps its plan's tasks alive.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from psvar import _native
 from psvar._data import tasks, tree_tasks
 from psvar._data.barrier import Barrier
 from psvar._data.chunk_sums import OWN_GROUP, ChunkSum, Order
@@ -25,15 +26,19 @@ _IN_PYTHON, _STAGE, _COUNT_VOTES, _AWAIT_VERDICT, _SUM, _UNPACK, _POST_REDUCED, 
 _SEND, _RECEIVE, _AWAIT_RECEIVES, _AWAIT_SENDS = range(8, 12)
 _POST_RECEIVES, _AWAIT_ROOM, _RECEIVE_FROM_TREE, _SEND_ON_TREE = range(12, 16)
 _DROP_STALE = 16
-_BYTES = 0
-_KINDS = {"f": 1, "F": 1, "d": 2, "D": 2}  # by a dtype's character
+_BYTES, _FLOAT32, _FLOAT64, _FLOAT16, _BFLOAT16, _BITS = range(6)
+_KINDS = {
+    "float32": _FLOAT32, "complex64": _FLOAT32, "float64": _FLOAT64, "complex128": _FLOAT64,
+    "float16": _FLOAT16, "bfloat16": _BFLOAT16,
+}  # fmt: skip
 _IS_VARIABLE, _IS_MEAN = 1, 2
 _OWN_GROUP, _ADD_TOP_TWO = 0, -1
 _ABSENT, _STREAMS, _IS_BUFFERED = range(3)
 
 
 def float_kind(dtype: DType) -> int | None:
-    return _KINDS.get(dtype.char)
+    kind = _KINDS.get(dtype.name)
+    return None if kind == _FLOAT16 and not _native.load().CONVERTS_FLOAT16 else kind
 
 
 def real_size(array: Array) -> int:
@@ -223,8 +228,8 @@ def _kind(piece: Piece) -> int | None:
     if isinstance(piece, VariablePiece):
         return float_kind(dtype) if piece.buffer.is_plain else None
     assert isinstance(piece, CollectivePiece)
-    if piece.op == "copy":
-        return _BYTES if dtype == np.uint8 else None
+    if piece.op in ("copy", "or"):
+        return None if dtype != np.uint8 else _BYTES if piece.op == "copy" else _BITS
     # numpy divides a complex number in another way than its parts.
-    is_plain = piece.op == "sum" or (piece.op == "mean" and dtype.kind == "f")
+    is_plain = piece.op == "sum" or (piece.op == "mean" and dtype.kind != "c")
     return float_kind(dtype) if is_plain else None

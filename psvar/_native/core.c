@@ -1,5 +1,6 @@
 // The module, and the helpers that its parts share.
 #include "core.h"
+#include "halves.h"
 
 #include <sched.h>
 #include <time.h>
@@ -143,6 +144,8 @@ PyMODINIT_FUNC PyInit_core(void) {
     // the frames of a running thread, which could crash there.
     if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
+    if (module && PyModule_AddIntConstant(module, "CONVERTS_FLOAT16", converts_float16()) < 0)
+        Py_CLEAR(module);
     PyType_Spec *specs[] = {&network_spec, &reduction_spec, &transfer_spec};
     for (size_t i = 0; module && i < sizeof specs / sizeof *specs; i++)
         if (add_type(module, specs[i]) < 0) Py_CLEAR(module);

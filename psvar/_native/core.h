@@ -37,7 +37,7 @@ static inline void prefetch_tile(const void *data, size_t start, size_t bytes, s
 typedef int64_t word;
 #define ADDRESS(w) ((char *)(intptr_t)(w))
 
-enum kind { BYTES, FLOAT32, FLOAT64 };
+enum kind { BYTES, FLOAT32, FLOAT64, FLOAT16, BFLOAT16, BITS };
 
 // How a run of compiled work has ended. `_data/compiled.py` has the same.
 enum ending { AT_END, BLOCKED, LOST, UNDEFINED };

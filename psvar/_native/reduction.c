@@ -1,5 +1,6 @@
 // Runs the tasks of a reduction. `_data/tasks.py` and `_data/tree_tasks.py` are the reference, and
 // `_data/compiled.py` writes the words that are read here.
+#include "halves.h"
 #include "network.h"
 
 #include <float.h>
@@ -31,7 +32,7 @@ enum flag { IS_VARIABLE = 1, IS_MEAN = 2 };
 // A sum's order is in postfix form. Any other item is the address of a received sum.
 enum order { OWN_GROUP = 0, ADD_TOP_TWO = -1, DEEPEST_ORDER = 12 };
 enum part { ABSENT, STREAMS, IS_BUFFERED };
-enum { TILE_BYTES = 2048 };
+enum { TILE_BYTES = HALVES_IN_A_TILE * sizeof(float) };
 enum { REQUESTS_KEPT = 128 };  // before a task looks for sends that have ended
 
 typedef struct {
@@ -41,6 +42,7 @@ typedef struct {
 } Term;
 
 typedef struct {
+    enum kind kind;
     size_t size;
     int flags, is_final, term_count, out_count;
     double divisor;
@@ -170,6 +172,7 @@ static double total_weight(const Reduction *self) {
 static const word *read_piece(Reduction *self, const word *words, Piece *piece) {
     word own_worker = words[5], own_array = words[6], own_offset = words[7];
     const word *slots = words + 8, *buffered = slots + self->worker_count;
+    piece->kind = (enum kind)words[0];
     piece->size = (size_t)words[1];
     piece->flags = (int)words[2];
     piece->result = ADDRESS(words[3]);
@@ -194,20 +197,41 @@ static const word *read_piece(Reduction *self, const word *words, Piece *piece) 
     return piece->order + piece->order_count;
 }
 
+VECTORIZED static void set_bits(char *restrict total, const char *term, size_t size) {
+    for (size_t i = 0; i < size; i++) total[i] |= term[i];
+}
+
+// The bitwise or of bytes, which is the same in any order.
+static void join_bits(const Piece *piece) {
+    _Alignas(64) char total[TILE_BYTES];
+    for (size_t at = 0; at < piece->size; at += TILE_BYTES) {
+        size_t size = piece->size - at < TILE_BYTES ? piece->size - at : TILE_BYTES;
+        memset(total, 0, size);
+        for (const word *item = piece->order; item < piece->order + piece->order_count; item++) {
+            for (int t = 0; *item == OWN_GROUP && t < piece->term_count; t++)
+                set_bits(total, piece->terms[t].data + at, size);
+            if (*item != OWN_GROUP && *item != ADD_TOP_TWO)
+                set_bits(total, ADDRESS(*item) + at, size);
+        }
+        for (int out = 0; out < piece->out_count; out++) memcpy(piece->outs[out] + at, total, size);
+    }
+}
+
 static enum ending sum(Reduction *self, const word *words) {
     if (self->has_failed) return UNDEFINED;
     if (!have_staged(self, words[0] + 1)) return BLOCKED;
     Piece piece = {.is_final = (int)words[1]};
     const word *next = words + 3;
     for (word i = 0; i < words[2]; i++) {
-        word kind = next[0];
         next = read_piece(self, next, &piece);
         self->bytes_done += 8 * piece.size;
-        if (kind == BYTES) {  // a broadcast, which has one term
+        if (piece.kind == BYTES) {  // a broadcast, which has one term
             const char *from = piece.order[0] ? ADDRESS(piece.order[0]) : piece.terms[0].data;
             for (int out = 0; out < piece.out_count; out++)
                 memmove(piece.outs[out], from, piece.size);
-        } else if ((kind == FLOAT32 ? sum_piece_32(&piece) : sum_piece_64(&piece)) < 0) {
+        } else if (piece.kind == BITS) {
+            join_bits(&piece);
+        } else if ((piece.kind == FLOAT64 ? sum_piece_64(&piece) : sum_piece_32(&piece)) < 0) {
             self->has_failed = 1;  // as it is half done, it must not run again
             return UNDEFINED;
         }

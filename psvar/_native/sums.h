@@ -1,7 +1,16 @@
 // The sum of one piece of a chunk. reduction.c includes this for each float type, as `real`.
 //
 // It goes tile by tile, so that the sum, the division and all copies of the result cost one pass
-// over memory. A tile whose result is not finite is done again, element by element.
+// over memory. A tile whose result is not finite is done again, element by element. Half floats
+// are summed as floats, and so are their partial sums.
+
+// Elements of a worker's array or of the result. Half floats are widened into `room`.
+static const real *NAME(read)(const Piece *piece, const char *data, size_t at, size_t size,
+                              real *room) {
+    if (!is_half(piece->kind)) return (const real *)data + at;
+    widen(piece->kind, (void *)room, data + at * 2, size);
+    return room;
+}
 
 // Returns whether all of the results are finite.
 VECTORIZED static int NAME(finish_tile)(real *restrict total, const real *restrict base,
@@ -45,9 +54,25 @@ VECTORIZED static void NAME(add_term)(real *restrict total, const real *term, co
 
 #undef EACH
 
-static void NAME(sum_tile)(const Piece *piece, real stack[][TILE_BYTES / sizeof(real)], size_t at,
-                           size_t size) {
-    const real *base = (const real *)piece->result + at;
+static void NAME(add_own_group)(const Piece *piece, real *total, const real *base, size_t at,
+                                size_t size) {
+    _Alignas(64) real room[TILE_BYTES / sizeof(real)], change[TILE_BYTES / sizeof(real)];
+    for (size_t i = 0; i < size && !piece->term_count; i++) total[i] = (real)-0.0;
+    for (int t = 0; t < piece->term_count; t++) {
+        const Term *term = piece->terms + t;
+        const real *data = NAME(read)(piece, term->data, at, size, room);
+        if (term->is_value && is_half(piece->kind)) {
+            NAME(add_term)(change, data, base, 1, 1, size);
+            round_to_half(piece->kind, (void *)change, size);
+            NAME(add_term)(total, change, NULL, (real)term->weight, !t, size);
+        } else {
+            NAME(add_term)(total, data, term->is_value ? base : NULL, (real)term->weight, !t, size);
+        }
+    }
+}
+
+static void NAME(sum_tile)(const Piece *piece, real stack[][TILE_BYTES / sizeof(real)],
+                           const real *base, size_t at, size_t size) {
     int top = -1;
     for (word step = 0; step < piece->order_count; step++) {
         word item = piece->order[step];
@@ -61,13 +86,7 @@ static void NAME(sum_tile)(const Piece *piece, real stack[][TILE_BYTES / sizeof(
             step += is_added;
             NAME(add_term)(stack[top], (const real *)ADDRESS(item) + at, NULL, 1, !is_added, size);
         } else {
-            top++;
-            for (size_t i = 0; i < size && !piece->term_count; i++) stack[top][i] = (real)-0.0;
-            for (int t = 0; t < piece->term_count; t++) {
-                const Term *term = piece->terms + t;
-                NAME(add_term)(stack[top], (const real *)term->data + at,
-                               term->is_value ? base : NULL, (real)term->weight, !t, size);
-            }
+            NAME(add_own_group)(piece, stack[++top], base, at, size);
         }
     }
 }
@@ -79,7 +98,7 @@ static real NAME(checked_add)(real a, real b, int *is_undefined) {
 
 // One element of a variable, by the rules of `VariablePiece` for infinities.
 static real NAME(careful_element)(const Piece *piece, size_t at, int *is_undefined) {
-    real base = ((const real *)piece->result)[at], stack[DEEPEST_ORDER] = {0};
+    real room, base = *NAME(read)(piece, piece->result, at, 1, &room), stack[DEEPEST_ORDER] = {0};
     if (piece->flags & IS_MEAN && !isfinite(base)) base = 0;
     int top = -1;
     for (word step = 0; step < piece->order_count; step++) {
@@ -93,8 +112,9 @@ static real NAME(careful_element)(const Piece *piece, size_t at, int *is_undefin
             stack[++top] = (real)-0.0;
             for (int t = 0; t < piece->term_count; t++) {
                 const Term *term = piece->terms + t;
-                real x = ((const real *)term->data)[at];
+                real x = *NAME(read)(piece, term->data, at, 1, &room);
                 if (term->is_value) x = isinf(x) && x == base ? 0 : x - base;
+                if (is_half(piece->kind)) round_to_half(piece->kind, (void *)&x, 1);
                 stack[top] = NAME(checked_add)(stack[top], x * (real)term->weight, is_undefined);
             }
         }
@@ -106,22 +126,27 @@ static real NAME(careful_element)(const Piece *piece, size_t at, int *is_undefin
 // Returns 0, or -1 if infinities would make a NaN of a variable.
 static int NAME(sum_piece)(const Piece *piece) {
     enum { TILE = TILE_BYTES / sizeof(real) };
-    _Alignas(64) real stack[DEEPEST_ORDER][TILE];
+    _Alignas(64) real stack[DEEPEST_ORDER][TILE], room[TILE];
+    size_t itemsize = is_half(piece->kind) ? 2 : sizeof(real);
     int is_variable = piece->flags & IS_VARIABLE, is_undefined = 0;
     for (size_t at = 0; at < piece->size; at += TILE) {
         size_t size = piece->size - at < TILE ? piece->size - at : TILE;
-        const real *base = piece->is_final && is_variable ? (const real *)piece->result + at : NULL;
-        size_t next = (at + TILE) * sizeof(real), end = piece->size * sizeof(real);
-        if (piece->is_final) prefetch_tile(piece->result, next, TILE_BYTES, end, 1);
+        size_t next = (at + TILE) * itemsize, end = piece->size * itemsize;
+        if (piece->is_final) prefetch_tile(piece->result, next, TILE * itemsize, end, 1);
         for (int t = 0; t < piece->term_count; t++)
-            prefetch_tile(piece->terms[t].data, next, TILE_BYTES, end, 0);
-        NAME(sum_tile)(piece, stack, at, size);
+            prefetch_tile(piece->terms[t].data, next, TILE * itemsize, end, 0);
+        const real *base = is_variable ? NAME(read)(piece, piece->result, at, size, room) : NULL;
+        NAME(sum_tile)(piece, stack, base, at, size);
+        if (!piece->is_final) base = NULL;
         if (!NAME(finish_tile)(stack[0], base, (real)piece->divisor, size) && is_variable)
             for (size_t i = 0; i < size; i++)
                 stack[0][i] = NAME(careful_element)(piece, at + i, &is_undefined);
         if (is_undefined) return -1;
         for (int out = 0; out < piece->out_count; out++)
-            memcpy(piece->outs[out] + at * sizeof(real), stack[0], size * sizeof(real));
+            if (piece->is_final && is_half(piece->kind))
+                narrow(piece->kind, piece->outs[out] + at * 2, (void *)stack[0], size);
+            else
+                memcpy(piece->outs[out] + at * sizeof(real), stack[0], size * sizeof(real));
     }
     return 0;
 }

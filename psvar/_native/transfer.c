@@ -1,6 +1,6 @@
 // A sync on the shards of the worker's own group, outside sync mode: subtracts, adds and reads
 // back in one pass. `_data/transfers.py` is the reference.
-#include "core.h"
+#include "halves.h"
 
 #include <float.h>
 #include <math.h>
@@ -16,6 +16,51 @@
 #define FABS fabs
 #define LARGEST DBL_MAX
 #include "changes.h"
+
+// An infinity that has stayed is no change.
+VECTORIZED static void subtract(float *restrict new, const float *old, size_t size) {
+    for (size_t i = 0; i < size; i++) {
+        float change = new[i] - old[i];
+        new[i] = (fabsf(new[i]) == INFINITY) & (new[i] == old[i]) ? 0 : change;
+    }
+}
+
+VECTORIZED static void divide(float *change, float divisor, size_t size) {
+    for (size_t i = 0; i < size; i++) change[i] /= divisor;
+}
+
+VECTORIZED static int add_unless_undefined(float *restrict change, const float *old, size_t size) {
+    int cancels = 0;
+    for (size_t i = 0; i < size; i++) {
+        cancels |= (fabsf(change[i]) == INFINITY) & (change[i] == -old[i]);
+        change[i] += old[i];
+    }
+    return -cancels;
+}
+
+// `sync_span` for half floats, in which numpy stores the change and its share of a mean.
+static int sync_halves(enum kind kind, uint16_t *value, uint16_t *pulled, uint16_t *shard,
+                       float divisor, size_t total) {
+    _Alignas(64) float new[HALVES_IN_A_TILE], old[HALVES_IN_A_TILE];
+    round_to_half(kind, &divisor, 1);
+    for (size_t size; total; total -= size, value += size, pulled += size, shard += size) {
+        size = total < HALVES_IN_A_TILE ? total : HALVES_IN_A_TILE;
+        widen(kind, new, value, size);
+        widen(kind, old, pulled, size);
+        subtract(new, old, size);
+        round_to_half(kind, new, size);
+        if (divisor != 1) {
+            divide(new, divisor, size);
+            round_to_half(kind, new, size);
+        }
+        widen(kind, old, shard, size);
+        if (add_unless_undefined(new, old, size) < 0) return -1;
+        narrow(kind, shard, new, size);
+        memcpy(pulled, shard, size * 2);
+        memcpy(value, shard, size * 2);
+    }
+    return 0;
+}
 
 enum { WORDS_IN_A_PART = 7 };
 
@@ -55,8 +100,10 @@ static int sync_parts(Transfer *self, const word *words, size_t *bytes) {
         void *pulled = ADDRESS(part[4]), *shard = ADDRESS(part[5]);
         size_t size = (size_t)part[1];
         *bytes += 8 * size;
-        if (part[0] == FLOAT32 ? sync_span_32(value, pulled, shard, (float)part[6], size)
-                               : sync_span_64(value, pulled, shard, (double)part[6], size))
+        enum kind kind = (enum kind)part[0];
+        if (kind == FLOAT64   ? sync_span_64(value, pulled, shard, (double)part[6], size)
+            : kind == FLOAT32 ? sync_span_32(value, pulled, shard, (float)part[6], size)
+                              : sync_halves(kind, value, pulled, shard, (float)part[6], size))
             return -1;
     }
     return 0;

@@ -12,7 +12,7 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from mpi4py import MPI
-from samples import FLOATS, bits, misaligned, random_rows
+from samples import FLOATS, HALVES, bits, misaligned, random_rows
 
 import psvar
 
@@ -55,7 +55,7 @@ def for_each_rank(strategy):
 variables = st.builds(
     Variable,
     shape=st.tuples(st.integers(1, 5), st.sampled_from([1, 3, 7, 8, 33, 257, 513, 1031])),
-    dtype=st.sampled_from([*FLOATS, *FLOATS, "float16"]),
+    dtype=st.sampled_from([*HALVES, *FLOATS]),
     layout=st.sampled_from(["plain", *LAYOUTS]),
     reduce=st.sampled_from(["sum", "mean"]),
 )
@@ -108,6 +108,7 @@ def train(case, comm):
         for _ in range(STEPS):
             own = LAYOUTS[each.layout](draw(case, rng, each))
             seen.append(bits(psvar.allreduce(own, each.reduce)))
+            seen.append(bits(psvar.average(own, weight=case.weights[comm.rank])))
         seen.append(bits(psvar.broadcast(own, comm.size - 1)))
     return seen
 

@@ -1,10 +1,12 @@
 """Arrays on which a compiled loop and its numpy twin could differ."""
 
+import ml_dtypes
 import numpy as np
 
 from psvar._data.dtypes import as_real
 
 FLOATS = ["float32", "float64", "complex64", "complex128"]
+HALVES = ["float16", "bfloat16"]
 
 
 def random_rows(rng, count, width, dtype, special=None):
@@ -16,7 +18,7 @@ def random_rows(rng, count, width, dtype, special=None):
         return rng.integers(limits.min, limits.max, rows.shape, dtype, endpoint=True) >> spare_bits
     real = as_real(rows)
     real[...] = rng.standard_normal(real.shape) * 10.0 ** rng.integers(-4, 4, real.shape)
-    limits = np.finfo(real.dtype)
+    limits = ml_dtypes.finfo(real.dtype)
     special = special or [np.nan, np.inf, -np.inf, limits.max, -limits.max]
     special = [*special, 0.0, -0.0, limits.tiny / 8]
     is_special = rng.random(real.shape) < rng.choice([0, 0.02, 0.5])
@@ -33,7 +35,7 @@ def misaligned(array):
 def bits(array):
     """Any NaN counts as any other: neither numpy nor C fixes which of two survives a sum."""
     real = as_real(np.array(array, order="C"))
-    if real.dtype.kind == "f":
+    if real.dtype.kind != "i":
         real[np.isnan(real)] = np.nan
     return array.shape, array.dtype, real.tobytes()
 

@@ -1,0 +1,23 @@
+// float16 and bfloat16, which are widened to float for arithmetic, a tile at a time.
+#pragma once
+
+#include "core.h"
+
+// Room for floats of the largest tile.
+enum { HALVES_IN_A_TILE = 512 };
+
+// Whether this processor converts float16. If not, that stays with numpy.
+int converts_float16(void);
+
+void widen(enum kind kind, float *to, const void *from, size_t size);
+// To the nearest, and a tie to the even one.
+void narrow(enum kind kind, void *to, const float *from, size_t size);
+
+// As if the result of an operation had been stored, which is what numpy does after each.
+static inline void round_to_half(enum kind kind, float *values, size_t size) {
+    _Alignas(64) uint16_t stored[HALVES_IN_A_TILE];
+    narrow(kind, stored, values, size);
+    widen(kind, values, stored, size);
+}
+
+static inline int is_half(enum kind kind) { return kind == FLOAT16 || kind == BFLOAT16; }
