@@ -1,21 +1,18 @@
 """`barrier`, and `broadcast` and `allgather`, which take pickled values through one."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from psvar._api import arguments, leaves, pickling
+import numpy as np
+
+from psvar._api import arguments, ballots, leaves, pickling
 from psvar._api.context import Context, OfJob, exclusive
 from psvar._api.refusals import refusing_on_all
-from psvar._data.dtypes import Array
 from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._engine import replay
 from psvar._engine.worker import Outcome
 from psvar._protocol.calls import BARRIER, ArraySpec, Call, Operation
 from psvar._protocol.events import Enter
 from psvar._runtime import sites
-
-# Up to this size, a broadcast's data travels with the barrier's own messages.
-_INLINE_BYTES = 4 << 10
 
 
 def call_name(name: str | None) -> str:
@@ -45,34 +42,38 @@ def broadcast(context: Context, x: Any, root: int, name: str) -> Any:
         root = arguments.root(root, len(session.membership.workers))
         if root == session.worker.id:
             parts = pickling.pack(x.detach() if leaves.is_tensor(x) else x)
-    if (received := _send(context, Call("broadcast", name, root=root), parts)) is None:
+    if (received := _send(context, name, root, parts)) is None:
         raise session.worker.root_is_lost(root, f"given the value of broadcast(name={name!r})")
     return pickling.unpack(received, root)
 
 
 def allgather(context: Context, x: Any, name: str) -> list[Any]:
     """Small values travel with the barrier, and each larger one then in a broadcast."""
-    worker, call = context.session.worker, Call("allgather", name)
+    worker = context.session.worker
     with refusing_on_all(context, "allgather", name):
         parts = pickling.pack(x)
-    operation = worker.collective(call, {worker.id: _inline(parts)})
-    received: list[Iterable[Any] | None] = [None] * len(context.session.membership.workers)
-    for root, inline in sorted(context.run(operation, call.kind, name).value.items()):
-        sending = Call("broadcast", name, root=root), parts if root == worker.id else None
-        received[root] = map(bytearray, inline) if inline else _send(context, *sending)
+    pickles = ballots.carry(context, Call("allgather", name), {worker.id: _inline(parts)}).value
+    received: list[list[Any] | None] = [None] * len(context.session.membership.workers)
+    for root, inline in sorted(pickles.items()):
+        own = parts if root == worker.id else None
+        received[root] = [inline] if inline else _send(context, name, root, own)
     return [each and pickling.unpack(each, root) for root, each in enumerate(received)]
 
 
-def _inline(parts: list[Array]) -> list[bytes] | None:
-    return [part.tobytes() for part in parts] if sum(map(len, parts)) <= _INLINE_BYTES else None
+def _inline(parts: list[memoryview]) -> bytes | None:
+    return bytes(parts[0]) if len(parts) == 1 and len(parts[0]) <= pickling.SMALL else None
 
 
-def _send(context: Context, call: Call, parts: list[Array] | None) -> Iterable[Any] | None:
+def _send(
+    context: Context, name: str, root: int, parts: list[memoryview] | None
+) -> list[Any] | None:
     """Returns a copy of the root's parts, or None if it is lost."""
-    inline, specs, operands = parts and _inline(parts), tuple[ArraySpec, ...](), NO_OPERANDS
-    if parts and not inline:
+    own, specs, operands = ballots.Pickles(), tuple[ArraySpec, ...](), NO_OPERANDS
+    if parts and not own.setdefault(root, _inline(parts)):
         specs = tuple(ArraySpec(len(part), "uint8") for part in parts)
-        operands = Operands(dict(enumerate(parts)), {})
-    operation = context.session.worker.collective(call, inline, specs, operands)
-    inline, arrays, _ = context.run(operation, call.kind, call.name)
-    return map(bytearray, inline) if inline else [array.data for array in arrays.values()] or None
+        operands = Operands({n: np.frombuffer(part, np.uint8) for n, part in enumerate(parts)}, {})
+    call = Call("broadcast", name, root=root)
+    pickles, arrays, _ = ballots.carry(context, call, own, specs, operands)
+    if pickles and pickles[root]:
+        return [pickles[root]]
+    return [array.data for array in arrays.values()] or None

@@ -91,12 +91,15 @@ class Context:
             try:
                 return live[0].replay(replay, operands, weight)
             except BaseException as error:
-                # In a healthy job an Error is a rule's or a signal handler's, half way through.
-                if not isinstance(error, Error) or (
-                    live[0].is_healthy and not error._is_callers_own
-                ):
-                    live[0].interrupt(error)
+                _end_replay(live[0], error)
                 raise
+
+    def replay_within_call(self, replay: Replay, operands: Operands) -> Any:
+        try:
+            return self.session.replay(replay, operands, 1.0)
+        except BaseException as error:
+            _end_replay(self.session, error)
+            raise
 
     def merge_overlap(self) -> None:
         """Ends the sync that runs beside the user's code. If a hook refuses, it stays due."""
@@ -118,6 +121,12 @@ class Context:
         self._live, self.overlap, self.declared = None, None, Declared()
         self.replays.clear()
         return session
+
+
+def _end_replay(session: Session, error: BaseException) -> None:
+    """In a healthy job an Error is a rule's or a signal handler's, half way through."""
+    if not isinstance(error, Error) or (session.is_healthy and not error._is_callers_own):
+        session.interrupt(error)
 
 
 class OfJob(Protocol):

@@ -11,18 +11,26 @@ import numpy as np
 from psvar._data.dtypes import Array, DType
 from psvar._errors import UsageError
 
+# Up to this size, a value travels with the barrier's own messages.
+SMALL = 4 << 10
 
-def pack(x: Any) -> list[Array]:
-    """The structure, and then each array's own bytes."""
+
+def pack(x: Any) -> list[memoryview]:
+    """The pickle, and then the bytes of each array that is not small."""
     structure, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+
+    def is_kept_inside(buffer: pickle.PickleBuffer) -> bool:
+        if is_large := buffer.raw().nbytes > SMALL:
+            buffers.append(buffer)
+        return not is_large
+
     try:
-        _Pickler(structure, 5, buffer_callback=buffers.append).dump(x)
+        _Pickler(structure, 5, buffer_callback=is_kept_inside).dump(x)
     except Exception as error:  # a class's own methods may raise anything
         raise UsageError(
             f"x cannot be sent, as it does not pickle: {error}. Pass the data that it is made of."
         ) from None
-    parts = structure.getbuffer(), *(buffer.raw() for buffer in buffers)
-    return [np.frombuffer(part, np.uint8) for part in parts]
+    return [structure.getbuffer(), *map(pickle.PickleBuffer.raw, buffers)]
 
 
 def unpack(parts: Iterable[Any], sender: int) -> Any:
@@ -39,7 +47,7 @@ def unpack(parts: Iterable[Any], sender: int) -> Any:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, array: Any) -> Any:
-        """Keeps an array's bytes outside the pickle, whatever its dtype and strides."""
+        """Offers an array's bytes as one buffer, whatever its dtype and strides."""
         torch = sys.modules.get("torch")
         if torch and type(array) is torch.Tensor and _is_plain(array, torch):
             # torch would pickle all of the storage that a slice lies in.
@@ -51,7 +59,8 @@ class _Pickler(pickle.Pickler):
         if type(array) is not np.ndarray or array.dtype.hasobject:
             return NotImplemented
         raw = np.ravel(array).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
-        return _rebuild_array, (pickle.PickleBuffer(raw.data), array.dtype, array.shape)
+        dtype = array.dtype.char if array.dtype.isbuiltin == 1 else array.dtype  # which is slow
+        return _rebuild_array, (pickle.PickleBuffer(raw.data), dtype, array.shape)
 
 
 def _is_plain(tensor: Any, torch: Any) -> bool:
@@ -59,7 +68,7 @@ def _is_plain(tensor: Any, torch: Any) -> bool:
     return bool(is_dense and tensor.is_cpu and tensor.numel() and not vars(tensor))
 
 
-def _rebuild_array(raw: Any, dtype: DType, shape: tuple[int, ...]) -> Array:
+def _rebuild_array(raw: Any, dtype: DType | str, shape: tuple[int, ...]) -> Array:
     if not memoryview(raw).nbytes:
         return np.empty(shape, dtype)
     array = np.frombuffer(raw, dtype).reshape(shape)

@@ -409,6 +409,8 @@ class Rank:
         if self.protocol.failure:
             return
         worker, arrays = self.worker, action.release.arrays
+        if worker.has_ballot:  # whose arrays were only for the vote
+            worker.operands = NO_OPERANDS
         if self.number in self.membership.worker_id and not worker.operands.destinations:
             made = {n: np.empty(size, dtype_named(dtype)) for n, (size, dtype) in enumerate(arrays)}
             worker.operands = worker.operands._replace(destinations=made)

@@ -118,7 +118,7 @@ class VoteReplay(Replay):
 
 
 class BarrierReplay(VoteReplay):
-    """Of a barrier or an allreduce."""
+    """Of a collective call."""
 
     takes_weight = False
 

@@ -336,6 +336,7 @@ class Worker(abc.ABC):
         state, collectives, executor = self.state, self._protocol.collectives, self._executor
         before = collectives.passed
         state.is_inactive, state.operands = True, executor.deposit(operands)
+        state.has_ballot = ballot is not None
         try:
             self._rank.tell(Submit(Enter(call, state.clock, value, arrays, ballot)))
             yield Block(lambda: collectives.passed > before, "barrier", before, call)

@@ -211,8 +211,8 @@ class Protocol:
         if isinstance(call, Agree):
             return True
         # In stale mode the others would wait for the clock of a worker that only votes.
-        is_plain = call.call.kind in ("barrier", "allreduce") and not call.call.refusal
-        return is_plain and (call.value is None or bool(call.ballot)) and self._mode != "stale"
+        is_plain = call.call.kind in ("barrier", "allreduce") and call.value is None
+        return bool(is_plain or call.ballot) and not call.call.refusal and self._mode != "stale"
 
     def _may_vote_on(self, call: Proposal) -> bool:
         if not self.votes.is_open or self.failure or self.snapshots.due:

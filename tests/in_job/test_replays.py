@@ -75,6 +75,8 @@ def test_each_call_of_a_real_loop_is_replayed_whatever_comes_between(job, replay
         )
         assert repr(psvar.allreduce(me, "max")) == repr(n - 1)
         assert repr(psvar.allreduce(me, "mean")) == repr((n - 1) / 2)
+        assert psvar.broadcast(np.full(3, step + me), n - 1).tolist() == [step + n - 1] * 3
+        assert psvar.allgather({"id": me}) == [{"id": each} for each in range(n)]
         psvar.barrier()
         means[0].pull()
     assert usual_calls == ["pull"]
@@ -87,6 +89,26 @@ def test_replayed_numbers_meet_those_of_other_kinds_and_sizes(job):
     for odd in [1, 1, 1, 0.5, 0.5, 0.5, 2**70, 1, np.float32(2), 2**53 + 1, 1]:
         lag_behind(0 if odd == 0.5 else None)
         assert psvar.allreduce(odd if psvar.worker_id() == 1 else 1) == odd + job.workers - 1
+
+
+@pytest.mark.every_setup
+@pytest.mark.only(mode=("sync", "async"), servers=None)
+def test_replayed_pickles_may_grow_shrink_and_be_refused(job):
+    me, results, expected = psvar.worker_id(), [], []
+    for size in [9, 9, 9, 3, 200, 200, 201, 0, LARGE, 9, 9, 9, -1, 9, 2000, 2000, 2000, LARGE, 9]:
+        lag_behind(1 if size == 201 else None)
+        for call in (lambda x: [psvar.broadcast(x, 1)], lambda x: psvar.allgather(x)[:2]):
+            if size < 0:
+                with pytest.raises(psvar.UsageError, match="not pickle"):
+                    call((lambda: 0) if me == 1 else 0)
+                continue
+            results += call(np.arange(size if me == 1 else 1, dtype=np.uint8))
+        if size >= 0:
+            own = np.arange(size, dtype=np.uint8)
+            expected += [own, np.zeros(1, np.uint8), own]
+    for result, right in zip(results, expected, strict=True):  # none is a view of a later one
+        np.testing.assert_array_equal(result, right, strict=True)
+        assert result.flags.writeable
 
 
 @pytest.mark.only(mode="sync", servers=None, path="shared_memory")

@@ -256,7 +256,18 @@ class User:
             specs = tuple(ArraySpec(len(array), array.dtype.name) for array in news)
             operands = Operands(dict(enumerate(news)), {})
         call = Call("broadcast", "news", root=op.root)
-        _, heard, _ = yield from self._worker.collective(call, None, specs, operands)
+        if op.root == self._id and len(news[0]) > 2:
+            _, heard, _ = yield from self._worker.collective(call, None, specs, operands)
+        else:  # Short news is voted on. The others cannot know whether it will be short.
+            value = news[0].tolist() if op.root == self._id else None
+            own, voted = np.array(value or [0, 0]), np.empty(2, np.int64)
+            ballot, specs = Call("broadcast", "news", "or"), (ArraySpec(2, "int64"),)
+            outcome = yield from self._collective(
+                call, value, specs, Operands({0: own}, {0: voted}), ballot
+            )
+            heard = outcome.arrays if outcome else {}
+            if len(news[0]) == 2:
+                heard = {0: np.array((outcome and outcome.value) or voted), 1: news[1]}
         if [array.tolist() for array in heard.values()] != [array.tolist() for array in news]:
             raise Violation(f"broadcast gave worker {self._id} {heard}, not {news}")
 
