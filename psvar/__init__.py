@@ -13,8 +13,8 @@ job of one worker prints.
 from importlib import import_module as _import_module
 
 from psvar import optim
-from psvar._api.averaging import PendingAverage
-from psvar._api.compression import TopK
+from psvar._api.checkpoints.read_checkpoint import Checkpoint, read_checkpoint
+from psvar._api.collectives.averaging import PendingAverage
 from psvar._api.functions import (
     allgather,
     allreduce,
@@ -49,13 +49,13 @@ from psvar._api.functions import (
     worker_id,
     workers_left,
 )
-from psvar._api.hashing import hash_keys
 from psvar._api.job import Job
-from psvar._api.read_checkpoint import Checkpoint, read_checkpoint
-from psvar._api.syncing import PendingSync
-from psvar._api.table import Prefetch, Table
-from psvar._api.table_arguments import normal, uniform
-from psvar._api.variable import SharedVariable
+from psvar._api.tables.hashing import hash_keys
+from psvar._api.tables.table import Prefetch, Table
+from psvar._api.tables.table_arguments import normal, uniform
+from psvar._api.variables.compression import TopK
+from psvar._api.variables.syncing import PendingSync
+from psvar._api.variables.variable import SharedVariable
 from psvar._errors import (
     CheckpointError,
     DeadlockError,

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from psvar._api import checks
-from psvar._api.foreign import check_convertible
+from psvar._api.values.foreign import check_convertible
+from psvar._api.variables import checks
 from psvar._data.dtypes import SUPPORTED, Array, DType
 from psvar._data.registry import Registry
 from psvar._errors import UsageError

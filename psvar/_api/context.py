@@ -7,9 +7,9 @@ from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from psvar._api import checks
 from psvar._api.declared import Declared
-from psvar._api.idle_syncs import IdleSyncs
+from psvar._api.variables import checks
+from psvar._api.variables.idle_syncs import IdleSyncs
 from psvar._checkpoint.manager import CheckpointManager
 from psvar._data.tasks import Operands
 from psvar._engine.local_copy import Selection

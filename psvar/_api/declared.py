@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from psvar._api import arguments
-from psvar._api.claims import Claims
+from psvar._api.variables.claims import Claims
 from psvar._data.dtypes import Array
 from psvar._data.tables.table import StoredTable
 from psvar._engine.device_copy import DeviceCopy

@@ -3,8 +3,8 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from psvar._api import leaves
-from psvar._api.structure import is_jax_array
+from psvar._api.values import leaves
+from psvar._api.values.structure import is_jax_array
 from psvar._runtime.session import Session
 
 if TYPE_CHECKING:

@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from psvar._api import averaging
-from psvar._api.averaging import PendingAverage, Tree
-from psvar._api.batches import Batches
-from psvar._api.compression import TopK
+from psvar._api.checkpoints.batches import Batches
+from psvar._api.collectives import averaging
+from psvar._api.collectives.averaging import PendingAverage, Tree
 from psvar._api.job import Job
 from psvar._api.lifecycle import Lifecycle
-from psvar._api.syncing import PendingSync, sync_or_replay
-from psvar._api.table import Table
-from psvar._api.table_arguments import Distribution
-from psvar._api.variable import SharedVariable
+from psvar._api.tables.table import Table
+from psvar._api.tables.table_arguments import Distribution
+from psvar._api.variables.compression import TopK
+from psvar._api.variables.syncing import PendingSync, sync_or_replay
+from psvar._api.variables.variable import SharedVariable
 from psvar._checkpoint.reader import PathLike
 from psvar._data.dtypes import Array
 from psvar._errors import UsageError

@@ -9,30 +9,23 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from psvar._api import (
-    arguments,
-    averaging,
-    checkpoint_calls,
-    checks,
-    collectives,
-    labels,
-    many_tables,
-    publishing,
-    reducing,
-    syncing,
-    table_arguments,
-)
-from psvar._api.batches import Batches
-from psvar._api.compression import TopK, with_compression
+from psvar._api import arguments, publishing
+from psvar._api.checkpoints import checkpoint_calls
+from psvar._api.checkpoints.batches import Batches
+from psvar._api.checkpoints.entries import Entries
+from psvar._api.checkpoints.resumable import Loop
+from psvar._api.collectives import averaging, broadcasting, reducing
 from psvar._api.context import Context, beside_overlap, exclusive
-from psvar._api.entries import Entries
 from psvar._api.refusals import refusing_on_all
-from psvar._api.resumable import Loop
-from psvar._api.syncing import PendingSync
-from psvar._api.table import Table
-from psvar._api.table_arguments import Distribution
+from psvar._api.tables import many_tables, table_arguments
+from psvar._api.tables.table import Table
+from psvar._api.tables.table_arguments import Distribution
 from psvar._api.tasks import TaskLoop
-from psvar._api.variable import SharedVariable
+from psvar._api.values import labels
+from psvar._api.variables import checks, syncing
+from psvar._api.variables.compression import TopK, with_compression
+from psvar._api.variables.syncing import PendingSync
+from psvar._api.variables.variable import SharedVariable
 from psvar._checkpoint.reader import PathLike
 from psvar._data.dtypes import Array
 from psvar._engine.local_copy import NARROW
@@ -281,21 +274,21 @@ class Job:
 
     def barrier(self) -> None:
         """See `psvar.barrier`."""
-        collectives.barrier(self)
+        broadcasting.barrier(self)
 
     def allreduce(self, x: Any, op: str = "sum", *, name: str | None = None) -> Any:
         """See `psvar.allreduce`."""
-        return reducing.allreduce(self, x, op, collectives.call_name(name))
+        return reducing.allreduce(self, x, op, broadcasting.call_name(name))
 
     @exclusive
     def broadcast(self, x: Any, root: int = 0, *, name: str | None = None) -> Any:
         """See `psvar.broadcast`."""
-        return collectives.broadcast(self._context, x, root, collectives.call_name(name))
+        return broadcasting.broadcast(self._context, x, root, broadcasting.call_name(name))
 
     @exclusive
     def allgather(self, x: Any, *, name: str | None = None) -> list[Any]:
         """See `psvar.allgather`."""
-        return collectives.allgather(self._context, x, collectives.call_name(name))
+        return broadcasting.allgather(self._context, x, broadcasting.call_name(name))
 
     def average(
         self,

@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from psvar._api import arguments, leaves, packing
+from psvar._api import arguments
 from psvar._api.context import Context
+from psvar._api.values import leaves, packing
 from psvar._data.dtypes import Array
 from psvar._engine.version_worker import Copier
 from psvar._errors import MismatchError, UsageError

@@ -6,13 +6,15 @@ from typing import Any
 
 from numpy.lib.stride_tricks import as_strided
 
-from psvar._api import averaging, devices, functions, table_state
+from psvar._api import devices, functions
+from psvar._api.checkpoints.entries import is_checkpointing as is_checkpointing
+from psvar._api.collectives import averaging
 from psvar._api.context import exclusive
 from psvar._api.declared import DeviceHooks, Hooks, WaitingRows
-from psvar._api.entries import is_checkpointing as is_checkpointing
-from psvar._api.syncing import merge_now
-from psvar._api.table import Table
-from psvar._api.variable import SharedVariable
+from psvar._api.tables import table_state
+from psvar._api.tables.table import Table
+from psvar._api.variables.syncing import merge_now
+from psvar._api.variables.variable import SharedVariable
 from psvar._data.dtypes import Array
 from psvar._engine.local_copy import NO_VARIABLES
 

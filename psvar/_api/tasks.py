@@ -4,8 +4,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from psvar._api import arguments, item_checksums
+from psvar._api import arguments
 from psvar._api.context import Context, beside_overlap
+from psvar._api.values import item_checksums
 from psvar._errors import UsageError
 from psvar._protocol.messages import Items
 from psvar._runtime import sites

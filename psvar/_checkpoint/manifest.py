@@ -112,7 +112,7 @@ _NEW_IN_ENTRY = tuple(Entry._field_defaults)
 
 
 class LoopWorker(NamedTuple):
-    """The dicts have a node for each name. `_api/storable.py` says what a node is."""
+    """The dicts have a node for each name. `_api/checkpoints/storable.py` says what a node is."""
 
     is_finished: bool
     local: dict[str, Any]

@@ -1,4 +1,4 @@
-"""Reads the JSON that stands for a nested value. `_api/storable.py` writes it.
+"""Reads the JSON that stands for a nested value. `_api/checkpoints/storable.py` writes it.
 
 A node is a number, string, boolean or null, or an object whose "type" says what it stands for.
 """

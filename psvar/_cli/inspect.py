@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from psvar._api.read_checkpoint import read_checkpoint
+from psvar._api.checkpoints.read_checkpoint import read_checkpoint
 from psvar._checkpoint.export import what_is_missing
 from psvar._cli import display
 from psvar._protocol import wording

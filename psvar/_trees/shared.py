@@ -8,10 +8,10 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from psvar._api import functions
-from psvar._api.leaves import read, start_copies, weakly_typed
 from psvar._api.storage import Attachment
-from psvar._api.structure import Rebuild, flatten, imported_jax, is_jax_array
-from psvar._api.variable import SharedVariable
+from psvar._api.values.leaves import read, start_copies, weakly_typed
+from psvar._api.values.structure import Rebuild, flatten, imported_jax, is_jax_array
+from psvar._api.variables.variable import SharedVariable
 from psvar._data.dtypes import SUPPORTED, Array
 from psvar._errors import UsageError
 

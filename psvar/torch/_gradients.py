@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 import psvar
-from psvar._api import averaging, functions, storage
+from psvar._api import functions, storage
+from psvar._api.collectives import averaging
 from psvar.torch._models import differing, models, summary
 from psvar.torch._table_module import TableModule
 from psvar.torch._waiting_average import average_waiting

@@ -11,7 +11,7 @@ from launching import is_open_mpi, run_job, write_script
 from numpy.testing import assert_array_equal
 
 import psvar
-from psvar._api.batches import Batches
+from psvar._api.checkpoints.batches import Batches
 
 
 def of_worker(me, workers, *arguments, live=None, epochs=2, shuffle=True, seed=0):
@@ -21,7 +21,7 @@ def of_worker(me, workers, *arguments, live=None, epochs=2, shuffle=True, seed=0
         live_workers=lambda: live or list(range(workers)),
         is_observer=lambda: False,
     )
-    with mock.patch("psvar._api.batches._check_alike"):
+    with mock.patch("psvar._api.checkpoints.batches._check_alike"):
         return Batches(job, *arguments, epochs, shuffle, seed)
 
 

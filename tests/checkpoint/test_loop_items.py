@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import psvar
-from psvar._api import generators
+from psvar._api.checkpoints import generators
 
 
 @pytest.fixture(autouse=True)

@@ -171,7 +171,7 @@ def test_nothing_is_left_over_from_a_step_that_a_worker_did_not_end(script):
 @needs_open_mpi
 def test_sums_stay_right_after_a_process_groups_broadcast_and_after_a_loss(script, tmp_path):
     program = script(f"""{HELPERS}
-        from psvar._api import averaging
+        from psvar._api.collectives import averaging
         from psvar._protocol.calls import Call
 
         job = psvar.init()

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import psvar
-from psvar._api import leaves
+from psvar._api.values import leaves
 from psvar._data.dtypes import Array
 from psvar._protocol.calls import Call, Peers
 from psvar.torch._c10d.collectives import Collectives, Parts, split

@@ -5,8 +5,9 @@ import threading
 
 import torch
 
-from psvar._api import averaging, leaves
-from psvar._api.device_averaging import DeviceLeaves
+from psvar._api.collectives import averaging
+from psvar._api.collectives.device_averaging import DeviceLeaves
+from psvar._api.values import leaves
 from psvar._data.dtypes import Array
 from psvar._data.tasks import Operands
 from psvar._engine.state import Average

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from psvar._api import arguments, leaves, scalars
+from psvar._api import arguments
 from psvar._api.context import Context, OfJob, exclusive
 from psvar._api.refusals import refusing_on_all
-from psvar._api.structure import flatten
+from psvar._api.values import leaves, scalars
+from psvar._api.values.structure import flatten
 from psvar._data.dtypes import Array, DType, dtype_named
 from psvar._data.tasks import Operands
 from psvar._engine import replay

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from psvar._api.foreign import check_convertible, is_pandas
-from psvar._api.structure import imported_jax, is_jax_array, is_leaf, split_by_jax
+from psvar._api.values.foreign import check_convertible, is_pandas
+from psvar._api.values.structure import imported_jax, is_jax_array, is_leaf, split_by_jax
 from psvar._data.dtypes import Array, DType
 from psvar._errors import UsageError
 

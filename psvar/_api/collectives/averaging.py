@@ -5,11 +5,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from psvar._api import arguments, leaves, scalars
+from psvar._api import arguments
+from psvar._api.collectives.device_averaging import DeviceLeaves
 from psvar._api.context import Context, OfJob, beside_overlap, exclusive
-from psvar._api.device_averaging import DeviceLeaves
 from psvar._api.refusals import refusing_on_all
-from psvar._api.structure import flatten
+from psvar._api.values import leaves, scalars
+from psvar._api.values.structure import flatten
 from psvar._data.dtypes import Array, DType
 from psvar._data.tasks import Operands
 from psvar._engine.replay import Replay

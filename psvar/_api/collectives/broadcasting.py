@@ -4,9 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from psvar._api import arguments, ballots, leaves, pickling
+from psvar._api import arguments
+from psvar._api.collectives import ballots
 from psvar._api.context import Context, OfJob, exclusive
 from psvar._api.refusals import refusing_on_all
+from psvar._api.values import leaves, pickling
 from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._engine import replay
 from psvar._engine.worker import Outcome

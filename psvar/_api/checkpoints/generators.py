@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from psvar._api import leaves
+from psvar._api.values import leaves
 
 Item = TypeVar("Item")
 

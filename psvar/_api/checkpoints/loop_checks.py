@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from psvar._api import leaves
-from psvar._api.entries import Entries
-from psvar._api.loop_items import mark
-from psvar._api.structure import is_jax_array
+from psvar._api.checkpoints.entries import Entries
+from psvar._api.checkpoints.loop_items import mark
+from psvar._api.values import leaves
+from psvar._api.values.structure import is_jax_array
 from psvar._errors import UsageError
 from psvar._runtime import sites
 

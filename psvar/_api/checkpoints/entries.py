@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psvar._api import generators, leaves
+from psvar._api.checkpoints import generators
+from psvar._api.checkpoints.storable import Decoder, section
 from psvar._api.context import Context
-from psvar._api.storable import Decoder, section
+from psvar._api.values import leaves
 from psvar._checkpoint.loop_state import STATE_PREFIX, Section, own_prefix
 from psvar._checkpoint.manifest import Manifest
 from psvar._checkpoint.requests import Outcome

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from psvar._api import table_arguments
+from psvar._api.tables import table_arguments
 from psvar._checkpoint import nodes, table_rows
 from psvar._checkpoint.manifest import OPEN_TABLE, VALUES, Entry, itemsize
 from psvar._checkpoint.reader import PathLike, Reader, open_newest

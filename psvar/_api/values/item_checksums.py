@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from psvar._api import leaves
+from psvar._api.values import leaves
 from psvar._errors import UsageError
 from psvar._protocol.messages import Trait
 

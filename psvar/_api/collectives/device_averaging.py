@@ -4,7 +4,8 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from psvar._api import devices, leaves
+from psvar._api import devices
+from psvar._api.values import leaves
 from psvar._data.device.operands import DeviceOperands, Operand
 from psvar._data.tasks import Operands
 from psvar._protocol.calls import ArraySpec, Leaf

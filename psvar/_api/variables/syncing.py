@@ -1,8 +1,9 @@
 """`sync`, blocking or overlapped with the user's code."""
 
-from psvar._api import arguments, checks
+from psvar._api import arguments
 from psvar._api.context import Context, OfJob, exclusive
-from psvar._api.device_syncing import DeviceSync
+from psvar._api.variables import checks
+from psvar._api.variables.device_syncing import DeviceSync
 from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
 from psvar._errors import UsageError
 from psvar._runtime.interfaces import Label

@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from psvar._api import leaves
-from psvar._api.structure import imported_jax, is_jax_array, split_by_jax
-from psvar._api.table import Table
+from psvar._api.tables.table import Table
+from psvar._api.values import leaves
+from psvar._api.values.structure import imported_jax, is_jax_array, split_by_jax
 from psvar._checkpoint import nodes
 from psvar._checkpoint.loop_state import EXTRA_PREFIX, Section
 from psvar._checkpoint.manifest import ARRAY_DTYPES, Entry

@@ -6,14 +6,14 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from psvar._api import checkpoint_calls, generators, unsynced
+from psvar._api.checkpoints import checkpoint_calls, generators, unsynced
+from psvar._api.checkpoints.entries import Entries
+from psvar._api.checkpoints.held_gradients import HeldGradients, is_optimizer
+from psvar._api.checkpoints.loop_checks import ReboundEntries, StrayOptimizers
+from psvar._api.checkpoints.loop_items import END, Items, Place
+from psvar._api.checkpoints.storable import decoded, section
 from psvar._api.context import Context, beside_overlap, exclusive
-from psvar._api.entries import Entries
-from psvar._api.held_gradients import HeldGradients, is_optimizer
-from psvar._api.loop_checks import ReboundEntries, StrayOptimizers
-from psvar._api.loop_items import END, Items, Place
 from psvar._api.refusals import refusing_on_all
-from psvar._api.storable import decoded, section
 from psvar._checkpoint.loop_series import LoopSeries
 from psvar._checkpoint.loop_state import Snapshot, own_prefix
 from psvar._checkpoint.manifest import LoopWorker

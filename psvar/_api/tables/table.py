@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from psvar._api import arguments, checks, labels, table_arguments
+from psvar._api import arguments
 from psvar._api.context import Context, exclusive
 from psvar._api.refusals import refusing_on_all
+from psvar._api.tables import table_arguments
+from psvar._api.values import labels
+from psvar._api.variables import checks
 from psvar._data.dtypes import Array, DType, check_key_dtype, dtype_named
 from psvar._data.messages import CENSUS, KEYS
 from psvar._data.tables.table import StoredTable

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from psvar._api.context import Context
-from psvar._api.table import Table
+from psvar._api.tables.table import Table
 from psvar._data.dtypes import Array
 from psvar._errors import UsageError
 from psvar._protocol import wording

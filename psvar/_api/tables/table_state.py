@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from psvar._api.context import exclusive
-from psvar._api.table import Table
+from psvar._api.tables.table import Table
 from psvar._data.dtypes import Array, DType
 from psvar._data.messages import CENSUS, DUMP
 from psvar._data.tables import shard_state

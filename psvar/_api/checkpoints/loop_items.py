@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psvar._api import batches, entries, leaves
-from psvar._api.generators import Draws, Generator
+from psvar._api.checkpoints import batches, entries
+from psvar._api.checkpoints.generators import Draws, Generator
+from psvar._api.values import leaves
 from psvar._errors import CheckpointError, UsageError
 
 END = object()

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psvar._api import leaves
-from psvar._api.structure import flatten, split_by_jax
-from psvar._api.variable import SharedVariable
+from psvar._api.values import leaves
+from psvar._api.values.structure import flatten, split_by_jax
+from psvar._api.variables.variable import SharedVariable
 from psvar._data.dtypes import Array, dtype_named
 from psvar._errors import UsageError
 from psvar._protocol import wording

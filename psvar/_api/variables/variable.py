@@ -10,10 +10,12 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.typing import ArrayLike, DTypeLike
 
-from psvar._api import arguments, checks, labels, syncing
+from psvar._api import arguments
 from psvar._api.context import Context, beside_overlap, exclusive
-from psvar._api.foreign import axes_of, check_convertible
 from psvar._api.refusals import refusing_on_all
+from psvar._api.values import labels
+from psvar._api.values.foreign import axes_of, check_convertible
+from psvar._api.variables import checks, syncing
 from psvar._data import arithmetic
 from psvar._data.dtypes import Array, DType
 from psvar._engine.local_copy import NARROW

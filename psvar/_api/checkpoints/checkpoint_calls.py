@@ -5,10 +5,10 @@ import numbers
 from collections.abc import Callable
 from typing import Any
 
+from psvar._api.checkpoints.entries import Entries
+from psvar._api.checkpoints.storable import decoded, section
 from psvar._api.context import Context
-from psvar._api.entries import Entries
 from psvar._api.refusals import refusing_on_all
-from psvar._api.storable import decoded, section
 from psvar._checkpoint.loop_state import EXTRA_PREFIX, Snapshot
 from psvar._checkpoint.reader import checked_path
 from psvar._checkpoint.requests import LoadRequest, LoopRequest, Outcome, SaveRequest

@@ -1,0 +1,1 @@
+"""Trees, arrays and pickles as users give them, on their way to flat arrays and back."""
