@@ -39,7 +39,7 @@ class WorkerState:
     pushed: int = 0  # in the open step
     declared: int = 0
     version_waits: int = 0  # how many have begun
-    # The calls begun on each channel of `Peers`. None once a side thread has made one.
+    # The calls begun on each channel of `Peers`. None if a side thread may make one.
     tallies: dict[str, int] | None = field(default_factory=dict)
     is_inactive: bool = False  # in a barrier, or gone
     is_leaving: bool = False  # then the job's failure is no reason to raise

@@ -145,5 +145,5 @@ class Averages:
         if first.call.kind == other.call.kind == "average":
             text += " Calls on different lines meet only if they pass the same name=."
         else:
-            text += " Under DDP, workers with unequal numbers of batches need its join()."
+            text += f" {wording.UNDER_DDP}"
         return Failure("MismatchError", text, other.rank)

@@ -306,6 +306,8 @@ def _average_never_joined(
         )
     elif other.kind == "step":
         cure += " After unequal numbers of steps, call psvar.sync(barrier=True) first."
+    if str(wait.subject).startswith(("dist.all_reduce", "dist.broadcast", "dist.barrier")):
+        cure += f" {wording.UNDER_DDP}"
     return (
         f"{wait.subject} can never return on {wording.ranks(membership, graph.ranks[wait])}, "
         f"because {membership.describe(graph.ranks[other][0])} has not called it, and {doing}. "

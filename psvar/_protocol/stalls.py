@@ -204,7 +204,8 @@ class Answers:
             doing = f"; it {status.doing} but ends no step" if status.doing else ""
             causes[rank] = f"at step {status.clock}, now at {status.site}{doing}"
         causes |= {rank: each.checkpoint for rank, each in self._answers.items() if each.checkpoint}
-        waited_for = wording.table(self._membership, causes) or (
-            "  data between ranks that all answer: a large transfer, or a slow or broken link"
-        )
+        otherwise = "data between ranks that all answer: a large transfer, or a slow or broken link"
+        if any(kind == "peers" for kind, _, _ in self._awaited):
+            otherwise = f"each other, if their calls differ. Or {otherwise}"
+        waited_for = wording.table(self._membership, causes) or f"  {otherwise}"
         return f"Waited for:\n{waited_for}\nWaiting:\n{wording.table(self._membership, waiting)}"

@@ -6,6 +6,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from psvar._protocol.calls import Call, Wait
 from psvar._protocol.membership import Membership
 
+UNDER_DDP = (
+    "DDP makes such calls itself, in forward and in backward. So unequal numbers of batches need "
+    "its join(), and a rank that evaluates alone must call model.module."
+)
 _MOST_LINES = 8
 
 

@@ -103,6 +103,8 @@ def _fail(error: BaseException) -> NoReturn:
     watched = _arm_abort()
     if isinstance(error, SystemExit):
         raise watched(error)
+    if isinstance(error, ValueError) and "variable RANK expected" in str(error):  # torch's
+        error.args = (f"{error}. Start a script for torchrun with `psvar run {TORCH}`.",)
     trace = error.__traceback__
     while trace and trace.tb_frame.f_globals is globals():
         trace = trace.tb_next

@@ -8,13 +8,18 @@ from types import CodeType, FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+# These keep torch's compiler out of the process group's methods.
+_WRAPPERS = "/torch/_compile.py", "/torch/_dynamo/eval_frame.py"
 _MOST_NAMES = 1024
 # By instruction, as finding a line takes long. Each keeps its code, so that no id is used again.
 _names: dict[tuple[int, int], tuple[CodeType, str]] = {}
 
 
-def _outside_psvar(frame: FrameType | None) -> FrameType | None:
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+def outside_psvar(frame: FrameType | None) -> FrameType | None:
+    while frame and (
+        frame.f_code.co_filename.startswith(_PACKAGE)
+        or frame.f_code.co_filename.endswith(_WRAPPERS)
+    ):
         frame = frame.f_back
     return frame
 
@@ -25,7 +30,7 @@ def _text(frame: FrameType) -> str:
 
 def describe(frame: FrameType | None) -> str:
     """The innermost line of the user's own code, and the library function that it is in."""
-    innermost = own = _outside_psvar(frame)
+    innermost = own = outside_psvar(frame)
     if innermost is None:
         return "the end of the script"
     while own and own.f_code.co_filename.startswith((*_LIBRARIES, _PACKAGE, "<frozen")):

@@ -6,6 +6,7 @@ import inspect
 import itertools
 import os
 import socket
+import sys
 from collections import defaultdict
 from typing import Any
 
@@ -47,7 +48,7 @@ class _Link:
             self.progress.spawn(functools.partial(watcher.watch, self.progress))
         self.store = store.Store(self.progress, comm)  # torch keeps only its C++ half alive
         self.starts = itertools.count()
-        self._comm = comm
+        self._comm, self._timeout = comm, self.progress.rank.options.timeout
 
     @classmethod
     def make_group(cls, options: Any, _backend_options: Any) -> Any:
@@ -55,9 +56,10 @@ class _Link:
 
         link = cls.current
         assert link is not None
-        if options.timeout > dist.default_pg_timeout:
+        seconds = options.timeout.total_seconds()
+        if options.timeout > dist.default_pg_timeout and seconds > link._timeout:
             link.set_timeout(options.timeout)
-        return Group(link.progress, link._comm, options)
+        return Group(link.progress, link._comm, _BACKEND, options)
 
     @functools.cached_property
     def tcp_store(self) -> Any:
@@ -66,7 +68,8 @@ class _Link:
 
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         if "PSVAR_TIMEOUT" not in os.environ:
-            self.progress.rank.protocol.watch.set_timeout(timeout.total_seconds())
+            self._timeout = timeout.total_seconds()
+            self.progress.rank.protocol.watch.set_timeout(self._timeout)
 
     def has_a_card_for_each(self, may_start_cuda: bool) -> bool:
         """Where Slurm gives each worker its own, all call it 0, and only its UUID tells."""
@@ -154,7 +157,9 @@ def stand_in_for_torchrun() -> None:
             c10d._world.pg_map[group] = backend, store  # scripts and torch branch on this name
         return group, store
 
-    dist.init_process_group = c10d.init_process_group = start_default_group
+    for name, module in list(sys.modules.items()):  # as `device_mesh`, which has imported it
+        if name.startswith("torch.distributed") and vars(module).get("init_process_group") is start:
+            vars(module)["init_process_group"] = start_default_group
     c10d._new_process_group_helper = make_any_group
 
 

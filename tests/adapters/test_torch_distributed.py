@@ -53,6 +53,7 @@ def unchanged():
         "None: called psvar, on psvar, sum 3",
         "nccl: called nccl, on psvar, sum 3",
         "cpu:gloo,cuda:nccl: called cpu:gloo,cuda:nccl, on psvar, sum 3",
+        "a mesh: called psvar, on psvar, sum 3",
         "alone: on gloo",
         "same card: called nccl, on psvar, sum 3",
         "own card: Distributed package doesn't have NCCL built in",
@@ -82,3 +83,10 @@ def test_a_group_of_one_needs_no_mpi(tmp_path):
     """
     outcome = run([sys.executable, write_script(tmp_path, source)], env=NO_CARDS).check()
     assert outcome.stdout == "[3.0, 3.0] False\n"
+
+
+def test_a_script_for_torchrun_is_told_of_the_option(tmp_path):
+    need("torch")
+    script = write_script(tmp_path, "import torch; torch.distributed.init_process_group('gloo')")
+    outcome = run([*PSVAR_RUN, "-n", 1, script], env=NO_CARDS)
+    assert outcome.status == 1 and "with `psvar run --torch`" in outcome.stderr

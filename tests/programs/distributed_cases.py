@@ -268,6 +268,37 @@ def a_call_returns_before_the_others_have_made_it(me, _):
 
 
 @case
+def a_wait_for_one_call_moves_the_others(me, _):
+    """The other ranks sum only once they have what rank 0 has not waited for."""
+    own, time_for_rank_0 = [numbers(me, 300_000) for _ in "abc"], 0.2 * (me > 0)
+    model = DistributedDataParallel(mlp())
+    for total in (
+        lambda: dist.all_reduce(own[1], async_op=True).wait(),
+        lambda: model(numbers(me, 4, 8)).sum().backward(),
+    ):
+        time.sleep(time_for_rank_0)
+        work = dist.broadcast(own[0], 0, async_op=True)
+        if me:
+            work.wait()
+        total()
+        work.wait()
+    return own, model.module[0].weight.grad
+
+
+@case
+def a_side_thread_ends_the_main_threads_wait(me, _):
+    group, x = dist.new_group(), numbers(me, 3)
+    if me == 0:
+        (timer := threading.Timer(0.8, dist.send, (numbers(9, 3), 1, group))).start()
+        dist.recv(x, 1)
+        timer.join()
+    elif me == 1:
+        dist.recv(x, 0, group)
+        dist.send(x, 0)
+    return x
+
+
+@case
 def monitored_barrier_names_who_is_late(me, _):
     dist.monitored_barrier()
     group, text = dist.new_group([0, 3]), ""
@@ -389,10 +420,10 @@ def ddp_with_hooks_in_python(me, _):
         return future
 
     results = []
-    for hook, steps in ((default_hooks.allreduce_hook, 3), (waits, 3), (waits_in_torch, 1)):
+    for hook in (default_hooks.allreduce_hook, waits, waits_in_torch):
         model = DistributedDataParallel(mlp(), bucket_cap_mb=0.0001)
         model.register_comm_hook(None, hook)
-        results.append((train(model, me, steps=steps), model.state_dict()))
+        results.append((train(model, me), model.state_dict()))
     return results
 
 

@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from distributed_cases import CASES, NEWER, NEWER_THAN_2_5, SIZE, empties, mlp, numbers, train
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -84,15 +85,35 @@ def what_gloo_lacks_works_too(me):
 
 @check
 def calls_in_callbacks_keep_their_order(me):
-    """PowerSGD's do, and all ranks must end with one model."""
-    with started():
-        model = DistributedDataParallel(mlp(64).float().double(), bucket_cap_mb=0.001)
+    """PowerSGD's do. Neither a slow rank nor one that has joined may change the model."""
+
+    def trained(delay):
+        model = DistributedDataParallel(mlp(64), bucket_cap_mb=0.001)
         state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-        model.module[0].weight.register_hook(lambda _: time.sleep(0.02 * (me == 1)))
-        train(model, me, steps=5)
-    for other in psvar.allgather(model.state_dict()):
-        torch.testing.assert_close(other, model.state_dict(), rtol=0, atol=0)
+        delays = iter([0, 0, 0, delay * (me == 1), 0])
+        model.module[0].weight.register_hook(lambda _: time.sleep(next(delays)))
+        with model.join():
+            train(model, me, steps=5 - (me == 0))
+        return model.state_dict()
+
+    with started():
+        torch.testing.assert_close(trained(1.2), trained(0), rtol=0, atol=0)
+
+
+@check
+def no_two_calls_that_differ_pass_for_the_same(me):
+    """In a pair, the check has the fewest terms, which cancel most easily."""
+    with started():
+        pair, first = dist.new_subgroups(2)[0], me - me % 2
+        for size in range(1, 60):
+            with pytest.raises(psvar.MismatchError, match="join"):
+                dist.barrier(pair) if me % 2 else dist.broadcast(torch.ones(size), first, pair)
+            own, sizes = torch.ones(1 + size), [size, 1] if me % 2 else [1, size]
+            room = torch.ones(size + 2 * (me % 2))
+            with pytest.raises(psvar.MismatchError):
+                taken = [size + 1, 1] if me % 2 else [1, size - 1]
+                dist.all_to_all_single(room, own, taken, sizes, pair)
 
 
 @check
@@ -119,7 +140,9 @@ def bad_arguments_are_refused_and_the_group_goes_on(me):
             "dist.barrier": lambda: dist.broadcast(x, 0) if me else dist.barrier(),
             "sends the bytes {0: 32": lambda: dist.all_gather(empties(3 + me), numbers(0, 3 + me)),
         }.items():
-            with pytest.raises(psvar.MismatchError, match=f"(?s)worker 0 .*{LINE}.*{text}"):
+            with pytest.raises(
+                psvar.MismatchError, match=rf"(?s)worker 0 .*{LINE}\S+ \(inside \S+c10d.py.*{text}"
+            ):
                 call()
         if me == 0:
             with pytest.raises(psvar.MismatchError, match=r"sent 12 bytes, but .* room for 8"):
@@ -222,7 +245,11 @@ def long_waits_are_reported_on_any_backend(me):
         future = dist.barrier(async_op=True).get_future()
         future.then(lambda _: None).wait()
 
-    for backend, calls in ((None, (in_a_call, in_the_store, in_a_future)), ("gloo", (in_a_call,))):
+    def in_a_functional_call(_):
+        functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD) + 1
+
+    on_psvar, on_gloo = (in_a_call, in_the_store, in_a_future), (in_a_call, in_a_functional_call)
+    for backend, calls in ((None, on_psvar), ("gloo", on_gloo)):
         with started(backend):
             for call in calls:
                 is_reported(call)
@@ -234,8 +261,14 @@ def long_waits_are_reported_on_any_backend(me):
 def the_scripts_timeout_is_the_jobs(me):
     psvar.shutdown()
     with psvar.init(timeout=1.5), started(timeout=datetime.timedelta(hours=1)):
+        hasty = dist.new_group([0, 1], datetime.timedelta(seconds=0.2))
+        if me == 1:
+            with pytest.raises(psvar.Error, match=r"timed out after 0\.2 s"):
+                dist.barrier(hasty)
         time.sleep(3 * (me == 0))
         dist.barrier()
+        if me == 0:
+            dist.barrier(hasty, async_op=True)
     psvar.init()
 
 
@@ -252,7 +285,8 @@ def tables_work_beside_gloo(me):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     psvar.init()
-    for name in WANTED or [*CASES, *CHECKS]:
+    # The checks go first: a case may leave a thread behind, beside which no deadlock is certain.
+    for name in WANTED or [*CHECKS, *CASES]:
         began, me = time.monotonic(), psvar.worker_id()
         if name in CHECKS:
             CHECKS[name](me)

@@ -9,6 +9,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch.distributed import destroy_process_group, init_process_group
+from torch.distributed.device_mesh import init_device_mesh
 
 rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 assert (os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"]) == (str(rank), str(size))
@@ -30,6 +31,9 @@ for backend in (None, "nccl", "cpu:gloo,cuda:nccl"):
     init_process_group(backend=backend)
     show(backend)
     destroy_process_group()
+
+show("a mesh", init_device_mesh("cpu", (size,)).get_group())
+destroy_process_group()
 
 init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 print(f"alone: on {dist.group.WORLD.name()}", flush=True)

@@ -26,7 +26,7 @@ class ReboundEntries:
     def __init__(self, entries: Entries) -> None:
         self._entries = entries
         # Not the frame itself, which would keep the loop from ending at a `break`.
-        frame = sites._outside_psvar(sys._getframe())
+        frame = sites.outside_psvar(sys._getframe())
         self._code: CodeType | None = frame and frame.f_code
         self._named: dict[str, tuple[int, list[str]]] = {}  # by path: its id, and its variables
         self._reachable: dict[str, int] = {}

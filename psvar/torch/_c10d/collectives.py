@@ -1,8 +1,8 @@
 """The steps of a group's calls on MPI. Arrays are bytes, and are keyed by the rank in the group."""
 
 import functools
+import hashlib
 import itertools
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ import torch
 import psvar
 from psvar._data.dtypes import Array
 from psvar._errors import echo_if
+from psvar._protocol import wording
 from psvar._protocol.calls import Call
 from psvar.torch._c10d.progress import Steps
 from psvar.torch._c10d.tensors import Staging, fold
@@ -25,11 +26,10 @@ _NONE: Parts = {}
 _TEXT_BYTES = 1024
 
 
-@functools.lru_cache(maxsize=1024)
-def _signature(call: Call, rank: int, size: int) -> int:
-    """Those of all ranks add up to zero if their calls are equal."""
-    code = zlib.crc32(repr(call).encode())
-    return hash((code, rank)) - hash((code, (rank + 1) % size))
+@functools.lru_cache(maxsize=4096)
+def _digest(*facts: object) -> int:
+    """Python's hash of a tuple is so nearly linear that two differences would cancel."""
+    return int.from_bytes(hashlib.blake2b(repr(facts).encode(), digest_size=8).digest(), "little")
 
 
 def split(raw: Array, sizes: Sequence[int]) -> dict[int, Array]:
@@ -48,11 +48,12 @@ class Collectives:
         """A barrier. Given calls or sizes that differ, MPI would hang or return wrong data."""
         if not self.comm:
             return
-        me, share = self._rank, _signature(call, self._rank, self._size)
+        me = self._rank  # Each term that one rank adds, another takes away, if they agree.
+        share = _digest(call, me) - _digest(call, (me + 1) % self._size)
         for rank, raw in sent.items():
-            share += hash((me, rank, len(raw)))
+            share += _digest(me, rank, len(raw))
         for rank, raw in rooms.items():
-            share -= hash((rank, me, len(raw)))
+            share -= _digest(rank, me, len(raw))
         total = np.array([share % (1 << 64)], np.uint64)
         yield self.comm.add_up(total)
         yield None
@@ -121,6 +122,6 @@ class Collectives:
         lines = "\n".join(f"  {each.tobytes().decode(errors='replace').strip()}" for each in texts)
         error = psvar.MismatchError(
             "the ranks of a process group must make the same calls in the same order, with the "
-            f"same op, root, dtype and sizes. But:\n{lines}"
+            f"same op, root, dtype and sizes. But:\n{lines}\n{wording.UNDER_DDP}"
         )
         raise echo_if(self._rank > 0, error)

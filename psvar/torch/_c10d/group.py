@@ -5,6 +5,7 @@ call may overtake an earlier one that nobody has waited for, but a barrier does 
 """
 
 import datetime
+import math
 import time
 import zlib
 from collections import Counter
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
 
 Tensors = Sequence[Tensor]
 
-BACKEND = "psvar"
 _OWN_TAG = -1
 
 
@@ -39,12 +39,14 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     # torch asks these of a group's backend, which here is the group itself.
     supports_splitting = supports_coalescing = supports_time_estimate = False
 
-    def __init__(self, progress: Progress, root: "Communicator | None", options: Any) -> None:
+    def __init__(
+        self, progress: Progress, root: "Communicator | None", backend: str, options: Any
+    ) -> None:
         """`options` are those that torch gives a backend. It waits for the other members."""
         super().__init__(options.group_rank, options.group_size)
         self._me, self._count = options.group_rank, options.group_size
         self._progress, self._store = progress, options.store
-        self._name, self._description = options.group_id, ""
+        self._backend, self._name, self._description = backend, options.group_id, ""
         self._is_default = not options.global_ranks_in_group
         ids = list(options.global_ranks_in_group or range(self._count))
         self._ranks = tuple(progress.session.membership.workers[each] for each in ids)
@@ -54,10 +56,13 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self._messages: Counter[str] = Counter()  # those that have ended, by channel
         self._sums = Sums(progress, self._ranks)
         self._batch: list[Task] | None = None
+        self._timeout = math.inf
         comm: Communicator | None = None
         if root and self._count > 1:
             call = "dist.init_process_group()" if self._is_default else f"dist.new_group({ids})"
             comm = self._start(call, root.among(ids), True).value
+        if not self._is_default and options.timeout < dist.default_pg_timeout:
+            self._timeout = options.timeout.total_seconds()  # a longer one is the job's
         self._comm, who = comm, progress.session.who
         self._steps = Collectives(
             comm, self._me, self._count, lambda: f"{who} at {progress.rank.site()}"
@@ -66,7 +71,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, None)
 
     def getBackendName(self) -> str:
-        return BACKEND
+        return self._backend
 
     def getGroupName(self) -> str:
         return str(self._name)
@@ -218,7 +223,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     @untraced
     def barrier(self, opts: Any = None, timeout: Any = None) -> Work:
         def steps(sums: Sequence[Task]) -> Steps:
-            yield lambda: all(map(self._progress.advance, sums))
+            yield lambda: all(map(self._progress.is_summed, sums))
             yield from self._steps.agree(call)
 
         call = Call("dist.barrier")
@@ -322,7 +327,9 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         channel = f"{self._channel} {peer} {theirs} {self._me}"
         for rank in range(self._count) if peer is None else [peer]:
             self._progress.count(f"{self._channel} {self._me} {ours} {rank}")
-        return self._work([self._progress.start(Task(counted(), goal))], results)
+        task = Task(counted(), goal)
+        task.timeout = self._timeout
+        return self._work([self._progress.start(task)], results)
 
     # For all calls
 
@@ -341,6 +348,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         task = Task(
             with_copies() if staging else steps, lambda: (number, Peers(str(call), ranks, channel))
         )
+        task.timeout = self._timeout
         return self._progress.start(task, self._queue, waits)
 
     def _exchange(self, call: Call, sent: Parts, rooms: Parts, opts: Any, staging: Staging) -> Task:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import threading
 import time
 from collections import deque
@@ -26,6 +27,8 @@ _FLOW_SECONDS = 1.0
 _SLICE_SECONDS = 0.1
 # To wake the thread costs a short call much of its time, so it looks for more work for a while.
 _LINGER_SECONDS, _REST_SECONDS = 0.05, 0.001
+# psvar's threads, autograd's, and those of data loaders and tqdm
+_BYSTANDERS = re.compile("^psvar|_DummyThread|QueueFeederThread|_pin_memory_loop|TMonitor")
 
 
 class Task:
@@ -33,6 +36,7 @@ class Task:
 
     condition: Condition | None = None
     is_done = False
+    timeout = math.inf  # its group's, in seconds
     value: Any = None
     error: BaseException | None = None
     # For what psvar's executor runs: its own wait, and what must follow on the caller's stream.
@@ -59,7 +63,9 @@ class Progress:
         self._flows_until = self._moved_at = 0.0
         self._waiters: list[None] = []
         self._alarm = threading.Event()
-        self._is_closed = False
+        self._is_closed = self._has_side_calls = False
+        self._tallies: dict[str, int] = {}
+        self._thread_count = 0
         self.thread = self.spawn(self._work_in_background)
         if library.running():
             library.before_finalize(self._close)
@@ -80,14 +86,23 @@ class Progress:
             raise psvar.UsageError(
                 "this process group's job has been shut down, or belongs to the parent process."
             )
-        worker = self.rank.worker
-        if threading.get_ident() != self.home and torch._C._current_graph_task_id() < 0:
-            worker.tallies = None
-        if (tallies := worker.tallies) is None:
-            return 0
-        number = tallies.get(channel, 0)
-        tallies[channel] = number + 1
+        self._has_side_calls |= (
+            threading.get_ident() != self.home and torch._C._current_graph_task_id() < 0
+        )
+        self._tallies[channel] = (number := self._tallies.get(channel, 0)) + 1
+        if self._has_side_calls or threading.active_count() != self._thread_count:
+            self._look_at_threads()
         return number
+
+    def _look_at_threads(self) -> None:
+        """Another thread may yet make the call that a peer waits for, so no deadlock is certain."""
+        threads = threading.enumerate()
+        is_alone = not self._has_side_calls and all(
+            each.ident == self.home or _BYSTANDERS.search(f"{each.name} {type(each).__name__}")
+            for each in threads
+        )
+        self._thread_count = len(threads)
+        self.rank.worker.tallies = self._tallies if is_alone else None
 
     def start(self, task: Task, queue: Hashable = None, waits: bool = False) -> Task:
         """The tasks of a queue run in their order."""
@@ -107,11 +122,14 @@ class Progress:
     def advance(self, task: Task) -> bool:
         """Returns whether it has ended."""
         with self.lock:
-            if task.finish:
-                return self._step(task)
             for queue in list(self._queues):
                 self._advance_queue(queue)
-        return task.is_done
+            return self._step(task) if task.finish else task.is_done
+
+    def is_summed(self, task: Task) -> bool:
+        """For one of the executor's. It moves no other task, so a task's own steps may ask."""
+        with self.lock:
+            return self._step(task)
 
     def has_ended(self, task: Task) -> bool:
         """In any way, so that `wait` would not."""
@@ -120,11 +138,15 @@ class Progress:
     def wait(self, task: Task, seconds: float = math.inf) -> bool:
         """Returns False if the time has run out."""
         if not task.is_done:
+            if task.finish and seconds == math.inf:
+                task.finish()  # while the background thread moves the other calls
             self._waiters.append(None)
             try:
-                self._wait(task, time.monotonic() + seconds)
+                self._wait(task, time.monotonic() + min(seconds, task.timeout))
             finally:
                 self._waiters.pop()
+            if not task.is_done and task.timeout < seconds:
+                raise psvar.Error(f"{task.goal()[1]} has timed out after {task.timeout:g} s.")
         if task.error:
             raise task.error
         if task.is_done and (hand_back := task.hand_back):
@@ -141,9 +163,8 @@ class Progress:
                 os.sched_yield()
             return True
 
-        if task.finish and deadline == math.inf:
-            task.finish()
         if not has_ended(_SPIN_SECONDS):
+            self._look_at_threads()
             target, peers = task.goal()
             if deadline < math.inf or self.rank.worker.tallies is None:
                 target, peers = 0, peers._replace(channel="")

@@ -1,7 +1,6 @@
 """The default group's `all_reduce`, which psvar's executor runs."""
 
 import itertools
-import threading
 
 import torch
 
@@ -12,6 +11,7 @@ from psvar._data.dtypes import Array
 from psvar._data.tasks import Operands
 from psvar._engine.state import Average
 from psvar._protocol.calls import ArraySpec, Call, Peers
+from psvar._runtime.locks import new_lock
 from psvar.torch._c10d.progress import Progress, Steps, Task
 from psvar.torch._c10d.tensors import Staging
 
@@ -20,7 +20,7 @@ class Sums:
     def __init__(self, progress: Progress, ranks: tuple[int, ...]) -> None:
         self.under_way: list[Task] = []
         self._progress, self._ranks = progress, ranks
-        self._turn = threading.Lock()  # autograd has a thread for each device
+        self._turn = new_lock()  # autograd has a thread for each device
 
     def begin(self, call: Call, tensor: torch.Tensor, waits: bool) -> Task:
         taken, session, staging = None, self._progress.session, Staging()
@@ -55,7 +55,7 @@ class Sums:
         task = Task(steps(), lambda: (0, Peers(str(call), ranks)))
         task.finish = finish
         if not waits:
-            self.under_way = [*itertools.filterfalse(progress.advance, self.under_way), task]
+            self.under_way = [*itertools.filterfalse(progress.is_summed, self.under_way), task]
         return task
 
     def _submit(self, call: Call, array: Array | DeviceLeaves, waits: bool) -> Average | None:

@@ -1,9 +1,11 @@
 """Brings the waits in torch's C++ to the stall report: for gloo, for NCCL, or for a future."""
 
+import itertools
 import linecache
 import os
 import sys
 import time
+import traceback
 from types import FrameType
 
 import torch.distributed as dist
@@ -12,14 +14,14 @@ import psvar
 from psvar._errors import Preempted
 from psvar._protocol.calls import Block, Peers
 from psvar._runtime import exits
-from psvar.torch._c10d import work
 from psvar.torch._c10d.group import Group
 from psvar.torch._c10d.progress import Progress
+from psvar.torch._c10d.work import BACKWARD
 
 Place = tuple[FrameType, int]  # holding the frame keeps a later one from being taken for it
 
 _LOOK_SECONDS = 0.5
-_BACKWARD = "_engine_run_backward"
+_FUNCTIONAL, _FRAMES_OF_AN_OP = "_functional_collectives.py", 3
 _FILES_THAT_WAIT = tuple(
     os.path.join("torch", *parts)
     for parts in (
@@ -34,12 +36,8 @@ _FILES_THAT_WAIT = tuple(
 def watch(progress: Progress) -> None:
     """A thread that is at one place in two looks is taken to wait there."""
     waiting: Place | None = None
-    in_hook: Place | None = None
     while not progress.is_over:
         time.sleep(_LOOK_SECONDS)
-        before, in_hook = in_hook, _place_of_hook()
-        while in_hook and in_hook == before and work.deferred:
-            work.deferred.popleft()[0].settle_in_background()
         before, waiting = waiting, _place_of_wait(progress)
         if waiting and waiting == before:
             _report(progress, waiting)
@@ -48,13 +46,6 @@ def watch(progress: Progress) -> None:
 def _place(thread: int) -> Place | None:
     frame = sys._current_frames().get(thread)
     return (frame, frame.f_lasti) if frame else None
-
-
-def _place_of_hook() -> Place | None:
-    """Python code in a backward pass may wait for what follows from that pass's futures."""
-    places = (_place(thread) for _, thread in work.deferred.copy())
-    place = next(places, None)
-    return place if place and place[0].f_code.co_name != _BACKWARD else None
 
 
 def _place_of_wait(progress: Progress) -> Place | None:
@@ -66,7 +57,9 @@ def _place_of_wait(progress: Progress) -> Place | None:
     if not progress.errands and all(isinstance(group, Group) for group in groups):
         return None
     line = linecache.getline(code.co_filename, place[0].f_lineno or 0)
-    return place if code.co_name == _BACKWARD or ".wait(" in line else None
+    callers = itertools.islice(traceback.walk_stack(place[0]), _FRAMES_OF_AN_OP)
+    is_functional = any(frame.f_code.co_filename.endswith(_FUNCTIONAL) for frame, _ in callers)
+    return place if code.co_name == BACKWARD or ".wait(" in line or is_functional else None
 
 
 def _report(progress: Progress, place: Place) -> None:

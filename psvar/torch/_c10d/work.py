@@ -1,14 +1,16 @@
 """What a process group's calls return, and when their futures complete.
 
-C++ waits for a future out of psvar's sight, and its callbacks may make further calls, whose order
-must be the same on all ranks. So the futures of a backward pass complete in their order as that
-ends, before DDP waits for them. Their data moves meanwhile.
+A future's callbacks may make further calls, whose order must be the same on all ranks. So in DDP's
+hooks a future is complete once Python has it. DDP's own C++ waits only after the backward pass, and
+out of psvar's sight, so its futures complete as that pass ends. All others do in the background.
 """
 
 import datetime
 import math
+import sys
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,14 +20,15 @@ import torch.distributed as dist
 
 import psvar
 from psvar._errors import Preempted
+from psvar._runtime import sites
 from psvar.torch._c10d.progress import Progress, Task
 
+BACKWARD = "_engine_run_backward"  # the function from which torch's C++ runs that pass
 # A compiled function's calls into psvar run as they are.
 untraced: Callable[[Any], Any] = torch._disable_dynamo
 
-# Each with its thread. A reentrant checkpoint's inner pass may be the one in which DDP waits, so
-# the end of any pass completes all.
-deferred: deque[tuple["Work", int]] = deque()
+# DDP may wait in a reentrant checkpoint's inner pass, so the end of any pass completes all.
+_deferred: deque["Work"] = deque()
 _orphans: deque["Work"] = deque(maxlen=4096)
 
 
@@ -99,21 +102,18 @@ class Work(dist.Work):  # type: ignore[misc]
         if self._future:
             return self._future
         self._future = future = Future()
-        future.work, thread = self, threading.get_ident()
-        if self._was_awaited or thread == self._progress.thread.ident:
+        future.work, progress = self, self._progress
+        if self._was_awaited or threading.get_ident() == progress.thread.ident:
             self.wait()
-        elif torch._C._current_autograd_node() is not None:
-            deferred.append((self, thread))
+        elif _is_called_by_reducer():
+            _deferred.append(self)
             torch.autograd.Variable._execution_engine.queue_callback(_settle_deferred)
-        elif torch._C._current_graph_task_id() >= 0:  # the pass is ending
+        elif _is_in_hook():
             self.wait()
         elif not self._settle_if_ended():
-            self.settle_in_background()
+            progress.errands.append(self._settle_if_ended)
+            progress.wake()
         return future
-
-    def settle_in_background(self) -> None:
-        self._progress.errands.append(self._settle_if_ended)
-        self._progress.wake()
 
     def _settle_if_ended(self) -> bool:
         if not self.is_completed():
@@ -137,7 +137,20 @@ class Work(dist.Work):  # type: ignore[misc]
         self._future = None
 
 
+def _is_called_by_reducer() -> bool:
+    """Whether C++ makes the call, at a node of the backward pass."""
+    caller = sites.outside_psvar(sys._getframe())
+    is_from_python = caller is not None and caller.f_code.co_name != BACKWARD
+    return not is_from_python and torch._C._current_autograd_node() is not None
+
+
+def _is_in_hook() -> bool:
+    """A rank that has joined runs DDP's hooks with no backward pass."""
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    return torch._C._current_graph_task_id() >= 0 or "_match_all_reduce_for_bwd_pass" in names
+
+
 @untraced
 def _settle_deferred() -> None:
-    while deferred:
-        deferred.popleft()[0].wait()
+    while _deferred:
+        _deferred.popleft().wait()
