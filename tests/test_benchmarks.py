@@ -141,3 +141,11 @@ def test_the_gpu_benchmark_runs_each_contender(tmp_path):
     outcome = run([sys.executable, BENCHMARKS / "gpu.py", *words], cwd=tmp_path, limit=400).check()
     counts = {"share": 2, "DDP on psvar": 2, "DDP on gloo": 1, "pinned Allreduce": 1}
     assert {name: outcome.stdout.count(f"  {name} ") for name in counts} == counts
+
+
+@pytest.mark.thorough
+def test_the_benchmark_of_collectives_runs_on_one_host_and_on_two(tmp_path):
+    pytest.importorskip("torch")
+    command = [sys.executable, BENCHMARKS / "collectives.py", "--quick"]
+    output = run(command, cwd=tmp_path, limit=400).check().stdout
+    assert output.count("  fully_shard step ") == output.count("  send and recv, 1 KiB ") == 2

@@ -198,7 +198,7 @@ class Progress:
         except psvar.Error as error:
             task.error = error
         except BaseException as error:
-            task.error = psvar.Error(f"{task.goal()[1]} has failed with {error!r}.")
+            task.error = psvar.Error(f"{task.goal()[1]} has failed: {str(error) or repr(error)}")
             task.error.__cause__, task.is_done = error, True
             self._abandoned.append(task)
             if not isinstance(error, Exception):
