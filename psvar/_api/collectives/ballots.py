@@ -4,6 +4,8 @@ Each giver writes its own into its slot of an array of zeros, and the vote joins
 If a pickle has outgrown its slot, or the vote is lost, they travel with the call as ever.
 """
 
+from typing import Any
+
 import numpy as np
 
 from psvar._api.context import Context
@@ -28,8 +30,8 @@ def carry(
     operands: Operands = NO_OPERANDS,
 ) -> Outcome:
     """Makes the call. The outcome's value has all workers' pickles, if there are any."""
-    ballot, outcome = context.replays.get(call), False
-    if ballot and ballot.put(own):
+    outcome: Any = False
+    if (ballot := context.replays.get(call)) and ballot.put(own):
         outcome = context.replay_within_call(ballot.replay, ballot.operands)
         if outcome is True or (outcome and outcome.value is None):
             return Outcome(ballot.get(), {}, 0)
