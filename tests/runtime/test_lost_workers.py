@@ -183,7 +183,7 @@ def test_sums_stay_right_after_a_process_groups_broadcast_and_after_a_loss(scrip
         if me == 0:
             die()
         psvar.barrier()
-        _, average = averaging.average_and_count(job, 1.0, 1, None, inplace=False, wait=True)
+        _, average = averaging.average_and_count(job, 1.0, 1, "n", inplace=False, wait=True)
         for _ in psvar.resumable(range(1), sys.argv[1]):
             W += 1
             psvar.sync()
