@@ -142,9 +142,8 @@ class Executor:
 
     def run_average(self, combine: Combine, operands: Operands) -> None:
         """If no worker counts in it, it moves nothing."""
-        call, worker_id = combine.call, self._store.membership.worker_id
-        arrays = combine.arrays if combine.weight else ()
-        parts = [(r, w, True) for r, w in combine.parts if call.root in (None, worker_id[r])]
+        call, arrays = combine.call, combine.arrays if combine.weight else ()
+        parts = [(rank, weight, True) for rank, weight in combine.parts]
         device, is_summed = operands.device, combine.path is Path.DEVICE and bool(arrays)
         if combine.path is Path.UNCHECKED and device:
             self._check_device(combine.exchange)

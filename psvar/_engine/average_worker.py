@@ -26,7 +26,7 @@ class AverageWorker:
     ) -> Operation[Average]:
         """Without `wait`, the operands are in use until `finish` has ended."""
         rank, state = self._rank, self._rank.worker
-        if weight and call.root in (None, self._worker.id):  # or a later sum would take it
+        if weight:  # or a later sum would take it
             operands = rank.executor.deposit(operands)
         average = Average(rank.averages_begun, call, operands)
         state.averages.append(average)

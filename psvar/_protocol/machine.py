@@ -206,8 +206,7 @@ class Protocol:
         if isinstance(call, EndStep):
             return call.is_plain
         if isinstance(call, Contribute):  # a vote would hold up the worker's later calls
-            is_on_host = call.path is None
-            return call.waits and call.weight > 0 and call.call.root is None and is_on_host
+            return call.waits and call.weight > 0 and call.path is None
         if isinstance(call, Agree):
             return True
         # In stale mode the others would wait for the clock of a worker that only votes.

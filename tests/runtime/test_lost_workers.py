@@ -169,14 +169,12 @@ def test_nothing_is_left_over_from_a_step_that_a_worker_did_not_end(script):
 
 
 @needs_open_mpi
-def test_sums_stay_right_after_a_process_groups_broadcast_and_after_a_loss(script, tmp_path):
+def test_sums_stay_right_after_a_weight_of_zero_and_after_a_loss(script, tmp_path):
     program = script(f"""{HELPERS}
         from psvar._api.collectives import averaging
-        from psvar._protocol.calls import Call
 
-        job = psvar.init()
-        me, sent = psvar.worker_id(), np.full(1, 10.0 + psvar.worker_id())
-        averaging.reduce_in_place(job, Call("broadcast", root=0), sent, wait=True)
+        job, me = psvar.init(), psvar.worker_id()
+        sent = psvar.average(np.full(1, 10.0 + me), weight=int(me == 0))
         mean = psvar.average(float(me))
         W = psvar.shared(np.zeros(10), "W", reduce="mean", compress=psvar.TopK(0.1))
         psvar.barrier()
