@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -32,6 +33,11 @@ class Outcome:
     @property
     def output(self):
         return self.stdout + self.stderr
+
+    @property
+    def complaints(self):
+        """All of stderr but the line that says where a loop begins."""
+        return re.sub("psvar: the loop (starts|resumes).*\n", "", self.stderr)
 
     def check(self):
         assert self.status == 0, f"status {self.status}\n{self.output}"

@@ -304,7 +304,9 @@ class Worker(abc.ABC):
 
     def unchanged(self, selection: Selection) -> int:
         """Those of its variables with an optimizer that the worker has nothing for."""
-        mask = selection.mask & self._directory.optimizer_mask & ~self.state.pushed
+        mask = selection.mask & self._directory.optimizer_mask
+        if self._rank.options.mode == "sync":  # and elsewhere the rule has run on each push
+            mask &= ~self.state.pushed
         return sum(1 << copy.number for copy in self.state.among(mask) if not copy.has_changed)
 
     def unweighted_sum(self, selection: Selection, may_be_idle: bool = True) -> int:

@@ -13,5 +13,5 @@ def test_jax_optax_and_the_example_on_two_hosts():
     command = f"mpirun -hostfile $HOSTFILE {'-npernode' if is_open_mpi() else '-ppn'} 1 {program}"
     outcome = run_in_cluster(command, hosts=2, limit=240).check()
     assert sorted(re.findall(r"checked on (node\d)", outcome.stdout)) == ["node1", "node2"]
-    assert "psvar:" not in outcome.stderr
+    assert "psvar:" not in outcome.complaints
     assert float(re.search(r"accuracy ([\d.]+)% with 2 workers", outcome.stdout)[1]) >= 95

@@ -29,5 +29,5 @@ def test_on_two_hosts(outcome, name):
 
 
 def test_the_job_ends_without_a_warning(outcome):
-    assert not re.findall("psvar: (?!the loop (?:starts|resumes)).*", outcome.check().stderr)
+    assert "psvar:" not in outcome.check().complaints
     assert outcome.survivors == []

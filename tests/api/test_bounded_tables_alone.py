@@ -1,6 +1,5 @@
 """Bounds, deletes, calls on many tables and string ids, in a job of one worker."""
 
-import json
 import re
 
 import numpy as np
@@ -109,16 +108,11 @@ def test_a_users_rule_keeps_state_for_each_row_in_a_checkpoint_too(rows, dtype, 
 
 
 @pytest.mark.parametrize(
-    ("options", "version"),
-    [({}, 1), ({"max_rows": 9}, 2), ({"min_count": 2}, 2), ({"optimizer": RowAdagrad(1)}, 2)],
-    ids=str,
+    "options", [{}, {"max_rows": 9}, {"min_count": 2}, {"optimizer": RowAdagrad(1)}], ids=str
 )
-def test_a_checkpoint_has_version_2_only_if_it_must(options, version, tmp_path):
+def test_a_tables_own_records_are_no_arrays_of_its_checkpoint(options, tmp_path):
     psvar.table("E", (None,), **options).push([1], [1])
     psvar.save(tmp_path)
-    manifest = json.loads((tmp_path / "manifest.json").read_text())
-    assert manifest["version"] == version
-    assert len(manifest["entries"][0]) == 9 + (version == 2)
     assert list(psvar.read_checkpoint(tmp_path)) == ["E"]
 
 

@@ -168,7 +168,10 @@ MISTAKES = [
     (lambda: psvar.table("E", (1,), optimizer=optim.DelayCompensation(optim.SGD(1))), "variables"),
     (lambda: psvar.shared([1.0], "plain").push(grad=[1.0]), "needs an optimizer"),
     (lambda: psvar.set_learning_rate(0.1), "this job has no optimizer"),
-    (lambda: psvar.set_learning_rate(-1), "lr=-1 is not valid"),
+    (
+        lambda: psvar.set_learning_rate(-1, psvar.shared([1.0], "r", optimizer=optim.SGD(1))),
+        "lr=-1 is not valid",
+    ),
     (lambda: psvar.set_learning_rate(1, "W"), "str is no variable"),
     (lambda: psvar.set_learning_rate(1, psvar.table("E", (1,), optimizer=optim.FTRL(1))), "'E'"),
 ]

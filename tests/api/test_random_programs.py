@@ -16,7 +16,7 @@ def test_random_programs(ranks, count):
 
 
 def test_the_programs_use_every_call_and_differ_between_workers():
-    programs = [generate(seed, 3, "sync") for seed in range(20)]
+    programs = [generate(seed, 3, "sync") for seed in range(60)]
     calls = [call for program in programs for call in program.calls(1)]
     kinds = "declare change push pull sync step barrier allreduce assign"
     assert {call.kind for call in calls} == set(kinds.split())

@@ -101,8 +101,8 @@ SCRIPTS = [each for each in EXAMPLES if each.language == "python" and each.page 
 @runs(pytest.param(script, id=str(script)) for script in SCRIPTS)
 def test_a_script_runs_alone_and_as_a_job_without_a_warning(example, tmp_path):
     script = write_script(tmp_path, example.text)
-    assert run([sys.executable, script]).check().stderr == ""
-    assert "psvar:" not in run_job(2, script).check().stderr
+    assert run([sys.executable, script]).check().complaints == ""
+    assert "psvar:" not in run_job(2, script).check().complaints
 
 
 @pytest.fixture(scope="module")
@@ -123,7 +123,7 @@ def job_of_page(tmp_path_factory):
 def test_a_block_passes_in_the_job_of_its_page(example, job_of_page):
     outcome = job_of_page(example.page).check()
     assert outcome.stdout.count(f"passed: {example}\n") == 2, f"see {example.page}_page.py"
-    assert not re.findall("psvar: (?!the loop (?:starts|resumes)).*", outcome.stderr)
+    assert "psvar:" not in outcome.complaints
     assert "Warning" not in outcome.stderr
 
 
@@ -139,7 +139,7 @@ def test_the_docstrings_name_the_arguments_and_their_examples_run(
     words = [sys.executable, PROGRAMS / "docstrings.py", module]
     outcome = run(words, cwd=tmp_path, env={"CUDA_VISIBLE_DEVICES": ""}, limit=120).check()
     assert f"checked {one_of_its_calls}\n" in outcome.stdout
-    assert outcome.stderr == ""
+    assert outcome.complaints == ""
 
 
 @runs(find("simulations", "psvar run", marks=thorough))

@@ -266,6 +266,8 @@ def test_shutdown_gives_the_shared_memory_back_without_the_garbage_collector(
             if psvar.worker_id() == 1:
                 time.sleep(0.05)  # a long wait notes where it stands
             handle = psvar.sync(wait=wait)
+        for _ in range(4):  # which are replayed
+            psvar.allgather(psvar.broadcast(psvar.allreduce(psvar.average(1.0))))
         psvar.save(psvar.broadcast(str(tmp_path / "saved")))
         with contextlib.suppress(psvar.CheckpointError):
             psvar.load("missing")

@@ -35,7 +35,8 @@ def test_check_finite_refuses_before_any_value_changes(script):
         """
     )
     stdout = program.run(2).check().stdout
-    assert len(re.findall(r"worker 1 on \S+ would push a NaN .*? to variable 'W'", stdout)) == 6
+    assert len(re.findall(r"worker 1 on \S+ would push a NaN .*? to variable 'W'", stdout)) == 4
+    assert stdout.count("variable 'W' goes beyond what float16 holds") == 2
 
 
 @pytest.mark.one_mpi

@@ -100,7 +100,7 @@ def test_each_kind_of_mismatch_shows_both_sides(script):
         ("reduce='sum'", "reduce='mean'"),
         ("root=1", "root=0"),
         ("barrier()", "allreduce(name='n', op='sum')"),
-        ("shape=(2,)", "shape=(5,)"),
+        ("shape (2,)", "shape (5,)"),
         (f"name='{program.site('loss')}'", f"name='{program.site('accuracy')}'"),
         ("version='0.0.7'", "Install the same psvar"),
     ]

@@ -127,7 +127,8 @@ class Model:
                     unsynced[name] += op.amount
                 elif op.kind in ("push", "sync"):
                     amount = op.amount if op.kind == "push" else unsynced[name]
-                    is_void = self.variables[name].rule and not (amount or name in open_step)
+                    joins_push = self.in_rounds and name in open_step
+                    is_void = self.variables[name].rule and not (amount or joins_push)
                     self._note_push(name, Push(worker, index, step, amount, op.rows, is_void))
                     open_step.add(name)
                 elif op.kind == "delete":

@@ -86,7 +86,10 @@ def take_part(context: Context, call: Call, task: object) -> Outcome:
             waiting.drop()
         declared.after_pull(everything)
     if outcome.error:
-        raise echo_if(session.worker.id != 0, outcome.error)
+        try:
+            raise echo_if(session.worker.id != 0, outcome.error)
+        finally:
+            del outcome  # or the error's traceback would hold the error, and the job's memory
     return outcome
 
 

@@ -57,7 +57,7 @@ class _Ballot:
         self._source, self._result = source.data, result.data
 
     def put(self, own: Pickles) -> bool:
-        self.own = own
+        self.own.update(own)
         for giver, data in own.items():
             if data is None or len(data) > self._slot:
                 return False
@@ -81,10 +81,11 @@ def _ballot_for(context: Context, call: Call, pickles: Pickles | None) -> _Ballo
         return None
     session, ballot = context.session, _Ballot(sorted(pickles), slot)
     specs = (ArraySpec(slot * len(pickles), "uint8"),)
+    own = ballot.own  # and not the ballot, as a cycle would keep the job's memory
     subject = Call(call.kind, call.name, "or", dtype=f"from {call.root}")
 
     def usual(operands: Operands, _: float) -> Operation[Outcome]:
-        return session.worker.collective(call, ballot.own, specs, operands, subject)
+        return session.worker.collective(call, dict(own), specs, operands, subject)
 
     if not (found := replay.of_vote(session.rank, Enter(call, 0, None, specs, subject), usual)):
         return None

@@ -85,7 +85,7 @@ def _of_numbers(context: Context, call: Call, x: Any) -> scalars.Numbers | None:
     ballot, specs = call._replace(dtype=repr(kinds)), _specs(operands)
 
     def usual(operands: Operands, _: float) -> Operation[Outcome]:
-        values = (kind(number) for kind, number in zip(kinds, numbers.source, strict=True))
+        values = (kind(each) for kind, each in zip(kinds, operands.sources[0], strict=True))
         return session.worker.collective(call, (*values, False), specs, operands, ballot)
 
     if not (found := replay.of_vote(session.rank, Enter(call, 0, None, specs, ballot), usual)):
