@@ -28,7 +28,7 @@ def test_on_three_workers(outcome, name):
 
 
 def test_the_job_ends_without_a_warning(outcome):
-    assert not re.search("IPC|Warning|psvar:", outcome.check().stderr)
+    assert not re.search("IPC|Warning|psvar:", outcome.check().complaints)
     assert outcome.survivors == []
 
 

@@ -195,7 +195,8 @@ def one_copy_leaves_the_devices_of_each_host_and_none_those_of_one():
 @check
 def workers_may_differ_in_their_devices_or_be_absent():
     def uneven(device):
-        return bits([psvar.average(tree(n, device))[0] for n in range(3 + psvar.worker_id())])
+        seen = [psvar.average(tree(n, device), weight=int(n < 3 + ME))[0] for n in range(5)]
+        return bits(seen + [psvar.average(noise((), n).to(device)) for n in range(3 + ME)])
 
     for settings in (LAYOUTS["one host"], LAYOUTS["two hosts"]):
         same_as_on_the_host(averages, settings, KIND if ME else None)
@@ -287,9 +288,9 @@ def an_average_under_way_does_not_send_a_step_through_the_host():
         before = bytes_to_host()
         for seed in range(2 if is_late else 6):
             time.sleep(0.02 * ME)
-            handle = None if is_late and ME else psvar.average(float(ME), wait=False)
+            handle = None if is_late and ME else psvar.average(float(ME), name="n", wait=False)
             seen += steps(model, [seed])
-            seen.append(handle.wait() if handle else psvar.average(float(ME)))
+            seen.append(handle.wait() if handle else psvar.average(float(ME), name="n"))
         assert is_late or bytes_to_host() == before
         return seen
 
