@@ -7,6 +7,7 @@ import itertools
 import os
 import socket
 import sys
+import uuid
 from collections import defaultdict
 from typing import Any
 
@@ -175,9 +176,10 @@ def _start(link: _Link, start: Any, backend: Any, options: dict[str, Any], is_ow
     if is_own or options.get("init_method") == "env://":
         options["init_method"] = None
     if options.get("store") is None and options.get("init_method") is None:
-        # A prefix, or a later group would find the addresses of an earlier one.
-        store = link.store if is_own else link.tcp_store
-        options["store"] = dist.PrefixStore(f"start {next(link.starts)}", store)
+        # A prefix, or a later group would find the addresses of an earlier one. torch's store
+        # even outlives the job, if one of its groups does.
+        prefix = f"{link.store.get('token').decode()} {next(link.starts)}"
+        options["store"] = dist.PrefixStore(prefix, link.store if is_own else link.tcp_store)
     start(backend, **options)
     _trainers.note_group()
 
@@ -194,6 +196,7 @@ def _join() -> _Link:
     if link is None or link.job is not job:
         link = _Link.current = _Link(job)
         if job.worker_id() == 0:
+            link.store.set("token", uuid.uuid4().hex)
             with socket.socket() as probe:
                 probe.bind(("", 0))
                 link.store.set("port", str(probe.getsockname()[1]))

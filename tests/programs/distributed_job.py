@@ -273,6 +273,17 @@ def the_scripts_timeout_is_the_jobs(me):
 
 
 @check
+def a_later_job_on_gloo_finds_nothing_of_an_earlier_one(me):
+    for _ in range(2):
+        psvar.shutdown()
+        with started("gloo"):
+            store = dist.distributed_c10d._get_default_store()
+            assert not store.check([f"left by {me}"])
+            store.set(f"left by {me}", "")
+            dist.barrier()
+
+
+@check
 def tables_work_beside_gloo(me):
     with started("gloo"):
         table = psvar.table("rows", (SIZE, 2))
