@@ -7,11 +7,15 @@ import functools
 import importlib
 from typing import Any
 
+_PLAN_FORMAT = 2
+
 
 @functools.cache
 def load() -> Any:
     """The extension module, or None where psvar was installed without a compiler."""
     try:
-        return importlib.import_module("psvar._native.core")
+        core = importlib.import_module("psvar._native.core")
     except ImportError:
         return None
+    # An older build, left in an editable install, would misread the plans.
+    return core if getattr(core, "PLAN_FORMAT", 0) == _PLAN_FORMAT else None

@@ -144,7 +144,8 @@ PyMODINIT_FUNC PyInit_core(void) {
     // the frames of a running thread, which could crash there.
     if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
 #endif
-    if (module && PyModule_AddIntConstant(module, "CONVERTS_FLOAT16", converts_float16()) < 0)
+    if (module && (PyModule_AddIntMacro(module, PLAN_FORMAT) < 0 ||
+                   PyModule_AddIntConstant(module, "CONVERTS_FLOAT16", converts_float16()) < 0))
         Py_CLEAR(module);
     PyType_Spec *specs[] = {&network_spec, &reduction_spec, &transfer_spec};
     for (size_t i = 0; module && i < sizeof specs / sizeof *specs; i++)

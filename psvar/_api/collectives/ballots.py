@@ -38,26 +38,26 @@ def carry(
     if outcome is False:
         operation = context.session.worker.collective(call, own, specs, operands)
         outcome = context.run(operation, call.kind, call.name)
-    # A plan pays only for a call that comes again. All workers size it by the same pickles.
-    is_known = context.replays.pop(call, False) is not False
-    context.remember(call, lambda: _ballot_for(context, call, outcome.value) if is_known else None)
     assert isinstance(outcome, Outcome)
+    pickles, is_known = outcome.value, context.replays.pop(call, False) is not False
+    if pickles and None not in pickles.values():
+        # A plan pays only for a call that comes again. All workers size it by the same pickles.
+        context.remember(call, lambda: _ballot_for(context, call, pickles) if is_known else None)
     return outcome
 
 
 class _Ballot:
-    replay: replay.Replay
-
-    def __init__(self, givers: list[int], slot: int) -> None:
+    def __init__(self, vote: replay.Replay, own: Pickles, givers: list[int], slot: int) -> None:
+        self.replay = vote
         source, result = np.zeros((2, len(givers) * slot), np.uint8)
         self.operands = Operands({0: source}, {0: result})
-        self.own: Pickles = {}
+        self._own = own
         self._slot = slot
         self._starts = {giver: place * slot for place, giver in enumerate(givers)}
         self._source, self._result = source.data, result.data
 
     def put(self, own: Pickles) -> bool:
-        self.own.update(own)
+        self._own.update(own)
         for giver, data in own.items():
             if data is None or len(data) > self._slot:
                 return False
@@ -72,22 +72,19 @@ class _Ballot:
         }
 
 
-def _ballot_for(context: Context, call: Call, pickles: Pickles | None) -> _Ballot | None:
-    if not pickles or None in pickles.values():
-        return None
+def _ballot_for(context: Context, call: Call, pickles: Pickles) -> _Ballot | None:
     longest = max(len(data or b"") for data in pickles.values())
-    slot = max(longest + longest // 4, _LEAST_SLOT)
-    if slot * len(pickles) > _MOST_BYTES:
-        return None
-    session, ballot = context.session, _Ballot(sorted(pickles), slot)
-    specs = (ArraySpec(slot * len(pickles), "uint8"),)
-    own = ballot.own  # and not the ballot, as a cycle would keep the job's memory
+    # Rounded up by at most a half, so that few sizes need a plan.
+    step = max(1 << longest.bit_length() >> 2, _LEAST_SLOT)
+    slot = (longest // step + 1) * step
+    session, specs = context.session, (ArraySpec(slot * len(pickles), "uint8"),)
     subject = Call(call.kind, call.name, "or", dtype=f"from {call.root}")
+    own: Pickles = {}  # and not the ballot, as a cycle would keep the job's memory
 
     def usual(operands: Operands, _: float) -> Operation[Outcome]:
         return session.worker.collective(call, dict(own), specs, operands, subject)
 
-    if not (found := replay.of_vote(session.rank, Enter(call, 0, None, specs, subject), usual)):
+    if slot * len(pickles) > _MOST_BYTES:
         return None
-    ballot.replay = found
-    return ballot
+    found = replay.of_vote(session.rank, Enter(call, 0, None, specs, subject), usual)
+    return _Ballot(found, own, sorted(pickles), slot) if found else None
