@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import tempfile
 
 import pytest
 from launching import ROOT, run_job
@@ -13,10 +14,14 @@ RANKS = 4
 pytestmark = pytest.mark.long
 
 
-def run_suite(folder, *options, **launch):
+def run_suite(folder, *options, env=(), **launch):
     pytest_command = ["-m", "pytest", "--with-mpi", "-q", "--tb=short", "-p", "no:cacheprovider"]
     plain = "--color=no"  # Open MPI gives the ranks a terminal.
-    return run_job(RANKS, *pytest_command, plain, *options, folder, **launch)
+    # Or the ranks, which end together, would race to remove the same old temporary folders.
+    keep = "-o", f"tmp_path_retention_count={RANKS + 1}"
+    with tempfile.TemporaryDirectory() as root:
+        env = {"PYTEST_DEBUG_TEMPROOT": root, **dict(env)}
+        return run_job(RANKS, *pytest_command, plain, *keep, *options, folder, env=env, **launch)
 
 
 def check_suite(config, selection, fast=1):
