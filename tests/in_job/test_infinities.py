@@ -79,9 +79,9 @@ def test_elsewhere_replacing_one_is_an_error_that_names_the_variable(setup, size
     def main():
         psvar.shared(np.zeros(size), "fine")
         variable = psvar.shared(np.full(size, INF), "low", **options)
-        psvar.barrier()
-        variable[:] = psvar.worker_id()
         with pytest.raises(psvar.Error, match=r"^variable 'low' would become NaN.*assign"):
+            psvar.barrier()  # a faster worker's sync may fail the job before this has returned
+            variable[:] = psvar.worker_id()
             psvar.sync()
             psvar.barrier()
         assert not np.isnan(variable.value).any()
