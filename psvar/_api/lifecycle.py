@@ -16,8 +16,28 @@ from psvar._trace.tracer import make_tracer
 from psvar._transport import library
 
 
+class _NoContext:
+    def __get__(self, *_: object) -> Context:
+        raise UsageError("there is no job yet. Call psvar.init() first.")
+
+
+class _CurrentJob(Job):
+    """Its methods are the functions of `psvar`. Each new job lends it its context."""
+
+    __module__ = "psvar"
+    _context: Any = _NoContext()
+
+    def __init__(self) -> None:
+        pass
+
+    def __reduce__(self) -> str:
+        """So that they pickle by name, as functions do."""
+        return "_current"
+
+
 class Lifecycle:
     def __init__(self) -> None:
+        self.front: Job = _CurrentJob()
         self._job: Job | None = None
         self._session: Session | None = None
         self._joining = locks.new_lock()
@@ -27,9 +47,7 @@ class Lifecycle:
 
     @property
     def job(self) -> Job:
-        if self._job is None:
-            raise UsageError("there is no job yet. Call psvar.init() first.")
-        return self._job
+        return self._job or self.front
 
     @property
     def live_job(self) -> Job | None:
@@ -43,6 +61,8 @@ class Lifecycle:
             session, checkpoints = self._connect(arguments, comm, servers_exit)
             job = Job(Context(session, checkpoints)) if session.runs_script else None
             self._session, self._job = session, job
+            vars(self.front).clear()
+            vars(self.front).update(vars(job) if job else {})
         if session.is_observer:  # the workers decide what comes of the signal
             checkpoints.listen_for_signal()
         if not session.runs_script:

@@ -52,7 +52,7 @@ def share(
     _refuse_repeats(leaves)
     chosen = {path: _options_for(array, path, options) for path, array in arrays.items()}
     variables = {
-        path: functions.shared(array, path, reduce=reduce, **chosen[path])
+        path: functions.current.shared(array, path, reduce=reduce, **chosen[path])
         for path, array in arrays.items()
     }
     return SharedTree(name, variables, leaves, rebuild)
@@ -141,7 +141,7 @@ class SharedTree(Generic[Tree]):
             self.value = tree
         self._is_syncing = True
         try:
-            functions.sync(*self._variables.values(), weight=weight, barrier=barrier)
+            functions.current.sync(*self._variables.values(), weight=weight, barrier=barrier)
         finally:
             self._is_syncing = False
         return self.value

@@ -1,5 +1,7 @@
 """A caller's mistake raises UsageError, names what was wrong, and changes nothing."""
 
+import pickle
+
 import numpy as np
 import pytest
 from helpers import add, assert_all, counters
@@ -125,3 +127,10 @@ def test_every_call_needs_a_live_job():
     for call in [*calls, lambda: psvar.shared([1.0], "W")]:
         with pytest.raises(psvar.UsageError, match="init"):
             call()
+
+
+def test_a_function_pickles_by_name_and_a_job_keeps_to_itself():
+    with psvar.init() as first:
+        assert pickle.loads(pickle.dumps(psvar.worker_id)) == psvar.worker_id
+    with psvar.init(), pytest.raises(psvar.UsageError, match="shut down"):
+        first.barrier()
