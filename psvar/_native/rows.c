@@ -83,6 +83,24 @@ static PyObject *add_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     return combine_rows(args, COMPUTES);
 }
 
+static PyObject *mark_rows(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *marks, *slots;
+    if (!PyArg_ParseTuple(args, "OO", &marks, &slots)) return NULL;
+    Call call = {0};
+    if (PyTuple_Check(marks)) {
+        Picked rows = pick_rows(&call, marks, slots, WRITES);
+        for (size_t i = 0; i < rows.count && rows.bytes; i++) *rows.at[i] = 1;
+        return end_call(&call, rows.count);
+    }
+    // Every push comes here, and a list of addresses would cost more than the marks.
+    Rows rows = take_rows(&call, marks, WRITES);
+    Words chosen = take_words(&call, slots, READS);
+    size_t done = 0, bytes = rows.count * rows.bytes;
+    for (; done < chosen.count && chosen.at[done] < bytes; done++) rows.start[chosen.at[done]] = 1;
+    require(done == chosen.count, "a slot is outside the marks");
+    return end_call(&call, done);
+}
+
 // `first` and `places` are those of `arrange`, for `count` rows.
 static void require_route(Words first, Words places, size_t count) {
     int is_sound = places.count == count;
@@ -151,6 +169,7 @@ static PyObject *sum_repeats(PyObject *Py_UNUSED(module), PyObject *args) {
 PyMethodDef row_functions[] = {
     {"copy_rows", copy_rows, METH_VARARGS, "copy_rows(a, i, b, j): a[i] = b[j]"},
     {"add_rows", add_rows, METH_VARARGS, "add_rows(a, i, b, j): a[i] += b[j], where a is not b"},
+    {"mark_rows", mark_rows, METH_VARARGS, "mark_rows(marks, i): marks[i] = True"},
     {"repeat_rows", repeat_rows, METH_VARARGS,
      "repeat_rows(rows, first, places): rows[:] = rows[first[places]]"},
     {"sum_repeats", sum_repeats, METH_VARARGS,

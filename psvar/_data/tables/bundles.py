@@ -8,6 +8,7 @@ import numpy as np
 from psvar._data.dtypes import Array
 from psvar._data.errors import undefined_sum
 from psvar._data.tables.locks import ShardLock
+from psvar._data.tables.marked_rows import MarkedRows
 from psvar._data.tables.open_shard import OpenShard
 from psvar._data.tables.outbox import Staged
 from psvar._data.tables.row_kernels import EMPTY, Totals, slots_of
@@ -137,13 +138,13 @@ class BundledShards:
             lambda shard, part: shard.slots_to_update(keys[part], _cut(pushes, part)),
             self._has_policy,
         )
+        arrays = self._changing(slots)
         if update.fused:
-            arrays = [self._column(column) for column in range(len(like.columns))]
             divisor, lr = divisor if update.mean else 1, update.rate_after(0)
             update.fused.update_rows(arrays, slots, totals.cut(kept), divisor, lr)
         else:
             try:
-                like.kernels.add_rows(self._column(0), slots, totals.cut(kept))
+                like.kernels.add_rows(arrays[0], slots, totals.cut(kept))
             except FloatingPointError:
                 label = f"{like.spec.label}, or one that was pushed with it,"
                 raise undefined_sum(label, like.spec.dtype) from None
@@ -183,6 +184,11 @@ class BundledShards:
             kept = np.flatnonzero(slots != EMPTY)
         starts = np.array([0, *itertools.accumulate(map(len, self._column(0)[:-1]))])
         return (slots + starts.repeat(sizes))[kept], kept
+
+    def _changing(self, slots: Array) -> list[tuple[Array, ...]]:
+        """Each of the table's columns, for writing to these slots."""
+        columns = MarkedRows.changing_together([shard.rows for shard in self._shards], slots)
+        return columns[: len(self._like.columns)]
 
     def _column(self, column: int) -> tuple[Array, ...]:
         return tuple([shard.arrays[column] for shard in self._shards])

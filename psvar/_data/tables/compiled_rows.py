@@ -20,6 +20,7 @@ class CompiledRows:
         self._core = core
         self.insert = core.insert_keys
         self.remove = core.remove_keys
+        self.mark_rows = core.mark_rows
 
     def arrange(
         self, keys: Array, servers: int, is_open: bool, sizes: Sequence[int] = ()

@@ -9,6 +9,7 @@ from psvar._data.dtypes import Array, DType
 from psvar._data.tables.eviction import QUEUE_WORDS, EvictionQueue
 from psvar._data.tables.growing import Space
 from psvar._data.tables.key_index import MOST_CELLS_FOR_A_KEY, MOST_KEYS, KeyIndex
+from psvar._data.tables.marked_rows import MARK, MarkedRows
 from psvar._data.tables.row_kernels import EMPTY
 
 _SIZE, _ROOM, _CELLS, _QUEUE = range(4)
@@ -23,20 +24,19 @@ def _spare_rows(rows: int) -> int:
     return rows // 8 + 16
 
 
-class KeyedRows:
+class KeyedRows(MarkedRows):
     """All that ranks must agree on is in the arrays and the header. Keys are distinct in a call."""
 
     def __init__(self, kernels: Any, space: Space, header: Array, columns: Columns) -> None:
+        super().__init__(kernels)
         self.capacity = self._most_rows = min(space.most_rows, MOST_KEYS)
-        self._kernels = kernels
         self._header = header
         self._their_lengths = header[_ROOM : _CELLS + 1]
         self._index = KeyIndex(kernels, space.array((), _KEY, MOST_CELLS_FOR_A_KEY))
         self._keys = space.array((), _KEY)
-        self._columns = [space.array((width,), dtype) for width, dtype in columns]
+        self._columns = [space.array((width,), dtype) for width, dtype in (MARK, *columns)]
         self._row_bytes = _KEY.itemsize + sum(column.row_bytes for column in self._columns)
-        self.arrays = [column.array for column in self._columns]  # one list, kept up to date
-        self._lengths = [0, 0]  # the room and the cells, as this rank has them
+        self._note_lengths()
 
     @property
     def size(self) -> int:
@@ -62,7 +62,7 @@ class KeyedRows:
     def follow(self) -> None:
         """Before any use, as another rank may have grown the arrays."""
         if (lengths := self._their_lengths.tolist()) != self._lengths:
-            self.arrays.clear()
+            self._let_go()
             for column in (self._keys, *self._columns):
                 column.follow(lengths[0])
             self._index.cells.follow(lengths[1])
@@ -81,7 +81,7 @@ class KeyedRows:
         """Returns the slots of these new keys. Their columns may hold anything."""
         start, size = self.size, self.size + len(keys)
         self._make_room(size)
-        self._keys.array[start:size] = keys
+        self._keys.array[start:size], self.marks[start:size] = keys, True
         self._index.insert(keys, slots := np.arange(start, size))
         self._header[_SIZE] = size
         return slots
@@ -96,7 +96,7 @@ class KeyedRows:
         self._index.remove(moved := keys.take(last), last)
         self._index.insert(moved, gaps)
         keys[gaps] = moved
-        for array in self.arrays:
+        for array in self.changing(gaps):
             self._kernels.put_rows(array, gaps, self._kernels.take_rows(array, last))
         self._header[_SIZE] = size
         return gaps
@@ -111,15 +111,21 @@ class KeyedRows:
             raise MemoryError
         if size > self._lengths[0]:
             spare = min(_spare_rows(size), _MOST_SPARE_BYTES // self._row_bytes)
-            self.arrays.clear()
+            self._let_go()
             for column in (self._keys, *self._columns):
                 column.grow(min(size + spare, self.capacity))
         self._index.make_room(self._keys.array, size)
         self._note_lengths()
         self._their_lengths[...] = self._lengths
 
+    def _let_go(self) -> None:
+        """No view may outlast an array that moves."""
+        self.hold(np.zeros((0, 1), bool), ())
+
     def _note_lengths(self) -> None:
-        self.arrays[:] = [column.array for column in self._columns]
+        """The room and the cells, as this rank has them."""
+        if not self.arrays:
+            self.hold(self._columns[0].array, [column.array for column in self._columns[1:]])
         self._lengths = [len(self._keys.array), len(self._index.cells.array)]
 
 
@@ -143,7 +149,7 @@ class ScoredRows(KeyedRows):
 
     def rescore(self, slots: Array, scores: Array | int) -> None:
         """No score may fall."""
-        self.scores[slots] = scores
+        self.changing(slots)[-1][slots, 0] = scores
         self._queue.note(self.scores, self.keys, slots, scores)
 
     def enter(self, keys: Array, scores: Array | int) -> tuple[Array, int]:

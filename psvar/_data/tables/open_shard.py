@@ -49,6 +49,8 @@ class Census(NamedTuple):
 class OpenShard(Shard):
     """With no site, it lies in its server's own memory."""
 
+    rows: KeyedRows
+
     def __init__(self, table: TableLayout, place: int, memory: Memory, site: Site | None) -> None:
         self._header = header = site.header if site else np.zeros(HEADER_WORDS, np.int64)
         self._site = site
@@ -67,7 +69,7 @@ class OpenShard(Shard):
         self._sets = [self.rows, *filter(None, [self.candidates])]
         keys, marks = ([site.lock_key], [header[_IS_CHANGING:]]) if site else ([], [])
         lock = ShardLock(memory, keys, marks)
-        super().__init__(table, self.rows.arrays, header[_UPDATES : _UPDATES + 1], lock)
+        super().__init__(table, self.rows, header[_UPDATES : _UPDATES + 1], lock)
         if not header[_IS_READY]:  # this is its server
             for each in self._sets:
                 each.start()
@@ -114,7 +116,7 @@ class OpenShard(Shard):
         self._remove(self.candidates, keys)
         self._make(keys, slots, self._rescore(slots, 1), starts=False)
         self._put_kept(slots, {0: rows})
-        self._table.update.reset(self._state, slots[slots != EMPTY])
+        self._reset_state(slots[slots != EMPTY])
 
     def delete(self, keys: Array) -> None:
         for each in self._sets:
@@ -191,14 +193,15 @@ class OpenShard(Shard):
         known, new = np.flatnonzero(is_known & stays), np.flatnonzero(~is_known & stays)
         self._header[_IS_CHANGING] = True
         try:
-            candidates.arrays[0][slots[known], 0] = counts[known]
+            candidates.changing(slots[known])[0][slots[known], 0] = counts[known]
             candidates.rescore(slots[known], _of(scores, known))
             if len(admitted := slots[is_known & ~stays]):
                 candidates.remove(admitted)
             entered, _ = candidates.enter(keys[new], _of(scores, new))
         except (MemoryError, OSError):
             raise self._out_of_memory() from None
-        candidates.arrays[0][entered[entered != EMPTY], 0] = counts[new[entered != EMPTY]]
+        new, entered = new[entered != EMPTY], entered[entered != EMPTY]
+        candidates.changing(entered)[0][entered, 0] = counts[new]
         self._header[_IS_CHANGING] = False
         return counts
 
@@ -239,9 +242,10 @@ class OpenShard(Shard):
         if evicted:
             slots[rows.keys.take(slots) != keys] = EMPTY  # a row of this very call may have gone
             made, entering = made[made != EMPTY], entering[made != EMPTY]
+        values, *others = rows.changing(made)[: len(self._table.columns)]
         if starts:
-            self.put_starting_rows(self._values, made, entering)
-        for array in self.arrays[1 : len(self._table.columns)]:
+            self.put_starting_rows(values, made, entering)
+        for array in others:
             array[made] = 0
         self._header[_ADMITTED] += len(new)
         self._header[_EVICTED] += evicted
@@ -256,8 +260,9 @@ class OpenShard(Shard):
 
     def _put_kept(self, slots: Array, columns: Mapping[int, Array]) -> None:
         kept = slots != EMPTY if (slots == EMPTY).any() else slice(None)
+        arrays = self.rows.changing(slots[kept])
         for column, rows in columns.items():
-            self._table.kernels.put_rows(self.arrays[column], slots[kept], rows[kept])
+            self._table.kernels.put_rows(arrays[column], slots[kept], rows[kept])
 
     def _find(self, rows: KeyedRows, keys: Array) -> tuple[Array, int]:
         self._follow()

@@ -178,6 +178,10 @@ def put_rows(table: Array, slots: Array, rows: Array) -> None:
     table.view(whole_row)[:, 0].put(slots, rows.view(whole_row))
 
 
+def mark_rows(marks: Array, slots: Array) -> None:
+    marks[:, 0][slots] = True
+
+
 def add_rows(table: Array, slots: Array, totals: Totals) -> None:
     """The slots are distinct."""
     rows = joined(totals)

@@ -11,6 +11,7 @@ from psvar._data.memory import Memory
 from psvar._data.tables import starting_rows
 from psvar._data.tables.layout import TableLayout
 from psvar._data.tables.locks import ShardLock
+from psvar._data.tables.marked_rows import MarkedRows
 from psvar._data.tables.row_kernels import EMPTY, Totals, row_blocks, slots_of
 
 _FILL_BYTES = 1 << 20
@@ -20,10 +21,11 @@ class Shard(abc.ABC):
     """Keys are distinct in every call."""
 
     def __init__(
-        self, table: TableLayout, arrays: list[Array], update_count: Array, lock: ShardLock
+        self, table: TableLayout, rows: MarkedRows, update_count: Array, lock: ShardLock
     ) -> None:
         self.lock = lock
-        self.arrays = arrays  # they begin with the table's columns
+        self.rows = rows
+        self.arrays = rows.arrays  # they begin with the table's columns, and are read-only
         self.update_count = update_count  # one number, for the table's schedule
         self._table = table
 
@@ -34,6 +36,9 @@ class Shard(abc.ABC):
     @property
     def _state(self) -> list[Array]:
         return self.arrays[1 : len(self._table.columns) - bool(self._table.update.optimizer)]
+
+    def _reset_state(self, slots: Array) -> None:
+        self._table.update.reset(self.rows.changing(slots)[1 : 1 + len(self._state)], slots)
 
     @property
     @abc.abstractmethod
@@ -99,10 +104,11 @@ class Shard(abc.ABC):
     def _update_slots(self, slots: Array, totals: Totals, divisor: float) -> None:
         table, done = self._table, self.updates
         self.update_count[0] = done + 1
+        arrays = self.rows.changing(slots)
         if table.only_adds:
-            table.kernels.add_rows(self._values, slots, totals)
+            table.kernels.add_rows(arrays[0], slots, totals)
             return
-        arrays = self.arrays[: len(table.columns)]
+        arrays = arrays[: len(table.columns)]
         if len(slots) and (fused := table.update.fused):
             lr, divisor = table.update.rate_after(done), divisor if table.update.mean else 1
             if fused.takes(lr, divisor):
@@ -138,7 +144,11 @@ class FixedShard(Shard):
         memory: Memory,
         lock_key: int,
     ) -> None:
-        super().__init__(table, arrays, update_count, ShardLock(memory, [lock_key]))
+        """The last of the `arrays` has the marks."""
+        super().__init__(
+            table, MarkedRows(table.kernels), update_count, ShardLock(memory, [lock_key])
+        )
+        self.rows.hold(arrays[-1], arrays[:-1])
         self._memory = memory
         self._place = place
 
@@ -155,9 +165,9 @@ class FixedShard(Shard):
             yield self._keys(start, stop) if column is None else self.arrays[column][start:stop]
 
     def restore(self, keys: Array, columns: Mapping[int, Array]) -> None:
-        slots = self._slots(keys)
+        arrays = self.rows.changing(slots := self._slots(keys))
         for column, rows in columns.items():
-            self._table.kernels.put_rows(self.arrays[column], slots, rows)
+            self._table.kernels.put_rows(arrays[column], slots, rows)
 
     def slots_to_read(self, keys: Array, create: bool) -> tuple[Array, int]:
         return self._slots(keys), 0
@@ -166,11 +176,11 @@ class FixedShard(Shard):
         return self._slots(keys), 0
 
     def overwrite(self, keys: Array, rows: Array) -> None:
-        self._table.kernels.put_rows(self._values, slots := self._slots(keys), rows)
-        self._table.update.reset(self._state, slots)
+        self.restore(keys, {0: rows})
+        self._reset_state(self._slots(keys))
 
     def _clear_rows(self, keeps_state: bool) -> None:
-        for array in () if keeps_state else self.arrays[1:]:
+        for array in () if keeps_state else self.rows.changing(slice(None))[1:]:
             array.fill(0)
 
     def _keys(self, start: int, stop: int) -> Array:
@@ -184,13 +194,13 @@ class FixedShard(Shard):
             if start:
                 yield
             block = slice(start, min(start + step, len(self._values)))
-            for array in self.arrays:
+            for array in (arrays := self.rows.changing(block)):
                 row_bytes = array.shape[1] * array.itemsize
                 self._memory.use_huge_pages(array, start * row_bytes, block.stop * row_bytes)
             if table.spec.init[0] != "array":  # which worker 0 may be writing already
                 keys = self._keys(start, block.stop)
-                starting_rows.fill(self._values[block], keys, table.spec.init)
-            for array in self.arrays[1:]:
+                starting_rows.fill(arrays[0][block], keys, table.spec.init)
+            for array in arrays[1:]:
                 array[block] = 0
 
     def _slots(self, keys: Array) -> Array:

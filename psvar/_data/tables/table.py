@@ -9,6 +9,7 @@ import numpy as np
 from psvar._data.dtypes import Array
 from psvar._data.memory import Allocator, Memory
 from psvar._data.tables.layout import TableLayout
+from psvar._data.tables.marked_rows import MARK
 from psvar._data.tables.open_shard import HEADER_WORDS, OpenShard, Site
 from psvar._data.tables.outbox import NOTE_WORDS, Outbox
 from psvar._data.tables.regions import Region
@@ -120,13 +121,12 @@ class StoredTable(TableLayout):
     def _place_fixed(self, allocator: Allocator) -> None:
         in_group = self.in_group
         rows = -(-self.spec.shape[0] // self.servers)
-        one = [(1, np.dtype(np.int64), 0), *((rows * n, kind, 1024) for n, kind in self.columns)]
+        columns = [*self.columns, MARK]
+        one = [(1, np.dtype(np.int64), 0), *((rows * n, kind, 1024) for n, kind in columns)]
         offset, arrays = allocator.allocate(one * len(in_group)) if in_group else (0, [])
         for order, place in enumerate(in_group):
             updates, *flat = arrays[order * len(one) : (order + 1) * len(one)]
-            shaped = [
-                part.reshape(rows, n) for part, (n, _) in zip(flat, self.columns, strict=True)
-            ]
+            shaped = [part.reshape(rows, n) for part, (n, _) in zip(flat, columns, strict=True)]
             memory = allocator.memory
             self.shards[place] = FixedShard(self, shaped, updates, place, memory, offset + order)
 
