@@ -1,10 +1,13 @@
 """Tells which arrays lie on this worker's GPU, and starts the backend at the first of them."""
 
+import functools
+import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
 from psvar._api.values import leaves
 from psvar._api.values.structure import is_jax_array
+from psvar._runtime.process import warn
 from psvar._runtime.session import Session
 
 if TYPE_CHECKING:
@@ -12,27 +15,45 @@ if TYPE_CHECKING:
 
 # As torch and JAX call it. Tests put "cpu" in both places.
 TORCH_DEVICE, JAX_PLATFORM = "cuda", "gpu"
+_FREE_MEMORY_FOR_RINGS = 1 / 32
 
 
-def as_tensor(leaf: Any) -> Any:
+def as_tensor(session: Session, leaf: Any) -> Any:
     """The leaf's own memory as a dense and real tensor on a GPU, or None."""
-    torch = sys.modules.get("torch")
     if leaves.is_tensor(leaf):
-        is_dense = leaf.device.type == TORCH_DEVICE and torch and leaf.layout == torch.strided
+        is_dense = leaf.device.type == TORCH_DEVICE and leaf.layout == sys.modules["torch"].strided
         return leaf.detach() if is_dense and not leaf.is_complex() else None
-    if torch and is_jax_array(leaf) and _can_lend(leaf):
-        return torch.from_dlpack(leaf)
-    return None
+    is_wanted = session.options.on_device and not session.membership.min_workers
+    if not (is_wanted and is_jax_array(leaf) and _can_lend(leaf)):
+        return None
+    torch = _torch_for_jax(session.rank.number == session.membership.workers[0])
+    return torch and torch.from_dlpack(leaf)
 
 
 def _can_lend(leaf: Any) -> bool:
-    jax, torch = sys.modules["jax"], sys.modules["torch"]
-    if isinstance(leaf, jax.core.Tracer) or leaf.weak_type or leaf.is_deleted():
+    jax = sys.modules["jax"]
+    if isinstance(leaf, jax.core.Tracer) or leaf.is_deleted():
         return False
-    platforms = [device.platform for device in leaf.devices()]
     is_float = jax.numpy.issubdtype(leaf.dtype, jax.numpy.floating) and leaf.dtype.itemsize > 1
-    has_device = torch.get_device_module(TORCH_DEVICE).is_available()
-    return platforms == [JAX_PLATFORM] and is_float and has_device
+    return is_float and [device.platform for device in leaf.devices()] == [JAX_PLATFORM]
+
+
+@functools.cache
+def _torch_for_jax(warns: bool) -> Any:
+    """JAX cannot let another process reach its memory, so torch runs the kernels."""
+    try:
+        torch = importlib.import_module("torch")
+        if torch.get_device_module(TORCH_DEVICE).is_available():
+            return torch
+        cause = f"torch {torch.__version__} cannot use the card"
+    except (ImportError, OSError) as error:  # as when JAX has loaded other CUDA libraries
+        cause = f"torch cannot be imported ({error})"
+    if warns:
+        warn(
+            f"JAX's GPU arrays are averaged in host memory, which is slower, as {cause}. Install "
+            "torch for JAX's version of CUDA, or set PSVAR_ON_DEVICE=0."
+        )
+    return None
 
 
 def backend_for(session: Session, device: Any) -> "TorchBackend | None":
@@ -43,7 +64,8 @@ def backend_for(session: Session, device: Any) -> "TorchBackend | None":
         return None
     rings = session.rank.executor.rings
     if not rings.is_in_use:
-        rings.use(TorchBackend(device))
+        new = TorchBackend(device)
+        rings.use(new, int(new.free_bytes() * _FREE_MEMORY_FOR_RINGS))
     backend = rings.backend
     return backend if isinstance(backend, TorchBackend) and backend.device == device else None
 

@@ -107,6 +107,10 @@ class Attachment:
         """From within the check before a sync."""
         return averaging.within_call(self._context, tree, 1, name, False, True, not needs_all)[0]
 
+    def allow_device(self) -> None:
+        """Before the user gets the variable, if `keep_on_device` may ever follow."""
+        self._variable.__class__ = _DeviceVariable
+
     def keep_on_device(
         self, tensor: Any, before_sync: Callable[[], Any], after_sync: Callable[[], None]
     ) -> None:
@@ -115,7 +119,9 @@ class Attachment:
         Such a sync calls only `before_sync`, for the tensor as it is then, and `after_sync`.
         """
         session, variable = self._context.session, self._variable
-        if devices.as_tensor(tensor) is None or not (kept := session.device.adopt(self._copy)):
+        if devices.as_tensor(session, tensor) is None:
+            return
+        if not (kept := session.device.adopt(self._copy)):
             return
         if not (backend := devices.backend_for(session, tensor.device)):
             return
@@ -125,7 +131,6 @@ class Attachment:
                 kept.write_back()
             after_sync()
 
-        variable.__class__ = _DeviceVariable
         self._context.declared.device_hooks[self._copy] = DeviceHooks(
             backend, kept, before_sync, after
         )
@@ -147,7 +152,9 @@ class _DeviceVariable(SharedVariable):
     @property
     def _value(self) -> Array:  # type: ignore[override]
         declared, own = self._context.declared, vars(SharedVariable)["_value"].__get__(self)
-        if (copy := declared.copies.get(self._name)) and self._context.is_live:
+        if (
+            copy := declared.copies.get(self._name)
+        ) in declared.device_hooks and self._context.is_live:
             declared.device_hooks[copy].kept.write_back()
         if (lent := self._lent and self._lent()) is None:
             # Unlike a plain view, this one is the base of any views that are made of it.

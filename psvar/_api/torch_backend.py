@@ -62,6 +62,9 @@ class TorchBackend:
 
     # Memory
 
+    def free_bytes(self) -> int:
+        return int(torch.cuda.mem_get_info(self.device)[0]) if self._is_cuda else 0
+
     def empty(self, size: int, dtype: str) -> Tensor:
         with self._on_stream(inference=False):
             return torch.empty(size, dtype=getattr(torch, dtype), device=self.device)

@@ -156,7 +156,8 @@ class Executor:
             room = device.make_room_on_host(arrays)
             operands = Operands(room if device.is_sender else {}, room, device)
         streams = bool(operands.destinations)
-        style = Style(False, streams, on_device=bool(device), sums_on_device=is_summed)
+        ring_bytes = self.rings.common_bytes if device else 0
+        style = Style(False, streams, on_device=ring_bytes, sums_on_device=is_summed)
         plan = self.planner.collective(call, arrays, style)
         self._run(plan, combine.exchange, operands, [parts], [combine.weight])
         self._take_deposits(parts, combine.arrays)

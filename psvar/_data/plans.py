@@ -49,7 +49,7 @@ class Style(NamedTuple):
     streams: bool
     in_full: bool = False  # the reduction is no step, and sends what compression has held back
     is_mirrored: bool = False  # whether all groups have the values of the tree's variables
-    on_device: bool = False  # whether its worker's arrays are
+    on_device: int = 0  # if its worker's arrays are, the bytes that it may use of the rings
     sums_on_device: bool = False  # whether its group's workers do, before the host has a part
 
 
@@ -185,8 +185,8 @@ class Planner:
         if self._membership.min_workers:  # only those have the deposits
             servers = [rank for rank in servers if rank == self._membership.group_of[rank][0]]
         if style.sums_on_device and self._membership.is_one_group:
-            cut = buckets.cut(arrays, cutter.sizes.device) if style.on_device else []
-            tasks = device_tasks.in_one_group(cut, cutter.sizes.device, self._has_peers)
+            own = arrays if style.on_device else ()
+            tasks = device_tasks.in_one_group(own, style.on_device, self._has_peers)
             return Plan(tasks or [Task()], 0, None)
         subject = _CollectiveArrays(self._store, call, arrays)
         wholes, signature = subject.wholes(), _signature(tuple(call), arrays)

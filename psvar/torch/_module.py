@@ -11,7 +11,7 @@ from torch import Tensor, jit, nn
 import psvar
 from psvar._api.storage import Attachment
 from psvar.optim import Optimizer
-from psvar.torch import _adaptive, _frozen
+from psvar.torch import _adaptive, _frozen, _memory
 from psvar.torch._link import Link
 from psvar.torch._model_state import Entry, ModelState, memory_of
 from psvar.torch._models import differing, models, summary
@@ -93,6 +93,7 @@ class SharedModule:
         self._is_alone = psvar.num_workers() == 1
         self._variables: dict[str, psvar.SharedVariable] = {}
         self._links: dict[str, Link] = {}  # under each name of a tied tensor
+        self._on_host: dict[Link, Attachment] = {}  # those that have not been seen on a GPU
         self._is_in_sync_mode = psvar.stats()["mode"] == "sync"
         self._wants_sgd = self._is_in_sync_mode and not self._is_alone  # see _adaptive.py
         self._pulls = 0
@@ -199,6 +200,7 @@ class SharedModule:
                 )
             else:
                 self._declare(entry, root)
+        self._follow_to_device()
         _frozen.send(frozen, self._prefix, root)
         self._frozen = _frozen.Frozen(self._uncovered())
 
@@ -224,10 +226,14 @@ class SharedModule:
         link.write()
         self._staging.flush()
         self._links.update(dict.fromkeys(entry.names, link))
-        attachment = self._add(name, variable, link.read, functools.partial(self._write, link))
-        attachment.keep_on_device(
-            entry.tensor, link.follow, functools.partial(self._note_pull, link)
-        )
+        write = functools.partial(self._write, link)
+        self._on_host[link] = self._add(name, variable, link.read, write)
+        self._on_host[link].allow_device()
+
+    def _follow_to_device(self) -> None:
+        for link in [each for each in self._on_host if not _memory.is_on_host(each.tensor)]:
+            note_pull = functools.partial(self._note_pull, link)
+            self._on_host.pop(link).keep_on_device(link.tensor, link.follow, note_pull)
 
     def _add(self, name: str, variable: psvar.SharedVariable, read: Any, write: Any) -> Attachment:
         self._attachment = Attachment(variable, read, write, self._staging.flush)
@@ -282,6 +288,7 @@ class SharedModule:
                 if _CHECKSUM in self._variables and psvar.worker_id() == 0:
                     self._variables[_CHECKSUM].value[...] = self._frozen.checksum
         self._has_begun = True
+        self._follow_to_device()
 
     def _check_overwritten(self, names: list[str]) -> None:
         """The mean of such a jump is right if all workers have made it in this step."""

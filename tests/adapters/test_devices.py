@@ -1,9 +1,11 @@
 """The path of GPU arrays: on a card if there is one, and always with CPU tensors in its place."""
 
 import re
+import sys
 
 import pytest
-from launching import PROGRAMS, run_job
+from launching import PROGRAMS, run, run_job
+from packages import need
 
 import psvar
 
@@ -30,6 +32,19 @@ def test_on_three_workers(outcome, name):
 def test_the_job_ends_without_a_warning(outcome):
     assert not re.search("IPC|Warning|psvar:", outcome.check().complaints)
     assert outcome.survivors == []
+
+
+def test_jax_arrays_take_it_though_the_script_has_not_imported_torch():
+    need("jax")
+    script = """if True:
+        import jax, psvar
+        from psvar._api import devices
+        devices.TORCH_DEVICE = devices.JAX_PLATFORM = "cpu"
+        with psvar.init():
+            print(psvar.average(jax.numpy.full(2, 1.5)), psvar.stats()["gpu"]["path"])
+    """
+    outcome = run([sys.executable, "-c", script], env={"JAX_PLATFORMS": "cpu"})
+    assert outcome.check().stdout == "[1.5 1.5] device\n"
 
 
 @pytest.mark.parametrize(

@@ -229,7 +229,10 @@ class TestLaterChanges:
         model.transposed = nn.Parameter(model.weight.T)
         variable = share(model).variables["weight"]
         model.share_memory()
-        assert variable.value.base.data_ptr() == variable.value.ctypes.data
+        owner = variable.value
+        while not isinstance(owner, torch.Tensor):
+            owner = owner.base
+        assert owner.data_ptr() == variable.value.ctypes.data
         with refused("no longer tied"), job:
             psvar.sync()
 

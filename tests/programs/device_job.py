@@ -6,6 +6,9 @@ GPU's, and a memfd for CUDA's IPC. Worker 0 prints a line for each check that ha
 
 import collections
 import contextlib
+import copy
+import functools
+import itertools
 import logging.handlers
 import os
 import re
@@ -30,6 +33,7 @@ from psvar._cli.doctor import command, workload
 from psvar._cli.doctor.report import HostReport, Report, as_text
 from psvar._data.device import rings
 from psvar._data.device.backend import Refused
+from psvar._data.device.tasks import PostTurn
 
 SCRATCH, KIND = Path(sys.argv[1]), sys.argv[2]
 ME = MPI.COMM_WORLD.rank
@@ -190,6 +194,57 @@ def one_copy_leaves_the_devices_of_each_host_and_none_those_of_one():
 
     assert in_job(count)[0] == 0
     assert in_job(count, LAYOUTS["two hosts"])[0] == 2
+
+
+@check
+def workers_meet_twice_if_the_call_fits_the_smallest_ring():
+    def meetings(device):
+        psvar.average(leaves := tree(0, device))
+        with mock.patch.object(PostTurn, "perform", autospec=True, side_effect=post) as posted:
+            psvar.average(leaves)
+        return posted.call_count
+
+    post = PostTurn.perform
+    assert in_job(meetings)[0] > 10
+    for ring_bytes, most in ((60_000, 2), (20_000, 8)):
+        with mock.patch.object(TorchBackend, "free_bytes", return_value=96 * ring_bytes * (3 - ME)):
+            assert 2 <= in_job(meetings)[0] <= most
+            same_as_on_the_host(averages)
+
+
+@check
+def numbers_and_small_host_arrays_join_the_rest_on_the_device():
+    def mixed(device):
+        seen, others = [], [ME, 0.1 * ME, ME > 0, np.float32(ME / 7), np.arange(ME, ME + 4)[::-1]]
+        for weight, wait in itertools.product([1, 0.3 + ME, ME, 0], [True, False]):
+            means = psvar.average([noise(999, 0).to(device), *others], weight=weight, wait=wait)
+            first, *rest = means if wait else means.wait()
+            seen += [bits([first]), [(type(each), np.asarray(each).tobytes()) for each in rest]]
+        return seen
+
+    gpu, _ = same_as_on_the_host(mixed)
+    assert gpu["path"] == "device"
+    same_as_on_the_host(mixed, LAYOUTS["two hosts"], KIND if ME else None)
+    for other in (1j, np.zeros(1000)):
+        assert in_job(lambda at, x=other: psvar.average([noise(999, 0).to(at), x]))[1] is None
+
+
+@check
+def a_model_that_moves_after_it_is_shared_is_summed_on_the_device():
+    def train(_, kind):
+        shared = psvar.torch.share(model := Model("cpu"))
+        held, seen = shared.variables["weights.2"].value, list(steps(model, range(2)))
+        model.change(9)
+        with on(kind) as device:
+            model.to(device)._apply(torch.clone)  # as a move to the same device copies nothing
+            seen += steps(model, range(4))
+            kept = psvar._api.functions.current_job()._context.session.rank.worker.on_device
+            assert any(each.is_ahead for each in kept.values()) == bool(kind)
+            assert np.array_equal(held, model.weights[2].detach().cpu())
+        return seen + list(steps(model.cpu(), range(2)))
+
+    found, expected = (in_job(functools.partial(train, kind=k), kind=None)[0] for k in (KIND, None))
+    assert found == expected
 
 
 @check
@@ -422,6 +477,22 @@ def gradients_and_ddp_stay_on_the_device():
 
 
 @check
+def ddp_on_one_worker_moves_nothing():
+    def train(device):
+        psvar.torch.init_process_group()
+        plain = nn.Sequential(nn.Linear(40, 50), nn.BatchNorm1d(50), nn.Linear(50, 1)).to(device)
+        ddp = nn.parallel.DistributedDataParallel(inner := copy.deepcopy(plain))
+        with mock.patch("psvar.torch._c10d.tensors._Memory") as staged:
+            for model in (plain, ddp):
+                model(noise((4, 40), 0).to(device)).square().sum().backward()
+        assert bits(p.grad for p in plain.parameters()) == bits(p.grad for p in inner.parameters())
+        dist.destroy_process_group()
+        return staged.call_count
+
+    assert in_job(train, comm=MPI.COMM_SELF)[:2] == (0, None)
+
+
+@check
 def jax_arrays_take_the_same_path():
     jax = jax_for_the_device()
 
@@ -430,14 +501,22 @@ def jax_arrays_take_the_same_path():
         leaves = [
             jax.device_put(noise(999, 0).numpy(), place).astype(t) for t in ("f4", "bfloat16")
         ]
+        leaves += [jax.numpy.full(50, 0.1 * ME), jax.numpy.int32(ME)]
         means = [psvar.average(leaves, weight=1 + ME, wait=False).wait() for _ in range(2)][-1]
-        assert [(m.dtype, m.devices()) for m in means] == [(x.dtype, {place}) for x in leaves]
-        return [np.asarray(mean).tobytes() for mean in means]
+        assert [(m.weak_type, m.devices()) for m in means] == [(n == 2, {place}) for n in range(4)]
+        return [(mean.dtype, np.asarray(mean).tobytes()) for mean in means]
 
     with mock.patch.object(devices, "_can_lend", lambda _: False):
         expected, no_gpu, _ = in_job(average)
     found, gpu, _ = in_job(average)
     assert (found, gpu["path"], no_gpu) == (expected, "device", None)
+
+    devices._torch_for_jax.cache_clear()
+    with mock.patch.dict(sys.modules, torch=None):
+        found, no_gpu, warnings = in_job(average)
+    devices._torch_for_jax.cache_clear()
+    assert (found, no_gpu) == (expected, None)
+    assert len(warnings) == 1 and "torch cannot be imported" in warnings[0]
 
 
 @check
@@ -507,6 +586,7 @@ def a_card_that_fails_leaves_nobody_waiting():
 
 
 if __name__ == "__main__":
+    TorchBackend.free_bytes = lambda _: 0  # which keeps the rings small
     if KIND == "cpu":
         TorchBackend.empty, TorchBackend.export = empty_in_memfd, export_by_memfd
         TorchBackend.open, torch._foreach_copy_ = open_memfd, copy_to_one_dtype

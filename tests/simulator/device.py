@@ -101,7 +101,7 @@ class DeviceUser:
         self.tensors = {}  # by local copy
         self._rank, self._backend, self._oracle = rank, backend, oracle
         self._worker = DeviceWorker(rank, averages)
-        rank.executor.rings.use(backend)
+        rank.executor.rings.use(backend, spare_bytes=400 * (rank.number % 3))
 
     def operands(self, source, target):
         rings = self._rank.executor.rings

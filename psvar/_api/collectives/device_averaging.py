@@ -1,10 +1,12 @@
-"""An average whose leaves all lie on the worker's GPU."""
+"""An average whose leaves lie on the worker's GPU. A few that do not are brought there."""
 
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from psvar._api import devices
+import numpy as np
+
+from psvar._api import arguments, devices
 from psvar._api.values import leaves
 from psvar._data.device.operands import DeviceOperands, Operand
 from psvar._data.tasks import Operands
@@ -23,6 +25,7 @@ class _Part(NamedTuple):
     tensor: Any
     source: Any  # flat, like the target
     target: Any
+    is_guest: bool = False  # whether `tensor` is a copy of a leaf that the device cannot reach
 
 
 class DeviceLeaves:
@@ -50,21 +53,26 @@ class DeviceLeaves:
         wait: bool,
         is_mean: bool = True,
     ) -> "DeviceLeaves | None":
-        """None unless the device can take every leaf. The host then says what is wrong with any."""
-        tensors = {}
-        for path in sorted(found):
-            if (tensor := devices.as_tensor(found[path])) is None:
-                return None
+        """None unless the device can take the tree. The host then says what is wrong with it."""
+        lent = {path: devices.as_tensor(session, leaf) for path, leaf in found.items()}
+        tensors = {path: tensor for path, tensor in lent.items() if tensor is not None}
+        places = {tensor.device for tensor in tensors.values()}
+        others = {path: leaf for path, leaf in found.items() if path not in tensors}
+        has_jax = not all(leaves.is_tensor(found[path]) for path in tensors)
+        if len(places) != 1 or (inplace and (others or has_jax)):
+            return None
+        if (guests := _guests(others, tensors)) is None:
+            return None
+        for tensor in (tensors := tensors | guests).values():
             is_float = leaves.dtype_name(tensor.dtype) in _ON_HOST
             if (inplace or tensor.is_floating_point()) and not is_float:
                 return None
-            tensors[path] = tensor
-        places = {tensor.device for tensor in tensors.values()}
-        if len(places) != 1 or (inplace and not all(map(leaves.is_tensor, found.values()))):
-            return None
         if not (backend := devices.backend_for(session, *places)):
             return None
-        parts = {path: _part(found[path], tensors[path], inplace, wait) for path in tensors}
+        parts = {
+            path: _part(found[path], tensors[path], inplace, wait)._replace(is_guest=path in guests)
+            for path in sorted(found)
+        }
         if inplace:
             leaves.refuse_overlap(
                 (path, part.source.data_ptr(), part.source.nbytes) for path, part in parts.items()
@@ -73,7 +81,7 @@ class DeviceLeaves:
             backend.keep(part.target)
         operands = [Operand(part.source, part.target, is_mean) for part in parts.values()]
         ready = devices.mark_for_call(session, backend, wait)
-        if not (wait or all(map(leaves.is_tensor, found.values()))):
+        if has_jax and not wait:
             ready.event.synchronize()  # the copies are made, so JAX can have its arrays back
         rings = session.rank.executor.rings
         return cls(backend, parts, inplace, DeviceOperands(rings, operands, ready))
@@ -81,9 +89,11 @@ class DeviceLeaves:
     def results(self, has_weight: bool) -> dict[str, Any]:
         self._backend.hand_back()
         made, for_jax = {}, {}
-        for path, (leaf, tensor, source, target) in self._parts.items():
+        for path, (leaf, tensor, source, target, is_guest) in self._parts.items():
             made[path] = (target if has_weight else target.copy_(source)).view(tensor.shape)
-            if self._inplace and target.data_ptr() != tensor.data_ptr():
+            if is_guest:
+                made[path] = leaves.like(leaf, leaves.read(made[path], path))
+            elif self._inplace and target.data_ptr() != tensor.data_ptr():
                 tensor.copy_(made[path])
             elif not leaves.is_tensor(leaf):
                 for_jax[path] = made[path]
@@ -96,8 +106,29 @@ class DeviceLeaves:
         with self._backend.on_card():  # torch exports from no other
             lent = {path: jax.numpy.from_dlpack(tensor) for path, tensor in tensors.items()}
         copies = {path: array.copy() for path, array in lent.items()}
+        for path, copy in copies.items():
+            if (leaf := self._parts[path].leaf).weak_type:
+                copies[path] = leaves.weakly_typed(leaf)(copy)
         jax.block_until_ready(copies)
         return copies
+
+
+def _guests(others: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any] | None:
+    """Copies on the card, unless it is cheaper to bring the tensors to the host."""
+    nbytes = sum(getattr(leaf, "nbytes", 0) for leaf in others.values())
+    if nbytes > sum(tensor.nbytes for tensor in tensors.values()):
+        return None
+    torch, guests = sys.modules["torch"], {}
+    for path, leaf in others.items():
+        if leaves.is_python_number(leaf) and not isinstance(leaf, complex):
+            leaf = arguments.as_float(leaf, path)
+        array = leaves.read_numbers(leaf, path)
+        if array.dtype.char not in "?bBhHiIlLefd" or not array.dtype.isnative:
+            return None
+        dtype = leaf.dtype if leaves.is_tensor(leaf) else None
+        place = next(iter(tensors.values())).device
+        guests[path] = torch.from_numpy(np.array(array)).to(place, dtype, non_blocking=True)
+    return guests
 
 
 def _part(leaf: Any, tensor: Any, inplace: bool, wait: bool) -> _Part:

@@ -9,21 +9,20 @@ import numpy as np
 
 from psvar._data.barrier import OPENED
 from psvar._data.device import tasks
-from psvar._data.device.buckets import cut
 from psvar._data.device.operands import DeviceOperands, Operand, Terms
 from psvar._data.device.rings import SLOTS, Rings
 from psvar._data.dtypes import Array
 from psvar._data.tasks import Operands, Run, Task
 from psvar._protocol.calls import ArraySpec
 
-_MOST_BUCKET_BYTES = 4096
+_MOST_RING_BYTES = 8192
 
 
 class Check:
     def __init__(self, rings: Rings) -> None:
         self._rings = rings
-        self._nbytes = min(rings.slot_bytes, _MOST_BUCKET_BYTES)
-        self._size = SLOTS * self._nbytes // 4
+        self._nbytes = min(SLOTS * rings.slot_bytes, _MOST_RING_BYTES)
+        self._size = self._nbytes // 4
         self._values = rings.backend.empty(self._size, "float32")
         self._device = DeviceOperands(rings, [Operand(self._values, self._values)], None)
         weights = {rank: 1 / (3 + place) for place, rank in enumerate(rings.workers)}
@@ -31,8 +30,8 @@ class Check:
         self.operands = Operands({}, {}, self._device)
 
     def tasks(self) -> list[Task]:
-        buckets = cut([ArraySpec(self._size, "float32")], self._nbytes)
-        summing = tasks.in_one_group(buckets, self._rings.slot_bytes, has_peers=True)
+        arrays = [ArraySpec(self._size, "float32")]
+        summing = tasks.in_one_group(arrays, self._nbytes, has_peers=True)
         return [
             _Export(self),
             _Open(self._rings),

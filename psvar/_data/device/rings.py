@@ -8,6 +8,7 @@ from psvar._data.messages import NoDevicePath, RingHandle
 from psvar._data.network import Buffer
 from psvar._data.store import Store
 from psvar._protocol.calls import Path
+from psvar._protocol.chunks import aligned
 from psvar._protocol.messages import Notice
 
 SLOTS = 2
@@ -44,9 +45,17 @@ class Rings:
         """The best that this worker can offer."""
         return Path.HOST if self.refusal else Path.DEVICE if self.is_checked else Path.UNCHECKED
 
-    def use(self, backend: Backend) -> None:
+    @property
+    def common_bytes(self) -> int:
+        """What every ring of the group has, once all are open."""
+        return min(map(len, self._rings.values()), default=0)
+
+    def use(self, backend: Backend, spare_bytes: int = 0) -> None:
+        """The group's rings may share `spare_bytes`, so that its workers meet less often."""
+        can_gain = self.peers and self._membership.is_one_group and not self.refusal
+        slot_bytes = aligned(spare_bytes // len(self.workers) // SLOTS) if can_gain else 0
         self.backend = backend
-        self._rings[self.rank] = backend.empty(SLOTS * self.slot_bytes, "uint8")
+        self._rings[self.rank] = backend.empty(SLOTS * max(slot_bytes, self.slot_bytes), "uint8")
 
     def room(self, rank: int, offset: int, nbytes: int, dtype: str) -> DeviceArray:
         return self.backend.view(self._rings[rank][offset : offset + nbytes], dtype)

@@ -1,11 +1,12 @@
 """The tasks that launch a device's kernels, and their place among those of a reduction.
 
-The workers of a group go in turns. In turn t each launches three kernels: it takes the result of
-bucket t - 2 from its ring, sums its share of bucket t - 1 across all rings, and packs bucket t.
-It begins the next turn when all workers' kernels have ended.
+The workers of a group go in turns. In turn t each takes the result of load t - 2 from its ring,
+sums its share of load t - 1 across all rings, and packs load t. It begins the next turn when all
+workers' kernels have ended. Processes on one card run in time slices, so each such meeting is dear.
 """
 
 import bisect
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,9 +18,12 @@ from psvar._data.device.rings import SLOTS
 from psvar._data.schedule import Round
 from psvar._data.tasks import Run, Task
 from psvar._protocol.calls import ArraySpec
+from psvar._protocol.chunks import aligned
 
 # Smaller buckets let the copies to and from the host overlap more with the network.
 _HOST_BUCKETS_IN_A_SLOT = 4
+
+_Load = list[tuple[Bucket, int]]  # the buckets that pass together, with their offsets in the rings
 
 
 @dataclass
@@ -52,10 +56,16 @@ class AwaitTurn(Task):
         return run.barrier.have_ended_turns(run.number, self.turns)
 
 
-def in_one_group(buckets: Sequence[Bucket], slot_bytes: int, has_peers: bool) -> list[Task]:
+def in_one_group(arrays: Sequence[ArraySpec], ring_bytes: int, has_peers: bool) -> list[Task]:
     """The last kernels may outlast these tasks. They touch no other worker's memory."""
-    turns = _turns(buckets, slot_bytes, DeviceOperands.unpack, has_peers)
-    return [task for turn in turns for task in turn]
+    buckets = cut(arrays, ring_bytes)
+    sizes = (aligned((each.stop - each.start) * each.itemsize) for each in buckets)
+    *offsets, end = itertools.accumulate(sizes, initial=0)
+    if 0 < end <= ring_bytes:  # which takes only two meetings
+        loads = [list(zip(buckets, offsets, strict=True))]
+    else:
+        loads = _in_slots(cut(arrays, ring_bytes // SLOTS), ring_bytes // SLOTS)
+    return [task for turn in _turns(loads, DeviceOperands.unpack, has_peers) for task in turn]
 
 
 def through_host(
@@ -76,7 +86,8 @@ def through_host(
     ending: dict[int, list[Bucket]] = {}  # by their last round
     for bucket, (_, last) in zip(buckets, spans, strict=True):
         ending.setdefault(last, []).append(bucket)
-    turns = _turns([buckets[n] for n in order], nbytes, DeviceOperands.download, has_peers)
+    loads = _in_slots([buckets[n] for n in order], nbytes)
+    turns = _turns(loads, DeviceOperands.download, has_peers)
     # Each turn begins by waiting for the one before, so a bucket is on the host `lag` turns later.
     lag, begun = len(turns) - len(buckets) + 1, 0
     turns = [*(turn if has_peers else [AwaitKernels(), *turn] for turn in turns), [AwaitKernels()]]
@@ -92,15 +103,18 @@ def through_host(
     yield AwaitKernels()  # as they read host memory that ends with the run
 
 
-def _turns(
-    buckets: Sequence[Bucket], nbytes: int, take: Kernel, has_peers: bool
-) -> list[list[Task]]:
-    if not (has_peers and buckets):
-        return [[Launch([(DeviceOperands.pack, each, 0), (take, each, 0)])] for each in buckets]
+def _in_slots(buckets: Sequence[Bucket], slot_bytes: int) -> list[_Load]:
+    return [[(bucket, number % SLOTS * slot_bytes)] for number, bucket in enumerate(buckets)]
+
+
+def _turns(loads: Sequence[_Load], take: Kernel, has_peers: bool) -> list[list[Task]]:
+    if not (has_peers and loads):
+        both = DeviceOperands.pack, take
+        return [[Launch([(k, *each) for k in both for each in load])] for load in loads]
     turns = []
-    for turn in range(len(buckets) + 2):
+    for turn in range(len(loads) + 2):
         stages = (take, turn - 2), (DeviceOperands.sum, turn - 1), (DeviceOperands.pack, turn)
-        kernels = [(k, buckets[n], n % SLOTS * nbytes) for k, n in stages if 0 <= n < len(buckets)]
+        kernels = [(k, *each) for k, n in stages if 0 <= n < len(loads) for each in loads[n]]
         meeting = [PostTurn(turn), AwaitTurn(turn)] if turn else []
         turns.append([*meeting, Launch(kernels)])
     return turns

@@ -144,7 +144,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
     ) -> Work:
         (tensor,), root = _listed(named.get("tensor", tensors)), self._root(named.get("root", opts))
         call, staging = _call("broadcast", tensor, root=root), Staging()
-        raw = staging.read(tensor) if root == self._me else staging.room(tensor)
+        sent = tensor if self._count > 1 else torch.empty(0, device="cpu")  # which waits for no GPU
+        raw = staging.read(sent) if root == self._me else staging.room(tensor)
         steps = self._steps.broadcast(call, raw, root)
         return self._work([self._start(call, steps, _waits(opts), staging)], [tensor])
 
@@ -360,6 +361,8 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         if tensor.is_sparse and op == "sum":
             call = call._replace(kind="dist.all_reduce of a sparse tensor")
             return self._start(call, self._steps.sum_sparse(call, tensor), waits)
+        if self._count == 1:
+            return self._start(call, self._steps.agree(call), waits)
         is_inexact = tensor.is_floating_point() or tensor.is_complex()
         if not self._is_default or (op == "mean" and not is_inexact):
             raw = (staging := Staging()).bytes_of(tensor)
