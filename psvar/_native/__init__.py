@@ -7,7 +7,7 @@ import functools
 import importlib
 from typing import Any
 
-_PLAN_FORMAT = 2
+_PLAN_FORMAT = 3
 
 
 @functools.cache
