@@ -8,6 +8,7 @@ import numpy as np
 
 from psvar._api.values.foreign import check_convertible
 from psvar._api.variables import checks
+from psvar._data.arithmetic import EXTREMES
 from psvar._data.dtypes import SUPPORTED, Array, DType
 from psvar._data.registry import Registry
 from psvar._errors import UsageError
@@ -92,14 +93,18 @@ def change(delta: Any, grad: Any, shape: tuple[int, ...], dtype: DType, spec: Sp
 
 
 def reduce(value: Any) -> str:
-    if not isinstance(value, str) or value not in ("sum", "mean"):
-        raise UsageError(f"reduce={value!r} is not known. Use 'sum' or 'mean'.")
+    if not isinstance(value, str) or value not in ("sum", "mean", *EXTREMES):
+        raise UsageError(f"reduce={value!r} is not known. Use 'sum', 'mean', 'min' or 'max'.")
     return str(value)
 
 
 def with_optimizer(spec: Spec, optimizer: Any, registry: Registry) -> Spec:
+    if spec.reduce in EXTREMES and spec.dtype.startswith("complex"):
+        raise UsageError(f"reduce={spec.reduce!r} needs real numbers, but {spec.label} is complex.")
     if optimizer is None:
         return spec
+    if spec.reduce in EXTREMES:
+        raise UsageError(f"{spec.label} has reduce={spec.reduce!r}, which takes no optimizer.")
     if not isinstance(optimizer, Optimizer):
         raise UsageError(
             f"optimizer={optimizer!r} is not a psvar optimizer. Pass an instance, such as "

@@ -228,7 +228,8 @@ class Job:
         Args:
             value: The starting value. A writable ndarray is used in place; anything else is copied.
             name: What workers match the variable by.
-            reduce: "sum" to add the workers' changes, or "mean" to average them.
+            reduce: "sum" to add the workers' changes, or "mean" to average them. With "min" or
+                "max", each push, and each worker's value at a sync, is a candidate.
             optimizer: One of `psvar.optim`. It runs on the servers, and its gradient is minus the
                 combined change.
             compress: "fp16", "bf16", "int8", "sign" or a `TopK`, to shrink what crosses the

@@ -6,7 +6,9 @@ from typing import Any
 import numpy as np
 
 from psvar._data import float_errors
-from psvar._data.dtypes import Array, as_real
+from psvar._data.dtypes import Array, DType, as_real
+
+EXTREMES: dict[str, np.ufunc] = {"min": np.minimum, "max": np.maximum}
 
 _BLOCK_BYTES = 128 << 10
 # Closer than this to a whole number, a carried remainder is one: 1/3 + 1/3 + 1/3 makes 1.
@@ -24,6 +26,15 @@ def blocks(*arrays: Array) -> Iterator[tuple[Array, ...]]:
     else:
         for start in range(0, len(first), rows):
             yield tuple(array[start : start + rows] for array in arrays)
+
+
+def identity(dtype: DType, op: str) -> Array:
+    """What changes no bit of a sum, a minimum or a maximum. For floats, zero would."""
+    if op not in EXTREMES:
+        return np.array(complex(-0.0, -0.0) if dtype.kind == "c" else -0.0).astype(dtype)
+    if dtype.kind in "iu":
+        return np.array(np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min, dtype)
+    return np.array(op == "min" if dtype.kind == "b" else np.inf if op == "min" else -np.inf, dtype)
 
 
 def write_change(out: Array, value: Array, last: Array) -> None:
@@ -80,12 +91,6 @@ def add(first: Array, second: Array, out: Array) -> Array:
 def refuse_wrap(exact: Array) -> None:
     if (exact != exact.astype(np.int32)).any():
         raise FloatingPointError
-
-
-def add_delta(out: Array, delta: Array) -> None:
-    """Rounds the delta to the variable's type first, as a push that stands alone does."""
-    for total, part in blocks(out, delta):
-        total += part.astype(total.dtype, copy=False)
 
 
 def differ(a: Array, b: Array) -> bool:

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from psvar._data import arithmetic
 from psvar._data.codecs import codec_for
-from psvar._data.dtypes import Array, DType, as_real, dtype_named, sum_dtype
+from psvar._data.dtypes import Array, DType, as_real, dtype_named
 from psvar._data.feedback import Feedback
 from psvar._data.kernels import Kernels
 from psvar._data.memory import Allocator, private
@@ -33,12 +34,14 @@ class FlatBuffer:
         kernels: Kernels,
     ) -> None:
         self.segment = segment
-        self.mean = segment.mean
         self.dtype = dtype = dtype_named(segment.dtype)
-        self.sum_dtype = sum_dtype(dtype, self.mean)
+        update = Update(dtype, segment.reduce, kernels)
+        self.mean, self.extreme, self.sum_dtype = update.mean, update.extreme, update.sum_dtype
+        self.identity = arithmetic.identity(self.sum_dtype, segment.reduce)
         self.has_optimizer = segment.slots is not None
         # Whether an update is values += total / divisor, and no more.
-        self.is_plain = not self.has_optimizer and not (self.mean and dtype.kind == "i")
+        is_integer_mean = self.mean and dtype.kind == "i"
+        self.is_plain = not (self.has_optimizer or self.extreme or is_integer_mean)
         # Whether, in sync mode, an infinity gives way to the mean of the workers' new values.
         self.replaces_infinities = self.is_plain and self.mean
         codec, size = codec_for(segment.compress), segment.capacity
@@ -60,7 +63,7 @@ class FlatBuffer:
         self.pulled = private(size, dtype, 3072)
         self._kernels = kernels
         self._starts = [0]
-        self._updates = [Update(dtype, self.mean, kernels)]
+        self._updates = [update]
 
     def use(self, update: Update, start: int) -> None:
         """Sets the update of the variable that begins at `start`, which is the last so far."""
@@ -88,6 +91,26 @@ class FlatBuffer:
         """Sets a span's records, as its values are about to be loaded."""
         self._counts[start : start + 1] = updates
         self.is_published[start : start + 1] = False
+
+    def write_change(self, out: Array, value: Array, last: Array) -> None:
+        """What a worker pushes for its value. A candidate that it has pulled cannot win."""
+        if self.extreme:
+            out[...] = value
+            np.copyto(out, self.identity, where=value == last)
+        else:
+            arithmetic.write_change(out, value, last)
+
+    def join(self, pushed: Array, delta: Array) -> None:
+        """Of one worker. Rounds the delta first, as a push that stands alone does."""
+        for total, part in arithmetic.blocks(pushed, delta):
+            (self.extreme or np.add)(total, part.astype(total.dtype, copy=False), out=total)
+
+    def rebase(self, value: Array, old: Array, new: Array) -> None:
+        """Makes of `new` what the worker has made of `old`."""
+        if self.extreme:
+            self.extreme(new, value, out=value)
+        else:
+            arithmetic.rebase(value, old, new)
 
     def received(self, buffer: Any, size: int, dtype: DType) -> Array:
         """A change that another rank has sent."""

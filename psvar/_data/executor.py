@@ -84,13 +84,11 @@ class Executor:
         """Whether the servers have done all that this rank's worker has asked of them."""
         return not self.transfers.under_way and self.rows.is_idle()
 
-    def plan_vote(self, call: Proposal, mirrored: int) -> Plan:
-        """`mirrored` has the variables whose values all groups have."""
+    def plan_vote(self, call: Proposal) -> Plan:
         if not isinstance(call, EndStep):
             subject = (isinstance(call, Enter) and call.ballot) or call.call
             return self.planner.collective(subject, call.arrays, Style(True, bool(call.arrays)))
-        is_mirrored = not call.mask & self._store.directory.tree_mask & ~mirrored
-        return self.planner.step((call.mask,), Style(True, call.streams, False, is_mirrored))
+        return self.planner.step((call.mask,), Style(True, call.streams))
 
     def new_vote(
         self, plan: Plan, exchange: int, operands: Operands, weight: float, clock: int
@@ -107,10 +105,10 @@ class Executor:
         """
         self._started = plan, run
 
-    def propose(self, exchange: int, call: Proposal, operands: Operands, mirrored: int) -> None:
+    def propose(self, exchange: int, call: Proposal, operands: Operands) -> None:
         started, self._started = self._started, None
         if started is None or started[1].number != exchange:
-            plan = self.plan_vote(call, mirrored)
+            plan = self.plan_vote(call)
             weight, clock = (1.0, call.clock) if isinstance(call, Enter) else (call.weight, 0)
             started = plan, self.new_vote(plan, exchange, operands, weight, clock)
         self.reductions.append(started)

@@ -24,9 +24,6 @@ class Kernels:
         self._scratch = np.empty(0, np.uint8)
         self._views: dict[tuple[int, DType], Array] = {}
 
-    def write_change(self, out: Array, value: Array, last: Array) -> None:
-        write_change(out, value, last)
-
     def is_finite(self, values: Array) -> bool:
         return bool(np.isfinite(values, self._room(len(values), np.dtype(bool))).all())
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from psvar._data.arithmetic import EXTREMES, identity
 from psvar._data.barrier import Contribution
 from psvar._data.dtypes import Array, DType, as_real, sum_dtype
 from psvar._data.kernels import Kernels, Term
@@ -15,7 +16,7 @@ from psvar._protocol.chunks import Span
 Arrays = Mapping[int, Array]
 
 _UFUNCS: dict[str, np.ufunc] = {
-    "min": np.minimum, "max": np.maximum, "product": np.multiply,
+    **EXTREMES, "product": np.multiply,
     "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
 }  # fmt: skip
 
@@ -78,9 +79,15 @@ class VariablePiece(Piece):
         self._is_finite: bool | None = None  # of the values, if this step has looked
 
     def sum_group(self, out: Array, parts: Sequence[Contribution], sources: Arrays) -> Array:
-        if not parts:
-            return _nothing(out)
         kernels, base, mean = self._store.kernels, self.result, self.buffer.mean
+        if not parts or self.buffer.extreme:
+            out[...] = self.buffer.identity
+            for rank, _, streams in parts:
+                if streams:
+                    candidates = np.empty_like(out)
+                    self.buffer.write_change(candidates, self._streamed(rank, sources), base)
+                self.combine(out, candidates if streams else self.buffered[rank])
+            return out
         self._is_finite = not self.buffer.replaces_infinities or kernels.is_finite(base)
         if not self._is_finite:  # there each term is the worker's new value
             _zero_unless_finite(base := base.copy())
@@ -98,6 +105,9 @@ class VariablePiece(Piece):
             raise self._store.undefined_sum_in([self.span]) from None
 
     def combine(self, total: Array, other: Array) -> None:
+        if self.buffer.extreme:
+            self.buffer.extreme(total, other, out=total)
+            return
         try:
             self._store.kernels.add(total, other)
         except FloatingPointError:
@@ -112,21 +122,6 @@ class VariablePiece(Piece):
             self.buffer.apply(self.start, total, weight, counts)
         except FloatingPointError:
             raise self._store.undefined_sum_in([self.span]) from None
-
-
-def _nothing(out: Array) -> Array:
-    out.fill(-np.zeros((), out.dtype))  # unlike zero, it changes no bit of what it joins
-    return out
-
-
-def _beyond_all(out: Array, op: str) -> Array:
-    """What loses against every value."""
-    if out.dtype.kind in "iu":
-        limits = np.iinfo(out.dtype)
-        out.fill(limits.max if op == "min" else limits.min)
-    else:
-        out.fill(op == "min" if out.dtype.kind == "b" else np.inf if op == "min" else -np.inf)
-    return out
 
 
 def _zero_unless_finite(values: Array) -> None:
@@ -152,7 +147,8 @@ class CollectivePiece(Piece):
 
     def sum_group(self, out: Array, parts: Sequence[Contribution], sources: Arrays) -> Array:
         if not parts:  # they are absent, or lost
-            return _beyond_all(out, self.op) if self.op in ("min", "max") else _nothing(out)
+            out[...] = identity(out.dtype, self.op)
+            return out
         terms = [(self._streamed(rank, sources), False, weight) for rank, weight, _ in parts]
         if self.op not in _UFUNCS:
             return self._kernels.add_weighted(out, terms)

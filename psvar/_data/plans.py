@@ -48,7 +48,6 @@ class Style(NamedTuple):
     is_vote: bool
     streams: bool
     in_full: bool = False  # the reduction is no step, and sends what compression has held back
-    is_mirrored: bool = False  # whether all groups have the values of the tree's variables
     on_device: int = 0  # if its worker's arrays are, the bytes that it may use of the rings
     sums_on_device: bool = False  # whether its group's workers do, before the host has a part
 
@@ -176,7 +175,7 @@ class Planner:
             _extend(by_owner, directory.chunks(compressed), push_set, True)
         tables = [mask & directory.table_mask for mask in masks]
         buffers = self._store.buffers
-        can_swap = all(style.is_mirrored and buffers[span[0]].is_plain for _, span in on_tree)
+        can_swap = all(buffers[span[0]].is_plain for _, span in on_tree)
         work = _Work(on_tree, by_owner, tables if any(tables) else [], can_swap)
         return self._plan(_Variables(self._store), work, _signature(*map(hex, masks)), style)
 

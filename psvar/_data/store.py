@@ -87,8 +87,7 @@ class Store:
         if spec.optimizer is None and not spec.is_table:
             return
         optimizer = self.registry.build(spec.optimizer)
-        dtype, mean = dtype_named(spec.dtype), spec.reduce == "mean"
-        update = Update(dtype, mean, self.kernels, optimizer, self.core)
+        update = Update(dtype_named(spec.dtype), spec.reduce, self.kernels, optimizer, self.core)
         self.updates[placed.number] = update
         self.nonlinear_mask |= (not update.is_linear) << placed.number
         if not spec.is_table:

@@ -43,7 +43,7 @@ class Transfer:
 
 
 class Transfers:
-    """What is read goes to the buffers' `pulled`, and from there to the destinations."""
+    """What is read goes to each piece's `pulled`, and from there to the destinations."""
 
     def __init__(
         self, store: Store, transport: Transport, workspace: Workspace, outcomes: list[Any]
@@ -53,6 +53,8 @@ class Transfers:
         self.under_way = 0
         self.plan = functools.lru_cache(maxsize=64)(self._plan)
         self._store = store
+        # Whether the group's copy is what this rank reads into, and sets values from.
+        self._has_copy = store.options.mode == "sync" and store.rank in store.membership.worker_id
         self._transport = transport
         self._scratch = workspace.room("transfer", store.membership.servers[0], 0)
         self._outcomes = outcomes
@@ -72,7 +74,7 @@ class Transfers:
             self.busy |= mask
         for owner, spans, pieces in remote:
             for piece in pieces if action != GET else ():
-                piece.put_together(store, transfer.sources, transfer.are_values)
+                piece.put_together(transfer.sources, transfer.are_values)
             queue = self._queues.setdefault(owner, deque())
             queue.append((transfer, spans, pieces))
             transfer.chunks_left += 1
@@ -82,7 +84,7 @@ class Transfers:
         if action == ADD | GET and transfer.destinations:
             while lock := local.try_sync(transfer.destinations, 0.0, between_polls):
                 yield POLL if lock.is_free() else Block(lock.is_free, in_memory=True)
-        else:
+        elif not (self._has_copy and action == GET):
             work = functools.partial(
                 local.work,
                 action=action,
@@ -151,6 +153,8 @@ class Transfers:
         for span, room in zip(spans, rooms, strict=True):
             buffer, part = buffers[span[0]], slice(*span[1:])
             change, pulled = room if is_local else buffer.outgoing[part], buffer.pulled[part]
+            if self._has_copy and not is_local:
+                change = pulled = buffer.values[part]
             parts = [
                 Part(
                     number, in_array, change[in_span], pulled[in_span], buffer.values[part][in_span]

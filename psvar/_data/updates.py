@@ -21,11 +21,12 @@ def state_dtypes(dtype: DType, mean: bool, slots: int | None) -> list[DType]:
 
 class Update:
     def __init__(
-        self, dtype: DType, mean: bool, kernels: Kernels, optimizer: Any = None, core: Any = None
+        self, dtype: DType, reduce: str, kernels: Kernels, optimizer: Any = None, core: Any = None
     ) -> None:
-        self.mean = mean
+        self.mean = reduce == "mean"
+        self.extreme = arithmetic.EXTREMES.get(reduce)
         self.optimizer = optimizer
-        self.sum_dtype = sum_dtype(dtype, mean)
+        self.sum_dtype = dtype if self.extreme else sum_dtype(dtype, self.mean)
         self.rate = getattr(optimizer, "lr", None)  # a number, a schedule, or None
         self.new_rate: float | None = None  # where one has replaced the declared rate
         self.compensation: float = getattr(optimizer, "_compensation", 0)
@@ -67,6 +68,8 @@ class Update:
             self.optimizer.update(as_real(working), as_real(total) / -divisor, state, count, lr)
             if working is not values:
                 values[...] = working
+        elif self.extreme:
+            self.extreme(values, total, out=values)
         elif self.mean and state:
             arithmetic.apply_integer_mean(values, total, divisor, state[0])
         else:

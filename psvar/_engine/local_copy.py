@@ -39,6 +39,10 @@ class LocalCopy:
         self.sent: Array | None = None  # the value when a sync that does not wait began
 
     @property
+    def is_narrow(self) -> bool:
+        return self.spec.dtype in NARROW and not self.buffer.extreme
+
+    @property
     def has_changed(self) -> bool:
         """Since its last pull. In a training step the first element mostly tells."""
         value, last = self.value, self.last
@@ -61,7 +65,7 @@ class Selection:
         self.nbytes = sum(copy.value.nbytes for copy in self.copies)
         self.names = wording.some([copy.spec.name for copy in self.copies], 4)
         self.stand_ins = [copy for copy in self.copies if not copy.is_flat]
-        self.narrow = [copy for copy in self.copies if copy.spec.dtype in NARROW]
+        self.narrow = [copy for copy in self.copies if copy.is_narrow]
 
     def gather(self) -> None:
         """Before a plan reads `arrays`."""

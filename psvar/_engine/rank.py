@@ -394,7 +394,7 @@ class Rank:
             operands = worker.step_operands
         elif isinstance(action.call, events.Contribute):
             operands = worker.averages[0].operands
-        self.executor.propose(*action, operands, self.protocol.steps.mirrored)
+        self.executor.propose(*action, operands)
 
     def _post_veto(self, action: actions.PostVeto) -> None:
         self.executor.barrier.veto(action.exchange)

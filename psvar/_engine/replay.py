@@ -62,7 +62,7 @@ class VoteReplay(Replay):
         self._rank, self._call, self._usual = rank, call, usual
         self._protocol, self._state = rank.protocol, rank.worker
         self._operands = NO_OPERANDS
-        self._plan = plan = rank.executor.plan_vote(call, mirrored=-1)
+        self._plan = plan = rank.executor.plan_vote(call)
         self._run = rank.executor.new_vote(plan, 0, NO_OPERANDS, 1.0, 0)
         self.uses_numpy = any(
             type(task) is Sum and not (plan.program and plan.program.has_task[place])
@@ -141,7 +141,7 @@ class StepReplay(VoteReplay):
 
     def applies(self) -> bool:
         state = self._state
-        is_behind = self._selection.mask & ~(state.aliased & self._protocol.steps.mirrored)
+        is_behind = self._selection.mask & ~state.aliased
         if is_behind or state.pushed or state.missed_weight or state.is_overlapping:
             return False
         return self._rank.executor.is_idle and VoteReplay.applies(self)

@@ -18,8 +18,6 @@ from psvar._protocol.events import EndStep, Submit
 class SyncWorker(Worker):
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
-        self._steps = rank.protocol.steps
-        self._held_here = 0  # the variables whose shards all lie in this group
         self._forgiven = 0  # the means that have missed a sync's weight before
 
     def push(self, copy: LocalCopy, delta: Array) -> Operation[None]:
@@ -27,10 +25,10 @@ class SyncWorker(Worker):
         if self._transfers.busy >> copy.number & 1:
             yield from self._flush()
         if self.has_pushed(copy.number):
-            arithmetic.add_delta(copy.outgoing, delta)
+            copy.buffer.join(copy.outgoing, delta)
         else:
             copy.outgoing[...] = delta
-            if copy.buffer.replaces_infinities and not arithmetic.is_finite(now := self._now(copy)):
+            if copy.buffer.replaces_infinities and not arithmetic.is_finite(now := copy.shared):
                 buffered, shared = as_real(copy.outgoing.reshape(-1)), as_real(now.reshape(-1))
                 np.add(buffered, shared, buffered, where=~np.isfinite(shared))  # its new value
         self.note_push(copy.number, copy.value.nbytes)
@@ -87,17 +85,8 @@ class SyncWorker(Worker):
         self.state.bytes_pulled += selection.nbytes
 
     def refetch(self, call: Call) -> Operation[None]:
-        state = self.state
-        state.unload()
-        self._steps.mirrored = 0
-        for copy in state.copies.values():
-            if not self._is_in_group(copy):
-                copy.last = copy.pulled
-                state.aliased &= ~(1 << copy.number)
-        everything = Selection(state.copies.values())
-        yield from self._get(everything.mask & ~self._held_here)
-        self._read(everything)
-        self._note_pull(everything)
+        self.state.unload()
+        yield from self._get(Selection(self.state.copies.values()))
 
     def _start_overlap(self, selection: Selection, weight: float) -> Operation[None]:
         step = self._step_of(selection, weight, barrier=False)
@@ -164,27 +153,21 @@ class SyncWorker(Worker):
         for copy in selection.copies:
             is_first, value, last = not self.has_pushed(copy.number), copy.value, copy.last
             if copy.buffer.replaces_infinities and self._has_infinity(copy):
-                now = self._now(copy)
-                arithmetic.stage_beside_infinities(copy.outgoing, value, last, now, is_first)
+                arithmetic.stage_beside_infinities(
+                    copy.outgoing, value, last, copy.shared, is_first
+                )
             elif is_first:
-                arithmetic.write_change(copy.outgoing, value, last)
+                copy.buffer.write_change(copy.outgoing, value, last)
             else:
-                for change, buffered in arithmetic.changes(value, last, copy.outgoing):
-                    buffered += change
+                for new, old, buffered in arithmetic.blocks(value, last, copy.outgoing):
+                    copy.buffer.write_change(change := np.empty_like(old), new, old)
+                    copy.buffer.join(buffered, change)
         self.state.pushed |= selection.mask
 
     def _has_infinity(self, copy: LocalCopy) -> bool:
-        now = self._now(copy)
+        now = copy.shared
         return not (
             arithmetic.is_finite(now) and (now is copy.last or arithmetic.is_finite(copy.last))
-        )
-
-    def _now(self, copy: LocalCopy) -> Array:
-        """The shared value. One that the group lacks has not moved since it was fetched."""
-        return (
-            copy.shared
-            if (self._steps.mirrored | self._held_here) >> copy.number & 1
-            else copy.last
         )
 
     def _read(self, selection: Selection) -> None:
@@ -194,38 +177,28 @@ class SyncWorker(Worker):
 
     def _alias(self, selection: Selection) -> None:
         state = self.state
-        if to_alias := selection.mask & (self._steps.mirrored | self._held_here) & ~state.aliased:
+        if to_alias := selection.mask & ~state.aliased:
             for copy in state.among(to_alias):
                 copy.last = copy.shared
             state.aliased |= to_alias
         state.to_pull = 0
 
-    def _is_in_group(self, copy: LocalCopy) -> bool:
-        store = self._rank.store
-        if all(owner in store.group for owner, _ in store.directory.variables[copy.number].shards):
-            self._held_here |= 1 << copy.number
-        return bool((self._steps.mirrored | self._held_here) >> copy.number & 1)
-
     def _start_from(self, copy: LocalCopy) -> None:
-        if self._is_in_group(copy):
-            self._alias(Selection([copy]))
-        else:
-            copy.pulled[...] = copy.value
+        self._alias(Selection([copy]))
 
-    def _get(self, mask: int) -> Operation[None]:
-        yield from self._transfers.run(Transfer(GET, mask, {}, {}))
+    def _get(self, selection: Selection) -> Operation[None]:
+        """Brings the other groups' shards into this one's copy, which each step then keeps whole.
+
+        Its other workers may do the same, and write the same bytes.
+        """
+        yield from self._transfers.run(Transfer(GET, selection.mask, {}, {}))
         yield from self._flush()
+        self._read(selection)
+        self._note_pull(selection)
 
     def _fetch(self, copy: LocalCopy) -> Operation[None]:
-        if not self._is_in_group(copy):
-            yield from self._get(1 << copy.number)
-        self._read(selection := Selection([copy]))
-        self._note_pull(selection)
+        return self._get(Selection([copy]))
 
     def _fetch_assigned(self, copy: LocalCopy, call: Call) -> Operation[None]:
         # No third barrier: no push takes effect before this worker has ended the step.
-        state, bit = self.state, 1 << copy.number
-        self._steps.mirrored &= ~bit
-        state.aliased &= ~bit
-        copy.last = copy.pulled
-        yield from self._fetch(copy)
+        return self._fetch(copy)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psvar._data import arithmetic
 from psvar._data.dtypes import Array
 from psvar._data.errors import DataError
 from psvar._data.messages import ADD, IN_FULL, SET
@@ -172,7 +171,7 @@ class Worker(abc.ABC):
         self.state.is_overlapping = False
         for copy in selection.copies:
             assert copy.sent is not None
-            arithmetic.rebase(copy.value, copy.sent, copy.last)
+            copy.buffer.rebase(copy.value, copy.sent, copy.last)
         self.state.bytes_pulled += selection.nbytes
 
     # Collective calls

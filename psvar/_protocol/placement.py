@@ -22,7 +22,7 @@ PAGE = 4096
 class Segment:
     number: int
     dtype: str
-    mean: bool
+    reduce: str
     slots: int | None  # None: no optimizer
     compress: str | float | None
     on_tree: bool
@@ -140,8 +140,8 @@ class Directory:
         return sorted(sorted(self.load, key=self.load.__getitem__)[:count])
 
     def _reserve(self, spec: Spec, compress: str | float | None, on_tree: bool) -> Span:
-        size, mean = math.prod(spec.shape), spec.reduce == "mean"
-        kind = spec.dtype, mean, spec.slots, compress, on_tree
+        size = math.prod(spec.shape)
+        kind = spec.dtype, spec.reduce, spec.slots, compress, on_tree
         segment = self._open.get(kind)
         start = segment.used if segment else 0
         if self._is_large(spec):

@@ -33,7 +33,6 @@ class Steps:
         self.min_clock = 0  # the steps whose result this rank's group holds
         self.announced = 0  # those, and the one being reduced
         self.held_back = 0  # the variables of which compression may have held something back
-        self.mirrored = 0  # the variables that the group has whole, since a step moved them
         self.has_begun_on_device = False  # whether a part of the next step is done there
         self._out = out
         self._directory = directory
@@ -113,7 +112,6 @@ class Steps:
         if close.is_step:
             self._announce(union(close.push_sets))
         else:
-            self.mirrored |= self.held_back
             self.held_back = 0
         self._exchange = close.exchange
         self._reset_reports()
@@ -136,7 +134,6 @@ class Steps:
     def _announce(self, pushed: int) -> None:
         self.announced += 1
         self.has_begun_on_device = False
-        self.mirrored |= pushed
         self.held_back |= pushed & self._directory.compressed_mask
 
     def _reset_reports(self) -> None:

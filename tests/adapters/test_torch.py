@@ -175,7 +175,7 @@ class TestShare:
             (lambda: share(network(), ""), "name='' is not valid"),
             (lambda: share(network(), exclude=["0.wait"]), "exclude holds '0.wait'"),
             (lambda: share(network(), exclude=[nn.ReLU()]), "exclude holds ReLU()"),
-            (lambda: share(network(), reduce="max"), "reduce='max'"),
+            (lambda: share(network(), reduce="avg"), "reduce='avg'"),
             (lambda: share(nn.LazyLinear(2)), "'weight' is lazy"),
             (lambda: share(network().to("meta")), "'0.weight' is on the meta device"),
             (lambda: share(with_buffer(torch.eye(2).to_sparse())), "'extra' has layout"),
@@ -198,8 +198,8 @@ class TestShare:
         assert_changes_go_both_ways(variable, lambda: scripted.bias)
 
     def test_a_model_that_was_refused_still_loads(self):
-        with refused("reduce='max'"):
-            share(model := network(), reduce="max")
+        with refused("reduce='avg'"):
+            share(model := network(), reduce="avg")
         model.load_state_dict(network().state_dict())
 
     def test_bfloat16_says_what_to_install(self, monkeypatch):

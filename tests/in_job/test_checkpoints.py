@@ -35,6 +35,7 @@ class Model:
             psvar.shared(np.ones(LARGE, np.float32), "large", optimizer=adam, reduce="mean"),
             psvar.shared(np.ones(SMALL), "small", optimizer=optim.SGD(0.1, momentum=0.9)),
             psvar.shared(np.ones((7, 9), np.complex64).T, "complex"),
+            psvar.shared(np.full(LARGE, -np.inf), "highest", reduce="max"),
             psvar.shared(np.zeros(LARGE, np.int64), "carried", reduce="mean"),
         ]
         self.tables = [
@@ -50,12 +51,12 @@ class Model:
                 psvar.set_learning_rate(0.03, self.variables[1])
             if not alone or psvar.worker_id() == 0:
                 # Outside sync mode a mean divides by all workers.
-                for variable in self.variables[1:3] if alone else self.variables:
+                for variable in self.variables[1:4] if alone else self.variables:
                     variable.push(rng.integers(1, 9, variable.shape).astype(variable.dtype))
                 for table, keys in zip(self.tables, (101, KEYS), strict=True):
                     rows = rng.choice(keys, 20)
                     table.push(rows, grad=rng.normal(size=(20, table.shape[1])))
-            psvar.sync(*self.variables[3:], barrier=True)
+            psvar.sync(*self.variables[4:], barrier=True)
 
     def read(self):
         arrays = {each.name: each.pull().copy() for each in self.variables + self.tables}

@@ -182,7 +182,7 @@ def test_a_rule_updates_a_variable_as_numpy_does(name, data, rng, size, dtype, m
     start, *totals = random_rows(rng, 5, size, dtype)
     results = []
     for backend in (core, None):
-        update = Update(start.dtype, mean, Kernels(), rule, backend)
+        update = Update(start.dtype, "mean" if mean else "sum", Kernels(), rule, backend)
         assert (update.fused is None) == (backend is None)
         values, state = start.copy(), np.zeros((rule.slots, size), dtype)
         for done, total in enumerate(totals):
@@ -193,7 +193,7 @@ def test_a_rule_updates_a_variable_as_numpy_does(name, data, rng, size, dtype, m
 
 def stored_table(start, rule, mean, backend):
     spec = Spec("E", start.shape, start.dtype.name, start.itemsize, "sum", slots=rule.slots)
-    update = Update(start.dtype, mean, Kernels(), rule, backend)
+    update = Update(start.dtype, "mean" if mean else "sum", Kernels(), rule, backend)
     table = StoredTable(0, spec, update, 1, backend)
     table.place_shards(Allocator(PrivateMemory()), Membership(["host"], [False], None), 0)
     table.shards[0].overwrite(np.arange(len(start), dtype=np.uint64), start)

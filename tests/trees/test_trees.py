@@ -171,8 +171,8 @@ def test_bad_arguments():
         psvar.share({"a": None, "b": []})
     with pytest.raises(psvar.UsageError, match="name=3"):
         psvar.share([1.0], 3)
-    with pytest.raises(psvar.UsageError, match="reduce='max'"):
-        psvar.share([1.0], reduce="max")
+    with pytest.raises(psvar.UsageError, match="reduce='avg'"):
+        psvar.share([1.0], reduce="avg")
 
 
 @pytest.mark.parametrize(

@@ -57,7 +57,9 @@ def restore(context: Context, saved: dict[str, Any], growth: float | None) -> No
             continue
         # A mean stays what it was.
         scale = growth if item.spec.reduce == "mean" and "int" not in item.spec.dtype else None
-        if growth and "value" in own:
+        if growth and "value" in own and (copy := declared.copies[name]).buffer.extreme:
+            copy.buffer.join(copy.value, own["value"])
+        elif growth and "value" in own:
             value, last = own["value"], own.get("sent", own.get("last"))
             change = np.subtract(value, last, out=np.zeros_like(value), where=value != last)
             declared.copies[name].value[...] += change * scale if scale else change

@@ -19,8 +19,10 @@ _LARGEST_FLOAT16 = 65504
 
 
 def check_finite(session: Session, spec: Spec, blocks: Iterable[Array]) -> None:
+    """A candidate for a minimum or a maximum may be an infinity."""
+    is_valid = (lambda x: x == x) if spec.reduce in arithmetic.EXTREMES else np.isfinite
     with np.errstate(all="ignore"):
-        if not all(np.isfinite(block).all() for block in blocks):
+        if not all(is_valid(block).all() for block in blocks):
             raise UsageError(
                 f"{session.who} would push a NaN or an infinity to {spec.label} at step "
                 f"{session.rank.worker.clock}. Nothing was sent. Check the learning rate and the "

@@ -4,6 +4,7 @@ import numbers
 from dataclasses import dataclass
 from typing import Any
 
+from psvar._data.arithmetic import EXTREMES
 from psvar._data.codecs import NAMED
 from psvar._errors import UsageError
 from psvar._protocol.specs import Spec
@@ -34,6 +35,8 @@ def with_compression(spec: Spec, compress: Any) -> Spec:
             f"compress={compress!r} is not known. Use {', '.join(map(repr, NAMED))} or "
             "psvar.TopK(fraction)."
         )
+    if spec.reduce in EXTREMES:
+        raise UsageError(f"{spec.label} has reduce={spec.reduce!r}, which cannot be compressed.")
     if spec.dtype.startswith("int"):
         raise UsageError(f"compress needs a float dtype, but {spec.label} is {spec.dtype}.")
     return spec._replace(

@@ -18,7 +18,6 @@ from psvar._api.values.foreign import axes_of, check_convertible
 from psvar._api.variables import checks, syncing
 from psvar._data import arithmetic
 from psvar._data.dtypes import Array, DType
-from psvar._engine.local_copy import NARROW
 
 
 def _unwrapped(x: Any) -> Any:
@@ -117,7 +116,7 @@ class SharedVariable(NDArrayOperatorsMixin):
         change = arguments.change(delta, grad, copy.value.shape, copy.buffer.dtype, copy.spec)
         if type(given := grad if delta is None else delta) is not np.ndarray:
             labels.check(context, copy.spec, given)
-        if copy.spec.dtype in NARROW:
+        if copy.is_narrow:
             checks.check_change_fits(session, copy, change)
         if session.options.check_finite:
             rounded = (part.astype(copy.buffer.dtype) for (part,) in arithmetic.blocks(change))
