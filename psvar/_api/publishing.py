@@ -59,7 +59,7 @@ def constant(context: Context, array: Any, name: str, root: int) -> Array:
     if topic and topic.publisher != session.membership.workers[root]:
         raise _second_publisher(context, topic, f"declared it with root={root}")
     if not (topic and context.run(session.versions.find(key, 0, None), "constant", name)):
-        raise session.worker.root_is_lost(root, f"given this host the constant {name!r}")
+        raise session.worker.root_is_lost(root, f"given the constant {name!r}")
     found: list[Array] = []  # its one version stays where it is
     context.run(session.versions.read(topic, _as_copier(found.append)), "constant", name)
     view = packing.view_of(found[0], topic.leaves[0])

@@ -22,7 +22,8 @@ class TaskLoop(Iterator[Any]):
         self._has_ended = False
         label = f"name={self._name!r}" if self._name else ""
         agreed = Items(label, len(self._items), *item_checksums.of(self._items))
-        self._request = context.session.tasks.begin(agreed, sites.caller())
+        hides_changes = bool(context.declared.hooks or context.declared.waiting)
+        self._request = context.session.tasks.begin(agreed, sites.caller(), hides_changes)
 
     def __next__(self) -> Any:
         if self._has_ended or (place := self._take()) is None:

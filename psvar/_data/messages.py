@@ -92,6 +92,12 @@ class NoDevicePath(NamedTuple):
     cause: str
 
 
+class Kill(NamedTuple):
+    """To the server on a frozen rank's host. Only the transport sees it."""
+
+    rank: int
+
+
 class Note(NamedTuple):
     """Between the ranks that work on a checkpoint's files, with or without arrays."""
 

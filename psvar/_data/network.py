@@ -78,6 +78,9 @@ class Transport:
         """As of the last `is_sending`."""
         return False
 
+    def kill(self, rank: int) -> None:
+        """In a job that may lose it. Its death is then noticed as any other."""
+
     def try_close(self) -> bool:
         """Called on every rank until it returns True: then nothing is in flight any more."""
         return True

@@ -77,6 +77,12 @@ class Slots:
         self._memory.fence()
         self._cells[_NEWEST_VERSION] = version
 
+    def finish_commit(self) -> int:
+        """For a writer that may have died in one. Returns the newest version."""
+        if (slot := self.newest_slot) >= 0:
+            self._cells[_NEWEST_VERSION] = self._cells[self._versions + slot]
+        return self.newest
+
     def read(self, copy_from: Callable[[Array], Operation[None]]) -> Operation[int]:
         """Of the newest version, which must exist. Returns its number."""
         try:

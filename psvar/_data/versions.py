@@ -33,6 +33,7 @@ class Versions:
         self._allocator = Allocator(memory, _FIRST_BYTE)
         self._transport = transport
         self._topics: dict[str, Topic] = {}
+        self._sources: dict[str, int] = {}  # the publisher, or its heir
         self._wanted: dict[str, int] = {}  # on the fetcher: the highest version asked for
         self._arriving: dict[str, tuple[int, Pending]] = {}  # with the slot
         self._announced: dict[str, int] = {}  # the versions of those
@@ -53,6 +54,7 @@ class Versions:
         except OSError as error:
             raise self.no_room(topic, error) from None
         self.slots[topic.name], self._topics[topic.name] = slots, topic
+        self._sources.setdefault(topic.name, topic.publisher)
         self._fetch_if_wanted(topic.name)
 
     def no_room(self, topic: Topic, error: Exception) -> DataError:
@@ -90,11 +92,19 @@ class Versions:
         return True
 
     def forget(self, rank: int) -> None:
-        """It is lost. MPI may still write to the slots that were waiting for its versions."""
-        for name in [name for name, topic in self._topics.items() if topic.publisher == rank]:
-            self._wanted.pop(name, None)
-            if arriving := self._arriving.pop(name, None):
-                self.slots[name].lent[arriving[0]] += 1
+        for name in [name for name, source in self._sources.items() if source == rank]:
+            self._stop_fetching(name)
+
+    def fetch_from(self, name: str, heir: int) -> None:
+        """In place of the publisher. This may come before the news of the topic, or of the loss."""
+        self._stop_fetching(name)
+        self._sources[name] = heir
+        self._fetch_if_wanted(name)
+
+    def _stop_fetching(self, name: str) -> None:
+        self._announced.pop(name, None)
+        if arriving := self._arriving.pop(name, None):
+            self.slots[name].lent[arriving[0]] += 1  # MPI may still write to it
 
     def release(self) -> None:
         self.slots.clear()
@@ -113,7 +123,7 @@ class Versions:
         if slots and name not in self._arriving and self._wanted.get(name, 0) > slots.newest:
             topic = self._topics[name]
             try:
-                slot, publisher = slots.take(), topic.publisher
+                slot, publisher = slots.take(), self._sources[name]
             except OSError as error:
                 raise self.no_room(topic, error) from None
             pending = self._transport.receive_data(publisher, _TAG, slots.data(slot), True)
@@ -127,5 +137,6 @@ class Versions:
         pending = self._transport.send_data(fetcher, _TAG, slots.data(slot), True)
         self._leaving.append((slots, slot, pending))
 
-    def _on_sending(self, _publisher: int, message: Sending, _arrays: Sequence[Buffer]) -> None:
-        self._announced[message.name] = message.version
+    def _on_sending(self, publisher: int, message: Sending, _arrays: Sequence[Buffer]) -> None:
+        if publisher == self._sources[message.name]:
+            self._announced[message.name] = message.version

@@ -17,8 +17,11 @@ class Surroundings(Protocol):
     def seconds_waited(self) -> float:
         """In the user's calls, so far."""
 
-    def has_dead_link(self) -> bool:
-        """Whether the network fails to deliver what this rank has sent."""
+    def cut_off_hosts(self) -> frozenset[str]:
+        """Those to which the network fails to deliver what this rank has sent."""
+
+    def blame(self, ranks: Sequence[int], cause: str) -> None:
+        """See the action `Blame`."""
 
     def warn(self, text: str) -> None: ...
 

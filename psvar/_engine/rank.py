@@ -78,9 +78,12 @@ class Rank:
             actions.RunCheckpoint: self._run_checkpoint,
             actions.CopyShards: self._copy_shards,
             actions.MakeRoom: self._make_room,
+            actions.Inherit: self._inherit,
+            actions.FetchFrom: lambda action: self.versions.fetch_from(*action),
             actions.Forget: self._forget,
             actions.DescribePace: self._describe_pace,
             actions.DescribeActivity: self._describe_activity,
+            actions.Blame: lambda action: surroundings.blame(*action),
             actions.Warn: self._warn,
             actions.Abort: self._abort,
         }
@@ -449,6 +452,12 @@ class Rank:
         except DataError as error:
             self.fail_for(error)
 
+    def _inherit(self, action: actions.Inherit) -> None:
+        if slots := self.versions.slots.get(action.name):  # a failed job may have had no room
+            closed = messages.Closed(action.name, slots.finish_commit())
+            for rank in range(self.membership.size):
+                self.post(rank, closed)
+
     def _forget(self, action: actions.Forget) -> None:
         self.executor.forget(action.rank)
         self.versions.forget(action.rank)
@@ -470,7 +479,8 @@ class Rank:
         self.progress.on_probe(is_free=is_done and self.membership.is_observer(self.number))
         seen = self.progress.look(now)
         watches_hosts = action.prober == self.number and self.options.host_timeout < math.inf
-        facts = *seen, self.checkpoints.doing, watches_hosts and self._surroundings.has_dead_link()
+        cut_off = self._surroundings.cut_off_hosts() if watches_hosts else frozenset()
+        facts = *seen, self.checkpoints.doing, cut_off
         self.tell(events.Activity(action.prober, now, self.worker.clock, site, *facts))
 
     def _warn(self, action: actions.Warn) -> None:

@@ -91,12 +91,10 @@ class VersionWorker:
                 yield wait_for(lambda: topics.newest[name] > heard)
             if topics.newest[name] > after or (is_late and is_late()):
                 break
-        lost = rank.protocol.lost  # of such a publisher, only what this host has is left
-        if (heard := topics.newest.get(name, 0)) > max(
-            after, slots.newest
-        ) and topic.publisher not in lost:
+        heard = topics.newest.get(name, 0)
+        if heard > max(after, slots.newest) and name not in topics.orphaned:
             self._versions.bring(name, heard)
-            yield Block(lambda: slots.newest >= heard or topic.publisher in lost)
+            yield Block(lambda: slots.newest >= heard or name in topics.orphaned)
         return topic if slots.newest > after else None
 
     def read(self, topic: Topic, copy_from: Copier) -> Operation[int]:
@@ -114,6 +112,9 @@ class VersionWorker:
         """For a constant. None if its root is lost."""
         rank, lost = self._rank.membership.workers[root], self._rank.protocol.lost
         yield Block(lambda: self._knows(name) or rank in lost, "declaration", root, name)
+        if not self._knows(name):  # the news of the loss may have overtaken that of the topic
+            self._rank.tell(Lookup())
+            yield Block(lambda: not self._topics.unanswered)
         return self._topics.by_name[name] if self._knows(name) else None
 
     def _knows(self, name: str) -> bool:

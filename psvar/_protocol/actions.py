@@ -1,6 +1,6 @@
 """What the protocol asks of its rank. `_engine/rank.py` carries them out, in order."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from psvar._protocol.events import Proposal
 from psvar._protocol.messages import BeginCheckpoint, Close, Combine, Release, Topic
@@ -68,6 +68,17 @@ class MakeRoom(NamedTuple):
     topic: Topic
 
 
+class Inherit(NamedTuple):
+    """This topic's publisher is lost. Tell all of its last version, which is on this host."""
+
+    name: str
+
+
+class FetchFrom(NamedTuple):
+    name: str
+    heir: int
+
+
 class Forget(NamedTuple):
     """This rank is lost: wait for nothing of it."""
 
@@ -82,6 +93,13 @@ class DescribeActivity(NamedTuple):
     """Answer with the event `Activity`."""
 
     prober: int
+
+
+class Blame(NamedTuple):
+    """Tell those who could end these ranks that they have not answered for too long."""
+
+    ranks: tuple[int, ...]
+    cause: Literal["cut-off", "silent", "frozen"]
 
 
 class Warn(NamedTuple):

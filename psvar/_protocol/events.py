@@ -101,4 +101,4 @@ class Activity(NamedTuple):
     since_traffic: float
     doing: str
     checkpoint: str
-    has_dead_link: bool = False  # known only to the prober
+    cut_off: frozenset[str] = frozenset()  # the hosts to which the prober's data does not get

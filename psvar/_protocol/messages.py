@@ -369,7 +369,7 @@ class Newest(NamedTuple):
 
 
 class Closed(NamedTuple):
-    """Publisher to all, as it leaves."""
+    """Publisher to all, as it leaves. Or its heir, once it is lost."""
 
     name: str
     version: int
@@ -407,6 +407,8 @@ class TakeTicket(NamedTuple):
     loop: int  # how many the worker has begun
     items: Items
     site: str
+    uncounted: int = 0  # how many of its last items would lose their effect with the worker
+    ended: tuple[int, ...] = ()  # loops whose last barrier it has passed since its last request
 
 
 class Ticket(NamedTuple):

@@ -1,7 +1,7 @@
 """Turns the answers to a probe into a verdict: nothing, a report, or a stall."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from psvar._protocol import wording
@@ -29,6 +29,7 @@ class Verdict(NamedTuple):
     waiters: list[int]
     stalled: bool = False
     left_behind: bool = False
+    cut_off: tuple[int, ...] = ()  # a rank of each such host
 
 
 class Answers:
@@ -58,16 +59,17 @@ class Answers:
         }
         self._blocking = {goal: self._in_the_way_of(goal) for goal in goals}
 
-    def verdict(self, limits: Limits, has_dead_link: bool = False) -> Verdict | None:
+    def verdict(self, limits: Limits, cut_off: Collection[str] = ()) -> Verdict | None:
         """A wait is reported if those awaited end no step, and fails if they do nothing new."""
         stuck = self._seconds_without(lambda status: max(status.since_step, status.idle))
         idle = self._seconds_without(lambda status: status.idle)
-        if has_dead_link and (host := self._silent_host(limits.host_timeout)):
+        if hosts := self._silent_hosts(cut_off, limits.host_timeout):
             text = (
-                f"no rank on {host} has answered for {limits.host_timeout:g} s, and the network "
-                f"delivers nothing. It is down, or cut off.\n{self._picture()}"
+                f"no rank on {wording.some(list(hosts), 4)} has answered for "
+                f"{limits.host_timeout:g} s, and the network delivers nothing there. It is down, "
+                f"or cut off.\n{self._picture()}"
             )
-            return Verdict(text, list(stuck), stalled=True)
+            return Verdict(text, list(stuck), stalled=True, cut_off=tuple(hosts.values()))
         if any(seconds >= limits.timeout for seconds in idle.values()):
             return Verdict(
                 f"the job has made no progress for {limits.timeout:g} s.\n{self._picture()}\n"
@@ -82,18 +84,19 @@ class Answers:
             ending = f"The job fails after {limits.timeout:g} s without progress."
             if limits.timeout == float("inf"):
                 ending = "No timeout is set, so the job waits on."
-            if has_dead_link and (host := self._silent_host(0)):
+            if host := next(iter(self._silent_hosts(cut_off, 0)), None):
                 ending = f"The job fails once {host} is cut off for {limits.host_timeout:g} s."
             longest = max(self._answers[rank].waited for rank in stuck)
             text = f"still waiting after {longest:.0f} s.\n{self._picture()}\n{ending}"
             return Verdict(text, list(stuck))
         return self._left_behind(stuck, limits)
 
-    def _silent_host(self, seconds: float) -> str | None:
+    def _silent_hosts(self, cut_off: Collection[str], seconds: float) -> dict[str, int]:
+        """Each with one of its ranks."""
         host_of = self._membership.host_of
-        answering = {host_of[rank] for rank in self._answers}
-        silent = (host_of[rank] for rank, since in self._silent.items() if since >= seconds)
-        return next((host for host in silent if host not in answering), None)
+        hosts = set(cut_off).difference(host_of[rank] for rank in self._answers)
+        silent = (rank for rank, since in self._silent.items() if since >= seconds)
+        return {host_of[rank]: rank for rank in silent if host_of[rank] in hosts}
 
     def _left_behind(self, stuck: dict[int, float], limits: Limits) -> Verdict | None:
         """Said once for a wait that is long although those awaited go on with their steps."""

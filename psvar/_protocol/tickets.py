@@ -1,5 +1,6 @@
 """Hands each item of a `tasks` loop to one worker. The coordinator keeps the count."""
 
+from collections import deque
 from dataclasses import dataclass, field
 
 from psvar._protocol import wording
@@ -13,7 +14,7 @@ class _Loop:
     rank: int  # that asked first
     given: int = 0
     ended: int = 0  # how many workers have heard that none is left
-    held: dict[int, int] = field(default_factory=dict)  # by worker, until it asks again
+    held: dict[int, deque[int]] = field(default_factory=dict)  # by worker, until they count
     returned: list[int] = field(default_factory=list)  # what lost workers held
 
 
@@ -25,17 +26,21 @@ class Tickets:
         self._loops: dict[int, _Loop] = {}
 
     def on_take(self, worker: int, take: TakeTicket) -> None:
+        for ended in take.ended:
+            self._loops.pop(ended, None)
         loop = self._loops.setdefault(take.loop, _Loop(take, worker))
+        held = loop.held.setdefault(worker, deque())
+        while len(held) > take.uncounted:
+            held.popleft()
         if not _are_alike(take.items, loop.first.items):
             self._out.send_to_all(self._mismatch(loop, worker, take))
         elif loop.returned or loop.given < take.items.length:
-            loop.held[worker] = loop.returned[-1] if loop.returned else loop.given
+            held.append(loop.returned[-1] if loop.returned else loop.given)
             loop.given += not loop.returned
             del loop.returned[-1:]
             self.given += 1
-            self._out.send(worker, Ticket(loop.held[worker]))
+            self._out.send(worker, Ticket(held[-1]))
         else:
-            loop.held.pop(worker, None)
             self._out.send(worker, Ticket(None))
             loop.ended += 1
             # Where workers may be lost, each asks again after a loss.
@@ -47,8 +52,7 @@ class Tickets:
 
     def drop(self, worker: int) -> None:
         for loop in self._loops.values():
-            if worker in loop.held:
-                loop.returned.append(loop.held.pop(worker))
+            loop.returned += reversed(loop.held.pop(worker, ()))
 
     def on_ticket(self, _coordinator: int, ticket: Ticket) -> None:
         self.answer = ticket

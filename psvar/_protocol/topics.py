@@ -3,9 +3,11 @@
 The coordinator gives a name to the first rank that claims it, and tells all. A reader that does not
 share the publisher's memory asks it for the newest version's number. If that is too old, the
 publisher also tells it of the next one. A constant is a topic with one version.
+
+The versions of a lost publisher are still in its host's memory, so the server there is its heir.
 """
 
-from psvar._protocol.actions import MakeRoom
+from psvar._protocol.actions import FetchFrom, Inherit, MakeRoom
 from psvar._protocol.messages import (
     AskNewest,
     Claim,
@@ -26,6 +28,7 @@ class Topics:
         self.by_name: dict[str, Topic] = {}
         self.newest: dict[str, int] = {}  # as far as this rank has heard, or published itself
         self.closed: set[str] = set()  # their publishers have left
+        self.orphaned: set[str] = set()  # their publishers are lost, and have no heir
         self.unanswered = 0  # of this rank's lookups
         self.asked: set[str] = set()  # the names whose publishers owe it an answer
         self.given_up = 0  # the last of its waits for a name that nobody can publish any more
@@ -46,7 +49,8 @@ class Topics:
     def on_topic(self, _coordinator: int, topic: Topic) -> None:
         self.by_name[topic.name] = topic
         self._out.actions.append(MakeRoom(topic))
-        self.closed |= {topic.name} if topic.publisher in self._out.lost else set()
+        if topic.publisher in self._out.lost:
+            self._hand_down(topic)
 
     def on_lookup(self, sender: int, message: Lookup) -> None:
         """The answer follows every topic that the coordinator has announced."""
@@ -72,7 +76,7 @@ class Topics:
 
     def on_newest(self, _publisher: int, message: Newest) -> None:
         """The publisher tells itself too."""
-        self.newest[message.name] = message.version
+        self.newest[message.name] = max(message.version, self.newest.get(message.name, 0))
         if message.is_answer:
             self.asked.discard(message.name)
         for reader in sorted(self._waiting.pop(message.name, ())):
@@ -83,13 +87,26 @@ class Topics:
             self._out.send_to_all(Closed(name, version))
 
     def drop(self, rank: int) -> None:
-        names = {name for name, topic in self.by_name.items() if topic.publisher == rank}
-        self.closed |= names
-        self.asked -= names
+        for topic in self.by_name.values():
+            if topic.publisher == rank:
+                self._hand_down(topic)
 
-    def on_closed(self, _publisher: int, message: Closed) -> None:
+    def _hand_down(self, topic: Topic) -> None:
+        membership = self._out.membership
+        heir = membership.neighbours_of[topic.publisher][0]
+        if heir == self._out.rank and heir in membership.dedicated:
+            self._out.actions.append(Inherit(topic.name))
+        elif heir not in membership.dedicated:
+            self.orphaned.add(topic.name)
+            self.closed.add(topic.name)
+            self.asked.discard(topic.name)
+
+    def on_closed(self, sender: int, message: Closed) -> None:
         self.newest[message.name] = message.version
         self.closed.add(message.name)
+        if sender in self._out.membership.dedicated:
+            self.asked.discard(message.name)
+            self._out.actions.append(FetchFrom(message.name, sender))
 
     def on_no_version(self, _coordinator: int, message: NoVersion) -> None:
         self.given_up = message.serial

@@ -8,7 +8,8 @@ Dedicated servers probe too, for the case that no worker is left to wait for a s
 import math
 from collections.abc import Mapping
 
-from psvar._protocol.actions import DescribeActivity, Warn
+from psvar._protocol import wording
+from psvar._protocol.actions import Blame, DescribeActivity, Warn
 from psvar._protocol.calls import Wait
 from psvar._protocol.events import Activity, WaitBegan, WaitEnded
 from psvar._protocol.messages import Failure, Probe, Reported, Status, Topic, Waiting
@@ -16,6 +17,7 @@ from psvar._protocol.outbox import Outbox
 from psvar._protocol.stalls import Answers, Limits
 
 _ANSWER_TIME = 1.0
+SILENT_SECONDS = 8.0  # until it is worth asking whether a rank's process still runs
 
 
 class Watch:
@@ -28,14 +30,18 @@ class Watch:
         self._only_serves = out.rank in out.membership.dedicated
         # Grows with the job, so that the coordinator hears of at most 1,000 waits a second.
         self._patience = max(0.1, out.membership.size / 1000)
-        self._interval = min(limits.warn_after, limits.timeout / 8, limits.host_timeout / 3)
+        may_lose = out.membership.min_workers and limits.timeout < math.inf
+        self._silence = min(limits.host_timeout, SILENT_SECONDS if may_lose else math.inf)
+        self._interval = min(limits.warn_after, limits.timeout / 8, self._silence / 3)
         # Keeps a thousand workers that began to wait together from all probing at once.
         self._head_start = 0.03 * math.log2(out.rank + 1)
         self._since = 0.0
         self._told = False
         self._reports = 0
         self._left_behind = False
-        self._has_probed = self._has_dead_link = False
+        self._has_probed = False
+        self._cut_off: frozenset[str] = frozenset()
+        self._frozen: set[int] = set()  # those that it has had killed
         self._next_probe = 0.0
         self._probed_at: float | None = None  # while this rank collects answers
         self._answers: dict[int, Status] = {}
@@ -85,7 +91,7 @@ class Watch:
         if activity.prober != self._out.rank:
             self._leave_probing_to(activity.prober, activity.now)
         else:
-            self._has_dead_link = activity.has_dead_link
+            self._cut_off = activity.cut_off
 
     def on_status(self, rank: int, status: Status) -> None:
         self._answers[rank] = status
@@ -129,6 +135,12 @@ class Watch:
             self._unanswered_since.setdefault(rank, since)
             self._out.send(rank, Probe())
 
+    def _dispensable(self, silent: Mapping[int, float]) -> set[int]:
+        """The ranks that have stalled the job, if it may lose them all."""
+        frozen = {rank for rank, seconds in silent.items() if seconds > self._limits.timeout / 2}
+        must_stay = frozen & (self._membership.dedicated | self._frozen)
+        return frozen if self._membership.min_workers and not must_stay else set()
+
     def _conclude(self, now: float) -> None:
         out = self._out
         answers = {rank: each for rank, each in self._answers.items() if rank not in out.lost}
@@ -145,8 +157,18 @@ class Watch:
             answers[out.rank] = answers[out.rank]._replace(wait=self.wait, waited=waited)
         publishers = {name: topic.publisher for name, topic in self._topics.items()}
         verdict = Answers(self._membership, answers, silent, publishers).verdict(
-            self._limits, self._has_dead_link
+            self._limits, self._cut_off
         )
+        if verdict and verdict.cut_off:
+            out.actions.append(Blame(verdict.cut_off, "cut-off"))
+        elif verdict and verdict.stalled and (frozen := self._dispensable(silent)):
+            self._frozen |= frozen
+            who = wording.ranks(self._membership, frozen)
+            out.actions.append(Warn(f"killing {who}: no answer, and the timeout is over."))
+            out.actions.append(Blame(tuple(sorted(frozen)), "frozen"))
+            return
+        elif late := tuple(rank for rank in silent if silent[rank] >= self._silence):
+            out.actions.append(Blame(late, "silent"))
         if verdict and verdict.stalled:
             for rank in answers:
                 out.send(rank, Failure("StallError", verdict.text, out.rank))

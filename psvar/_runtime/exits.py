@@ -7,7 +7,6 @@ import fcntl
 import io
 import os
 import re
-import signal
 import socket
 import stat
 import sys
@@ -191,7 +190,7 @@ def _on_uncaught(kind: type, error: BaseException, trace: TracebackType | None) 
     finally:
         what = "was interrupted" if interrupted else "failed with the error above"
         cause = f"{shown.getvalue()}psvar: {_Guard.who} {what}."
-        abort(130 if interrupted else 1, cause)
+        abort(130 if interrupted else 1, cause, is_own=kind.__module__ != "mpi4py.MPI")
 
 
 def _let_another_rank_speak(seconds: float) -> None:
@@ -200,8 +199,11 @@ def _let_another_rank_speak(seconds: float) -> None:
         time.sleep(seconds)
 
 
-def abort(status: int, cause: str) -> NoReturn:
+def abort(status: int, cause: str, is_own: bool = True) -> NoReturn:
+    """Not `is_own` if the network has failed, and not the program."""
     is_alone = _Guard.may_be_lost()
+    if is_own:
+        notices.send(notices.FAILED)
     try:
         _flush()
         os.write(2, f"{cause}{'' if is_alone else ' Ending the job.'}\n".encode(errors="replace"))
@@ -211,7 +213,6 @@ def abort(status: int, cause: str) -> NoReturn:
     finally:
         if is_alone:  # to Open MPI, an exit with a status would be the job's failure
             library.kill_with_children(os.getpid())
-            os.kill(os.getpid(), signal.SIGKILL)  # if it leads no group
         library.abort(status % 256 or 1)
 
 

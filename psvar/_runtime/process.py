@@ -4,10 +4,12 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from psvar._data.network import Transport
 from psvar._runtime import sites
-from psvar._transport import dead_links
+from psvar._transport import notices
+from psvar._transport.dead_links import DeadLinks
 
 logger = logging.getLogger("psvar")
 
@@ -32,7 +34,9 @@ def warn(text: str) -> None:
 
 
 class Process:
-    def __init__(self) -> None:
+    def __init__(self, transport: Transport, dead_links: DeadLinks) -> None:
+        self._dead_links = dead_links
+        self._transport = transport
         self.thread = threading.get_ident()  # the last one to call psvar
         self._looked_at = time.monotonic()
         self._suspended = 0.0
@@ -49,8 +53,15 @@ class Process:
         main = threading.main_thread().ident or 0
         return sites.of_thread(self.thread) or sites.of_thread(main) or "the end of the script"
 
-    def has_dead_link(self) -> bool:
-        return dead_links.has_dead_link()
+    def cut_off_hosts(self) -> frozenset[str]:
+        return self._dead_links.hosts()
+
+    def blame(self, ranks: Sequence[int], cause: str) -> None:
+        for rank in ranks:
+            if cause == "frozen":
+                self._transport.kill(rank)
+            else:
+                notices.send(cause, str(rank))
 
     def warn(self, text: str) -> None:
         warn(text)

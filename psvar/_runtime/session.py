@@ -35,6 +35,7 @@ from psvar._runtime.startup import Connection
 from psvar._transport import library
 
 _SHUTDOWN = Label("shutdown")
+_SECONDS_TO_FAIL = 2.0  # from an exception's last handler to the end of the process
 
 
 def make_worker(rank: Rank) -> Worker:
@@ -58,8 +59,10 @@ class Session:
         self._monitor_thread: threading.Thread | None = None
         self._began = time.monotonic()
         self._is_over = False
+        self._is_ending = threading.Event()
+        self._leaver: threading.Thread | None = None
 
-        self._process = process = Process()
+        self._process = process = Process(connection.transport, connection.dead_links)
         exits.follow(lambda: process.thread)
         self.rank = Rank(store, connection.transport, process, checkpoints, connection.host_memory)
         if self.runs_script:
@@ -177,6 +180,20 @@ class Session:
         else:
             self._finish_monitor_in_background()
 
+    def leave_once_handled(self) -> None:
+        """In an `except` or a `finally`. If the exception ends the script, the worker is lost."""
+        caller = threading.get_ident()
+
+        def leave() -> None:
+            calm_at = time.monotonic()
+            while not self._is_ending.wait(0.05) and time.monotonic() < calm_at + _SECONDS_TO_FAIL:
+                if sys._current_exceptions().get(caller) not in (None, (None, None, None)):
+                    calm_at = time.monotonic()
+            self.leave(wait=False)
+
+        self._leaver = threading.Thread(target=leave, name="psvar-leave", daemon=True)
+        self._leaver.start()
+
     def abandon(self, error: BaseException, is_in_call: bool) -> None:
         """Leaves because of an exception. It must reach the user now, so nothing waits here."""
         self.rank.worker.is_leaving = True
@@ -194,6 +211,9 @@ class Session:
         if self._is_over:
             return
         self._is_over = True
+        self._is_ending.set()
+        if self._leaver:
+            self._leaver.join()
         if not self.rank.worker.is_inactive and self.runs_script and self.is_healthy:
             self._driver.give_up()  # its leaving was interrupted
         if self._driver.broken:

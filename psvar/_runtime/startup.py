@@ -5,7 +5,7 @@ import math
 import os
 import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from psvar._data.memory import Memory
@@ -18,7 +18,8 @@ from psvar._runtime.interfaces import Monitor, MonitorFactory
 from psvar._runtime.options import switch
 from psvar._runtime.process import pause, warn
 from psvar._runtime.start_watchdog import StartWatchdog
-from psvar._transport import free_memory, launcher, library
+from psvar._transport import dead_links, free_memory, launcher, library
+from psvar._transport.dead_links import DeadLinks
 from psvar._transport.memory import PrivateMemory, SharedMemory
 from psvar._version import __version__
 
@@ -41,6 +42,7 @@ class Connection:
     script_comm: Any = None  # with the observers, if there are any
     servers_exit: bool = False  # whether a dedicated server's process ends with the job
     monitor: Monitor | None = None
+    dead_links: DeadLinks = field(default_factory=lambda: DeadLinks((), ()))
 
 
 def _is_child() -> bool:
@@ -159,9 +161,11 @@ def _connect(
         exits.guard(rank, membership.describe(rank))
     monitor = make_monitor(rank, membership, options, greeting)
     link = greeting.comm, [host != host_of[rank] for host in host_of]
-    wards = membership.neighbours_of[rank] if rank in membership.dedicated else ()
+    # Only now has MPI made its connections.
+    watches_hosts = options.host_timeout < math.inf and len(membership.hosts) > 1
+    addresses = greeting.exchange(dead_links.own_addresses()) if watches_hosts else []
     transport = (
-        SurvivingTransport(*link, membership.script_ranks, {r: facts[r]["pid"] for r in wards})
+        SurvivingTransport(*link, membership, [each["pid"] for each in facts])
         if options.min_workers
         else MpiTransport(*link)
     )
@@ -175,7 +179,8 @@ def _connect(
         greeting.communicator_of(membership.workers),
         greeting.communicator_of(membership.script_ranks) if membership.observers else None,
         any(facts[server]["exits"] for server in membership.dedicated),
-        monitor=monitor,
+        monitor,
+        DeadLinks(host_of, addresses),
     )
 
 

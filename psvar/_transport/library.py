@@ -222,6 +222,8 @@ def kill_with_children(pid: int) -> None:
     """Open MPI gives each rank a process group, and ends no job while one holds a rank's output."""
     with contextlib.suppress(OSError):
         os.killpg(pid, signal.SIGKILL)
+    with contextlib.suppress(OSError):  # if it leads no group
+        os.kill(pid, signal.SIGKILL)
 
 
 def before_finalize(callback: Callable[[], None]) -> None:

@@ -1,4 +1,4 @@
-"""What a rank tells `psvar run` while the ranks cannot talk to each other.
+"""What a rank tells `psvar run` of its start, its end, and the ranks that it misses.
 
 Output is the only way back that every launcher offers, so a notice is a marked line on stderr,
 which the command takes out again. This file also runs where psvar is not imported, so it uses only
@@ -21,6 +21,11 @@ SAVES_NO_MORE = "saves-no-more"
 HANDLES_SIGTERM = "handles-sigterm"  # with a handler of the program's own
 HANDLES_NO_MORE = "handles-no-more"
 EXITED = "exited"  # The detail is the host.
+FAILED = "failed"  # by an exception or an exit of the program's
+# Here the detail is another rank.
+LOST = "lost"
+CUT_OFF = "cut-off"  # with its host
+SILENT = "silent"  # frozen, or only busy
 
 _CHANNEL = "_PSVAR_NOTICES"
 

@@ -5,17 +5,18 @@ worker is large enough to need one. And MPI may still touch the buffer of a fail
 """
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from psvar._data.dtypes import Array
-from psvar._data.messages import Wrapped
+from psvar._data.messages import Kill, Wrapped
 from psvar._data.network import Delivery
 from psvar._protocol.events import Died
-from psvar._transport import frames, library
+from psvar._protocol.membership import Membership
+from psvar._transport import frames, library, notices
 from psvar._transport.mpi import MpiTransport
 
 _EAGER_BYTES = 56_000
@@ -93,15 +94,21 @@ class SurvivingTransport(MpiTransport):
         self,
         comm: MPI.Intracomm,
         is_remote: Sequence[bool],
-        may_die: Sequence[int],
-        wards: Mapping[int, int],
+        membership: Membership,
+        pids: Sequence[int],
     ) -> None:
-        """`wards` has the process id of each rank whose children this one ends if it dies."""
-        self._wards = wards
+        self._rank, self._membership, self._pids = comm.rank, membership, pids
         self._guard = _Comm(comm)
         stand_in: Any = self._guard
         super().__init__(stand_in, is_remote)
+        may_die = membership.script_ranks
         self._may_die = set(range(comm.size) if comm.rank in may_die else may_die)
+
+    def kill(self, rank: int) -> None:
+        if (leader := self._membership.neighbours_of[rank][0]) == self._rank:
+            library.kill_with_children(self._pids[rank])
+        else:
+            self.send(leader, Kill(rank))
 
     def send(self, rank: int, message: Any, arrays: Sequence[Array] = ()) -> None:
         if len(pickled := self._writer.dumps(message)) > _EAGER_BYTES // 2:
@@ -115,9 +122,13 @@ class SurvivingTransport(MpiTransport):
         if delivery and type(delivery[1]) is Wrapped:
             sender, _, (pickled, *arrays) = delivery
             return sender, frames.loads(pickled), arrays
+        if delivery and type(delivery[1]) is Kill:
+            self.kill(delivery[1].rank)
+            return self.receive()
         if not delivery and self._guard.untold:
-            if (rank := self._guard.untold.popleft()) in self._wards:
-                library.kill_with_children(self._wards[rank])
+            notices.send(notices.LOST, str(rank := self._guard.untold.popleft()))
+            if self._membership.neighbours_of[rank][0] == self._rank:
+                self.kill(rank)  # its children
             return rank, Died(), ()
         return delivery
 

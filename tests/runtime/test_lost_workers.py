@@ -226,6 +226,73 @@ def test_the_task_of_a_lost_worker_is_handed_out_again(script):
 
 
 @needs_open_mpi
+def test_tasks_that_a_lost_worker_has_not_synced_are_handed_out_again(script):
+    program = script(f"""{HELPERS}
+        job, me = psvar.init(), psvar.worker_id()
+        W = psvar.shared(np.zeros(8), "W")
+        for _ in range(3):
+            list(psvar.tasks(2))
+        items = psvar.tasks(8)
+        if me == 1:
+            psvar.latest("never")  # until the other is lost
+        for item in items:
+            if (me, item) == (0, 5):
+                die()
+            W[item] += 1
+            if item == 2:
+                psvar.sync()
+        psvar.sync()
+        report(W=W.value.tolist())
+    """)
+    assert reports(launch(program, 2, 1, mode="async")) == [{"W": [1] * 8}]
+
+
+@needs_open_mpi
+def test_a_constant_and_a_version_outlive_their_root_on_all_hosts(script):
+    program = script(f"""{HELPERS}
+        psvar.init()
+        if psvar.worker_id() == 0:
+            psvar.constant(np.arange(50_000), "C")
+            for number in (1, 2):
+                psvar.publish(np.full(3, number), "V")
+            die()
+        psvar.barrier()
+        version, value = psvar.latest("V")
+        total = int(psvar.constant(None, "C").sum())
+        report(facts=[total, version, value.tolist(), psvar.latest("V", after=2)])
+    """)
+    options = "-n", 5, "--servers", "per-node", "--min-workers", 1
+    outcome = psvar("run", *options, program.path, env={"PSVAR_PRETEND_HOSTS": 3})
+    assert reports(outcome) == [{"facts": [sum(range(50_000)), 2, [2, 2, 2], None]}] * 2
+
+
+@needs_open_mpi
+def test_a_shutdown_beside_an_exception_is_a_loss_only_if_that_ends_the_script(script):
+    program = script(f"""{HELPERS}
+        psvar.init()
+        me, W = psvar.worker_id(), psvar.shared(np.zeros(1), "W")
+        try:
+            try:
+                for _ in range(me + 1):
+                    W += 1
+                    psvar.sync()
+                raise [KeyError, StopIteration, StopIteration][me]
+            finally:
+                psvar.shutdown()
+        except StopIteration:
+            pass
+        # The last worker's third step ends only once the second has left.
+        while me == 1 and not os.path.exists(__file__ + ".ended"):
+            time.sleep(0.05)
+        open(__file__ + ".ended", "w")
+        report(W=W.value[0])
+    """)
+    outcome = launch(program, 3, 2)
+    assert sorted(each["W"] for each in reports(outcome)) == [5, 6]
+    assert "It lost worker 0 on" in outcome.stderr
+
+
+@needs_open_mpi
 def test_a_second_job_after_a_loss_is_refused(script):
     program = script(
         HELPERS
