@@ -6,7 +6,6 @@ import time
 from collections import Counter
 
 from simulator.explore import explore
-from simulator.losses import SMALL_LOSSES, run_loss_seed
 from simulator.real_jobs import run_real_jobs
 from simulator.schedules import run_seed
 from simulator.small_jobs import SMALL_JOBS
@@ -15,15 +14,15 @@ from simulator.violation import Violation
 SCHEDULES, REAL_JOBS = 100_000, 1_000
 
 
-def replay(seed, losses):
-    outcome = (run_loss_seed if losses else run_seed)(seed, show=print)
+def replay(seed):
+    outcome = run_seed(seed, show=print)
     print(f"\nEvery check passed. The job's end: {outcome.ending}.")
 
 
-def schedules(count=SCHEDULES, first=0, losses=False):
+def schedules(count=SCHEDULES, first=0):
     endings, events, deaths = Counter(), 0, 0
     for done, seed in enumerate(range(first, first + count), 1):
-        outcome = (run_loss_seed if losses else run_seed)(seed)
+        outcome = run_seed(seed)
         deaths += outcome.deaths
         endings[outcome.ending] += 1
         events += outcome.events
@@ -34,7 +33,6 @@ def schedules(count=SCHEDULES, first=0, losses=False):
 
 def exploration(only=""):
     jobs = [(str(job), job.scenario(), job.slow_waits) for job in SMALL_JOBS]
-    jobs += [(name, scenario, False) for name, scenario in SMALL_LOSSES.items()]
     jobs = [job for job in jobs if only in job[0]]
     if not jobs:
         sys.exit(f"No job has {only!r} in its name. Names look like {str(SMALL_JOBS[0])!r}.")
@@ -57,7 +55,6 @@ def real(count=REAL_JOBS, first=0):
 
 def soak():
     schedules()
-    schedules(losses=True)
     exploration()
     real()
 
@@ -74,8 +71,6 @@ def _parser():
     replaying = add("replay", replay, "print one seed's transcript")
     replaying.add_argument("seed", type=int)
     scheduling = add("schedules", schedules, "simulate one schedule for each seed")
-    for command in replaying, scheduling:
-        command.add_argument("--losses", action="store_true", help="of jobs whose workers die")
     for command, count in (
         (scheduling, SCHEDULES),
         (add("real", real, "run random programs as MPI jobs on one or two cores"), REAL_JOBS),

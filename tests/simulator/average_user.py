@@ -26,8 +26,7 @@ class AverageUser:
 
     def begin(self, op):
         """Returns the call, and its arrays with their specs."""
-        weights, number = self._oracle.sharers(self._id)
-        phase = self._oracle.phase(self._id)
+        phase, number = self._oracle.which_average(self._id)
         length = _LENGTHS[(phase + len(self._oracle.scenario.variables)) % 3] + op.extra_size
         mine = _values(self._id, number, length) if op.weight else np.full(length, np.nan)
         result = mine if (number + self._id) % 2 else mine.copy()
@@ -38,7 +37,7 @@ class AverageUser:
             call = call._replace(leaves=(("tree", (length,), "float64"),))
         if op.refuses:
             call, operands = Call(call.kind, refusal="no"), NO_OPERANDS
-        self._pending.append([None, (phase, number), weights, result])
+        self._pending.append([None, (phase, number), result])
         return call, (ArraySpec(length, "float64"),) * (not op.refuses), operands
 
     def note(self, average):
@@ -51,23 +50,31 @@ class AverageUser:
 
     def check(self):
         """After a call that has waited for all of this worker's averages."""
-        workers = len(self._oracle.scenario.programs)
         if self._device:
             self._device.hand_back()
         while self._pending:
-            average, which, weights, result = self._pending.pop()
-            if bool(average and average.refusal) != (None in weights.values()):
-                raise Violation(f"worker {self._id} was told {average} of an average by {weights}")
-            if None in weights.values():
-                continue
-            total = sum(weights.values())
-            told = (average.absent, average.has_weight) if average else (0, True)
-            if told != (workers - len(weights), total > 0):
-                raise Violation(f"worker {self._id} was told {told} of an average by {weights}")
-            terms = (_values(w, which[1], len(result)) * weight for w, weight in weights.items())
-            mean = sum(terms) / total if total else np.nan
-            if not np.allclose(result, mean, equal_nan=True):
-                raise Violation(f"an average gave worker {self._id} {result}, not {mean}")
+            average, which, result = self._pending.pop()
+            faults = [self._fault(average, which, result, w) for w in self._oracle.sharers(which)]
+            if all(faults):
+                raise Violation(faults[0])
             # This outlives a run, so it also compares runs.
-            if self._oracle.bits.setdefault(which, result.tobytes()) != result.tobytes():
+            bits = None if average and average.refusal else result.tobytes()
+            if self._oracle.bits.setdefault(which, bits) != bits:
                 raise Violation(f"the bits of the average {which} differ")
+
+    def _fault(self, average, which, result, weights):
+        """What is wrong with the outcome, if these were the weights."""
+        oracle = self._oracle
+        if bool(average and average.refusal) != (None in weights.values()):
+            return f"worker {self._id} was told {average} of an average by {weights}"
+        if None in weights.values():
+            return None
+        total, missing = sum(weights.values()), set(range(len(oracle.begun))) - weights.keys()
+        absent, has_weight = told = (average.absent, average.has_weight) if average else (0, True)
+        if has_weight != (total > 0) or not len(missing - oracle.dead) <= absent <= len(missing):
+            return f"worker {self._id} was told {told} of an average by {weights}"
+        terms = (_values(w, which[1], len(result)) * weight for w, weight in weights.items())
+        mean = sum(terms) / total if total else np.nan
+        if not (abs(result - mean) <= 1e-9 * mean if total else np.isnan(result)).all():
+            return f"an average gave worker {self._id} {result}, not {mean}"
+        return None

@@ -12,7 +12,7 @@ from collections import defaultdict, deque
 from typing import NamedTuple
 
 from simulator.fingerprint import fingerprint
-from simulator.losses import mortal_world
+from simulator.guesses import with_some_guesses
 from simulator.network import LANES, MESSAGES
 from simulator.oracle import Expectations, Oracle
 from simulator.violation import Violation
@@ -91,10 +91,8 @@ class _Explorer:
                 endings.add(tuple(self._replay(self._path(state), to_end=True).raised()))
         return Census(len(self._came_from), transitions, frozenset(endings))
 
-    def _make_world(self):
-        if self._scenario.victims:
-            return mortal_world(self._scenario)
-        return World(self._scenario, Oracle(self._scenario, self._expectations))
+    def _make_world(self, guesses=None):
+        return World(self._scenario, Oracle(self._scenario, self._expectations, guesses))
 
     def _moves(self, state):
         groups = [self._locals.things[number] for number in state[0]]
@@ -194,16 +192,19 @@ class _Explorer:
         return events[::-1]
 
     def _replay(self, events, to_end=False):
-        world = self._make_world()
-        try:
+        def run(guesses):
+            world = self._make_world(guesses)
             for event in events:
                 world.apply(event)
             if to_end:
                 world.check_end()
+            return world
+
+        try:
+            return with_some_guesses(run)
         except Exception as error:
             cause = error if isinstance(error, Violation) else f"psvar crashed with {error!r}"
             raise Violation(f"{cause}\n{self._transcript(events)}") from error
-        return world
 
     def _transcript(self, events):
         world, lines = self._make_world(), [str(self._scenario), ""]

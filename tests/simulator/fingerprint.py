@@ -20,7 +20,6 @@ from psvar._protocol.passes import Passes
 from psvar._protocol.quiesce import Quiescence
 from psvar._protocol.watch import Watch
 from simulator.ledger import LooseLedger, SyncLedger
-from simulator.loss_user import LossOracle
 from simulator.memory import Group
 from simulator.network import Network
 from simulator.oracle import Oracle
@@ -32,7 +31,7 @@ _PLAIN = {type(None), bool, int, float, str, bytes}
 # These never change, or are no part of a rank.
 _LEFT_OUT = {Membership, Options, Oracle, SyncLedger, LooseLedger, Network, Group, Surroundings}
 _LEFT_OUT |= {Progress, TableLedger, types.ModuleType, np.ufunc, type(functools.lru_cache(int))}
-_LEFT_OUT |= {PolicyLedger, LossOracle}
+_LEFT_OUT |= {PolicyLedger}
 
 
 def fingerprint(world, numbers):

@@ -22,24 +22,27 @@ _TABLE_NAMES = "STUV"
 
 
 def generate(rng):
-    hosts, servers = _hosts_and_servers(rng)
-    has_devices = rng.random() < 0.2
+    has_deaths = rng.random() < 0.25
+    hosts, servers = _hosts_that_outlive_workers(rng) if has_deaths else _hosts_and_servers(rng)
+    has_devices = rng.random() < 0.2 and not has_deaths
     suits_devices = has_devices and rng.random() < 0.6  # so that whole steps can stay there
     servers = None if suits_devices else servers
-    sharing = tuple(rng.random() < 0.7 for _ in hosts)
+    sharing = tuple(has_deaths or rng.random() < 0.7 for _ in hosts)
     workers = len(make_membership(hosts, sharing, servers).workers)
     observers = rng.randint(0, min(workers - 1, 2)) if rng.random() < 0.3 else 0
     workers -= observers
     mode = "sync" if suits_devices else rng.choice(["sync", "sync", "stale", "async"])
-    author = _Author(rng, workers, has_weights=mode == "sync", suits_devices=suits_devices)
+    author = _Author(rng, workers, mode == "sync", suits_devices, has_deaths)
     programs = author.write()
     written = [list(program) for program in programs]
-    while rng.random() < 0.25:
-        rng.choice(_MISTAKES)(rng, programs)
+    # Where declarations differ, the loss of a root may strike only some of them.
+    mistakes = _MISTAKES if has_deaths else [*_MISTAKES, _different_declaration]
+    while rng.random() < (0.1 if has_deaths else 0.25):
+        rng.choice(mistakes)(rng, programs)
     has_mistakes = programs != written
     if observers or rng.random() < 0.1:
-        _add_versions_and_tasks(rng, programs)
-    if rng.random() < 0.2:
+        _add_versions_and_tasks(rng, programs, has_deaths)
+    if rng.random() < (0.35 if has_deaths else 0.2):
         _cut_into_passes(rng, programs)
     names = dict.fromkeys(name for program in programs for op in program for name in op.names)
     scenario = Scenario(
@@ -60,7 +63,21 @@ def generate(rng):
         devices=tuple(rng.choices(_DEVICES, k=workers * has_devices)),
         observers=tuple(author.observe(n, not has_mistakes) for n in range(observers)),
     )
+    scenario = _with_victims(rng, scenario) if has_deaths else scenario
     return _with_weights_that_apply(rng, with_table_variants(scenario))
+
+
+def _with_victims(rng, scenario):
+    workers, variables = len(scenario.programs), scenario.variables
+    everybody = range(workers + len(scenario.observers))
+    if scenario.mode != "sync":  # where each server's divisor falls when it hears of a death
+        variables = {name: each._replace(reduce="sum") for name, each in variables.items()}
+    return dataclasses.replace(
+        scenario,
+        variables=variables,
+        min_workers=rng.choice([1, 1, 1, max(workers - 1, 1)]),
+        victims=tuple(rng.sample(everybody, rng.choice([1, 1, 2]) if everybody[2:] else 1)),
+    )
 
 
 def _with_weights_that_apply(rng, scenario):
@@ -74,12 +91,12 @@ def _with_weights_that_apply(rng, scenario):
     return dataclasses.replace(scenario, programs=tuple(map(tuple, programs)))
 
 
-def _add_versions_and_tasks(rng, programs):
+def _add_versions_and_tasks(rng, programs, has_deaths):
     """Worker 0 publishes. No worker waits for a version, so the programs mean what they did."""
     ops = [(programs[0], Op("publish", topic="x"))] * rng.randint(0, 5)
     for program in programs:
         ops += [(program, Op("latest", topic="x"))] * rng.randint(0, 2)
-        ops += [(program, Op("tasks"))] * rng.choice([0, 0, 1, 2])
+        ops += [(program, Op("tasks"))] * (0 if has_deaths else rng.choice([0, 0, 1, 2]))
     for program, op in ops:
         program.insert(rng.randint(0, len(program)), op)
 
@@ -111,6 +128,11 @@ def with_lingering(program):
     return tuple(ops)
 
 
+def _hosts_that_outlive_workers(rng):
+    hosts = [rng.choice([2, 2, 3, 3, 4]) for _ in range(rng.choice([1, 2, 2, 2, 3]))]
+    return (3,) if hosts == [2] else tuple(hosts), "per-node"
+
+
 def _hosts_and_servers(rng):
     if rng.random() < 0.03:  # a tree of hosts two deep
         hosts = [1] * rng.randint(6, 7)
@@ -134,7 +156,8 @@ def _with_dtype(rng, name, variable, programs, mode):
 class _Author:
     """Writes programs that can all finish, although their calls and their lengths differ."""
 
-    def __init__(self, rng, workers, has_weights, suits_devices):
+    def __init__(self, rng, workers, has_weights, suits_devices, has_deaths):
+        self._has_deaths = has_deaths
         self._suits_devices = suits_devices
         self._rng = rng
         self._weights = [0, 1, 1, 2, 3] if has_weights else [1]
@@ -151,7 +174,7 @@ class _Author:
         is_long = len(self._programs) <= 4 and self._rng.random() < 0.15
         if len(self._programs) <= 4 and (self._suits_devices or self._rng.random() < 0.2):
             self._loop()
-        for _ in range(self._rng.randrange(3 if is_long else 2)):
+        for _ in range(self._rng.randrange(3 if is_long else 2) + self._has_deaths):
             self._train(most_steps=3 if is_long else 1)
             self._meet()
         self._train(most_steps=4 if is_long else 2)
@@ -272,7 +295,8 @@ class _Author:
     def _meet(self):
         rng = self._rng
         with_rate = [name for name, variable in self.variables.items() if variable.rule]
-        kinds = ["barrier", "sync", "sync", "allreduce", "broadcast", "assign", "assign"]
+        kinds = ["barrier", "sync", "sync", "allreduce", "broadcast", "assign", "assign", "save"]
+        kinds += ["allreduce", "shared_tasks"] * self._has_deaths
         kind = rng.choice(kinds + ["set_rate"] * 7 * bool(with_rate))
         root = rng.randrange(len(self._programs)) if kind in ("broadcast", "assign") else 0
         op = Op("barrier" if kind == "sync" else kind, root=root)
@@ -368,5 +392,4 @@ _MISTAKES = [
     _early_exit,
     _early_declaration,
     _late_declaration,
-    _different_declaration,
 ]

@@ -44,6 +44,11 @@ class SyncLedger(_Ledger):
         super().__init__(name, variable, [unit * factor for factor in factors])
         self._model = model
         self._bits = {}
+        self.reread()
+
+    def reread(self):
+        """The model, which a death has changed."""
+        model, name = self._model, self.name
         # Where all workers must be for a level to exist, the level, and whether a round made it.
         self._history = [(START, self.set_level(None), False)]
         steps = defaultdict(list)
@@ -100,7 +105,7 @@ class SyncLedger(_Ledger):
                     f"{self.name}[{index}] went from {old} to {new}, which no step explains "
                     f"that all workers have ended: the slowest is at {slowest}"
                 )
-        return not by_round
+        return not (by_round or self._model.min_workers)  # there a root takes no lock
 
     def check_final(self, first, values):
         self._check_at(GONE, first, values)
@@ -136,16 +141,15 @@ class LooseLedger(_Ledger):
     """A level has a digit for each worker, so any value tells whose pushes it holds.
 
     A digit is the total of that worker's amounts. The top digit counts the declaration and the
-    assigns, which set the value to one that holds all earlier pushes.
+    assigns, which set the value to one that holds all earlier pushes: for a lost worker, also those
+    that it never came to make.
     """
 
     def __init__(self, model, name, variable, factors):
         super().__init__(name, variable, factors)
         self._model = model
-        self._assigns = sorted(model.assigns[name])
         self._pushes = [[] for _ in model.programs]
-        for push in model.pushes[name]:
-            self._pushes[push.worker].append(push)
+        self.reread()
         self._totals = [
             list(itertools.accumulate((push.amount for push in pushes), initial=0))
             for pushes in self._pushes
@@ -156,6 +160,13 @@ class LooseLedger(_Ledger):
             self._units.append(self._units[-1] * room)
         self._decoded = {}
 
+    def reread(self):
+        """The model, which a death has changed."""
+        model, pushes = self._model, self._model.pushes[self.name]
+        self._assigns = sorted(model.assigns[self.name])
+        for worker in set(range(len(self._pushes))).difference(model.lost):
+            self._pushes[worker] = [push for push in pushes if push.worker == worker]
+
     def delta_level(self, worker, amount):
         divisor = len(self._pushes) if self._variable.reduce == "mean" else 1
         return amount * self._units[worker] * divisor
@@ -165,7 +176,7 @@ class LooseLedger(_Ledger):
         return sum(digit * unit for digit, unit in zip(digits, self._units, strict=True))
 
     def check_read(self, worker, begun, values):
-        least = self._digits_before(self._model.visible_before(worker, begun))
+        least = self._digits_certain(self._model.visible_before(worker, begun))
         most = self._digits_begun(begun)
         least[worker] = most[worker]
         position = self._model.lines[worker][begun[worker] - 1].reads_at
@@ -183,14 +194,20 @@ class LooseLedger(_Ledger):
         for old, new in {(old / factors[i], new / factors[i]) for i, old, new in changes}:
             before, after = self._digits(old), self._digits(new)
             self._check_within(before, after, most, "a write")
-            if before[-1] != after[-1] and before[:-1] != after[:-1]:
+            living = set(range(len(self._pushes))).difference(self._model.lost)
+            if before[-1] != after[-1] and any(before[w] != after[w] for w in living):
                 raise Violation(f"{self.name} was set while a push was on its way")
         return True
 
     def check_final(self, first, values):
-        everything = self._digits_before(GONE)
+        least = self._digits_certain(GONE)
+        most = self._digits_begun(list(map(len, self._model.programs)))
         for level in self._levels(first, values):
-            self._check_within(everything, self._digits(level), everything, "the job's end")
+            self._check_within(least, self._digits(level), most, "the job's end")
+
+    def pushes_of_the_living(self, first, values):
+        all_digits = (enumerate(self._digits(level)) for level in self._levels(first, values))
+        return {tuple(d for w, d in digits if w not in self._model.lost) for digits in all_digits}
 
     def _levels(self, first, values):
         return {value / self._factors[index] for index, value in enumerate(values, first)}
@@ -199,13 +216,25 @@ class LooseLedger(_Ledger):
         pushed = [sum(p.amount for p in pushes if p.step < position) for pushes in self._pushes]
         return [*pushed, 1 + sum(phase < position[0] for phase in self._assigns)]
 
+    def _digits_certain(self, position):
+        digits, model = self._digits_before(position), self._model
+        for worker in model.lost:
+            pushes = filter(model.is_certain, self._pushes[worker])
+            digits[worker] = sum(push.amount for push in pushes if push.step < position)
+        return digits
+
     def _digits_begun(self, begun):
         slowest = self._model.slowest(begun)
+        sets = [(phase, PARKED) for phase in self._assigns if (phase, PARKED) <= slowest]
         pushed = [
             sum(push.amount for push in pushes if push.index < count)
             for pushes, count in zip(self._pushes, begun, strict=True)
         ]
-        return [*pushed, 1 + sum((phase, PARKED) <= slowest for phase in self._assigns)]
+        for worker in self._model.lost:
+            made, last_set = begun[worker] - 1, max(sets, default=START)
+            pushes = self._pushes[worker]
+            pushed[worker] = sum(p.amount for p in pushes if p.index < made or p.step < last_set)
+        return [*pushed, 1 + len(sets)]
 
     def _digits(self, level):
         if level not in self._decoded:

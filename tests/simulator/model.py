@@ -8,10 +8,11 @@ import math
 from collections import defaultdict
 from typing import NamedTuple
 
+from simulator.scenario import PULLS, Op
+
 START = (0, 0)
 PARKED = math.inf
 GONE = (math.inf, PARKED)
-_PULLS = ("pull", "prefetch", "keys", "len")
 
 
 class Push(NamedTuple):
@@ -45,10 +46,15 @@ def _agree(offers):
 
 class Model:
     def __init__(self, scenario):
-        self.programs = scenario.programs
         self.variables = scenario.variables
         self.in_rounds = scenario.mode == "sync"
         self.lag = {"sync": 0, "stale": scenario.staleness, "async": math.inf}[scenario.mode]
+        self.lost = {}  # by worker: its last sync or barrier that returned, as an index
+        self.min_workers = scenario.min_workers
+        self._read(scenario.programs)
+
+    def _read(self, programs):
+        self.programs = programs
         self.pushes = defaultdict(list)  # by name; a table's row is named like T[0]
         self.visits = defaultdict(list)  # by table: its pulls and assigns, as pushes of amount 0
         self.deletes = defaultdict(list)  # by table, as pushes of amount 0
@@ -66,6 +72,52 @@ class Model:
         self._positions = [[START, *(line.reaches for line in lines)] for lines in self.lines]
         self._furthest = self._run_as_far_as_possible()
         self.errors = self._rightful_errors()  # if there are any, the job must fail
+
+    def lose(self, worker, begun, has_returned, counts):
+        """Ends its program. `counts` is whether the op that it had begun last takes effect."""
+        ops = self.programs[worker][:begun]
+        returned = enumerate(ops if has_returned else ops[:-1])
+        self.lost[worker] = max(
+            (n for n, op in returned if op.kind == "sync" or op.meeting), default=-1
+        )
+        ops = (*(ops if counts else (*ops[:-1], Op("skip"))), Op("lost"))
+        self._read([ops if w == worker else each for w, each in enumerate(self.programs)])
+
+    def lose_name(self, name):
+        """Its root was lost too soon. The others go on without it."""
+
+        def without(op):
+            if name not in op.names:
+                return op
+            if op.kind == "declare":
+                return op._replace(refuses=True)
+            names = tuple(each for each in op.names if each != name)
+            if names or op.kind == "sync":
+                return op._replace(names=names)
+            return Op("barrier" if op.meeting else "skip")
+
+        programs = enumerate(self.programs)
+        self._read([ops if w in self.lost else tuple(map(without, ops)) for w, ops in programs])
+
+    def lose_assign(self, phase):
+        """Its root was lost before the call, which is then a mere barrier."""
+        pairs = zip(self.programs, self.lines, strict=True)
+        self._read(
+            [
+                tuple(
+                    Op("barrier") if op.meeting and line.reaches[0] == phase else op
+                    for op, line in zip(*pair, strict=True)
+                )
+                for pair in pairs
+            ]
+        )
+
+    def is_certain(self, use):
+        """Whether a push, delete or visit must take effect, as its worker may be lost."""
+        return use.index <= self.lost.get(use.worker, math.inf)
+
+    def has_too_few_workers(self):
+        return len(self.programs) - len(self.lost) < self.min_workers
 
     def slowest(self, begun):
         return min(map(list.__getitem__, self._positions, begun))
@@ -93,8 +145,9 @@ class Model:
             return all(self._is_complete(phase, number, begun) for number in range(last + 1))
         if op.meeting:
             phase = line.needs[0]
-            return all(calls[phase : phase + 1] == [op.meeting] for calls in self._meetings)
-        if op.kind == "declare":
+            living = (calls for w, calls in enumerate(self._meetings) if w not in self.lost)
+            return all(calls[phase : phase + 1] == [op.meeting] for calls in living)
+        if op.kind == "declare" and op.root not in self.lost:
             return any(
                 other.names == op.names and other.root == declarer
                 for declarer, other in self._declarations(begun)
@@ -103,9 +156,13 @@ class Model:
 
     def _is_complete(self, phase, number, begun):
         offers = self._offers((phase, number), begun)
-        may_lack = not any(op.needs_all or op.has_arrays for op in offers.values())
-        return _agree(offers) and all(
-            worker in offers or (may_lack and positions[begun[worker]] >= (phase, PARKED))
+        living = {worker: op for worker, op in offers.items() if worker not in self.lost}
+        needs_all = any(op.needs_all for op in living.values())
+        may_lack = not (needs_all or any(op.has_arrays for op in living.values()))
+        return _agree(living) and all(
+            worker in offers
+            or (worker in self.lost and not needs_all)
+            or (may_lack and positions[begun[worker]] >= (phase, PARKED))
             for worker, positions in enumerate(self._positions)
         )
 
@@ -120,7 +177,7 @@ class Model:
             if op.kind == "sync":
                 self._note_sync(worker, index, step, unsynced, open_step, missed)
                 missed = set()
-            elif op.meeting or (op.kind in _PULLS and open_step.intersection(op.names)):
+            elif op.meeting or (op.kind in PULLS and open_step.intersection(op.names)):
                 missed |= set(filter(self._is_mean, open_step))
             for name in op.names:
                 if op.kind == "change":
@@ -144,6 +201,10 @@ class Model:
 
             if op.kind == "leave":
                 yield Line(GONE, START, GONE)
+                clock += 1
+            elif op.kind == "lost":
+                self._discard_open_step(worker, step)
+                yield Line(GONE, START, GONE)
             elif op.meeting:
                 yield Line((phase, PARKED), (phase, PARKED), (phase + 1, 0))
                 phase, clock, averages, open_step = phase + 1, 0, 0, set()
@@ -157,15 +218,19 @@ class Model:
                 self._trained.add(step)
                 clock, open_step = clock + 1, set()
                 yield Line((phase, clock), START, (phase, clock))
-            elif op.kind == "sync" or (op.kind in _PULLS and open_step.intersection(op.names)):
+            elif op.kind == "sync" or (op.kind in PULLS and open_step.intersection(op.names)):
                 self._trained.add(step)
                 clock, open_step = clock + 1, set()
                 needs = (phase, clock - self.lag) if clock > self.lag else START
                 yield Line((phase, clock), needs, (phase, clock))
             else:
                 yield Line(step, START, step)
-            for name in op.names if op.kind in _PULLS and op.rows else ():
+            for name in op.names if op.kind in PULLS and op.rows else ():
                 self.visits[name].append(Push(worker, index, (phase, clock), 0, op.rows))
+
+    def _discard_open_step(self, worker, step):
+        for uses in (*self.pushes.values(), *self.deletes.values()) if self.in_rounds else ():
+            uses[:] = [use for use in uses if (use.worker, use.step) != (worker, step)]
 
     def _is_mean(self, name):
         return self.variables[name].reduce == "mean"
@@ -210,7 +275,8 @@ class Model:
 
     def _run_as_far_as_possible(self):
         """No op takes back what another waits for, so every order ends at the same place."""
-        begun, before = [1] * len(self.programs), None
+        begun = [len(ops) if worker in self.lost else 1 for worker, ops in enumerate(self.programs)]
+        before = None
         while begun != before:
             before = list(begun)
             for worker, program in enumerate(self.programs):
@@ -224,8 +290,11 @@ class Model:
 
     def _rightful_errors(self):
         last_ops = [ops[n - 1] for ops, n in zip(self.programs, self._furthest, strict=True)]
-        kinds = {op.kind for op in last_ops}
+        kinds = {op.kind for op in last_ops} - {"lost"}
         errors = set()
+        needs_all = any(op.needs_all for ops in self.programs for op in ops)
+        if self.has_too_few_workers() or (self.lost and needs_all):
+            errors.add("Error")
         if len({op.meeting for op in last_ops if op.meeting}) > 1:
             errors.add("MismatchError")
         if not all(_agree(self._offers(each, self._furthest)) for each in self.averages):

@@ -1,7 +1,9 @@
 """Judges one run of a scenario: its calls' returns and errors, and every write to a shard."""
 
+import itertools
 from collections import Counter
 
+from simulator.guesses import Guesses
 from simulator.ledger import make_ledger
 from simulator.model import Model
 from simulator.policy_watch import PolicyLedger, PolicyWatch
@@ -16,7 +18,7 @@ def _ledger_for(variable):
 
 
 class Expectations:
-    """What holds for all runs of a scenario, whichever hosts share memory."""
+    """What holds for all runs of a scenario, whichever hosts share memory, until a worker dies."""
 
     def __init__(self, scenario):
         self.model = Model(scenario)
@@ -30,8 +32,11 @@ class Expectations:
 
 
 class Oracle:
-    def __init__(self, scenario, expectations):
+    def __init__(self, scenario, expectations=None, guesses=None):
+        expectations = expectations or Expectations(scenario)
         self.scenario = scenario
+        self.guesses = guesses or Guesses()
+        self.dead = set()  # ids, of observers too
         self.ledgers = expectations.ledgers
         self.begun = [0] * len(scenario.programs)
         self.replays = Counter()  # by whether they completed their call
@@ -41,6 +46,10 @@ class Oracle:
         self.records = Records(scenario)
         self.saving = {}  # by rank: the names that it is saving now
         self._model = expectations.model
+        self._errors = set(self._model.errors)  # those that are rightful, before a death or after
+        self._returned = [0] * len(scenario.programs)
+        self._agreed = {}
+        self._orphans = set()  # the names whose root was lost before it had given their values
         self._watches = {}  # by group, and then by name and server
         self._declared = {}  # by rank: how many declarations it had heard of after its last event
 
@@ -49,43 +58,104 @@ class Oracle:
         return self.current_op(worker)
 
     def current_op(self, worker):
-        return self.scenario.programs[worker][self.begun[worker] - 1]
+        return self._model.programs[worker][self.begun[worker] - 1]
 
     def phase(self, worker):
         return self._model.lines[worker][self.begun[worker] - 1].reaches[0]
 
-    def sharers(self, worker):
-        """Of the average that this worker has just begun: each worker's weight, and its number.
-
-        One that refuses has None.
-        """
-        for (_, number), offers in self._model.averages.items():
+    def which_average(self, worker):
+        """The phase and number of the one that this worker has just begun."""
+        for which, offers in self._model.averages.items():
             if offers.get(worker, (None,))[0] == self.begun[worker] - 1:
-                return {
-                    w: None if op.refuses else op.weight for w, (_, op) in offers.items()
-                }, number
+                return which
         raise AssertionError
 
-    def is_refused(self, worker):
-        """Whether the collective call that this worker has just begun must raise."""
+    def sharers(self, which):
+        """Yields each way that an average may have gone: the weights by worker. None refuses."""
+        offers = self._model.averages[which].items()
+        weights = {worker: None if op.refuses else op.weight for worker, (_, op) in offers}
+        for count in range(len(dead := self.dead & weights.keys()) + 1):
+            for missing in itertools.combinations(dead, count):
+                yield {worker: weights[worker] for worker in weights if worker not in missing}
+
+    def agree(self, topic, result):
+        """What all who ask must get."""
+        if (first := self._agreed.setdefault(topic, result)) != result:
+            raise Violation(f"one worker got {first} for {topic}, and one {result}")
+
+    def check_present(self, worker, present):
+        """The ids of those in the collective call that this worker is in."""
+        calls = self._calls(worker)
+        if not calls.keys() - self.dead <= present <= calls.keys():
+            raise Violation(f"{self.current_op(worker)} went on with the workers {present}")
+        self.agree(("those present in call", self.phase(worker)), present)
+
+    def check_refusal(self, worker, is_refused):
+        """Of the collective call that this worker is in."""
+        refusers = {w for w, op in self._calls(worker).items() if op.refuses}
+        if not (refusers if is_refused else refusers <= self.dead):
+            op = self.current_op(worker)
+            raise Violation(f"{op} {'raised' if is_refused else 'returned'}; {refusers} refused")
+        self.agree(("the refusal of call", self.phase(worker)), is_refused)
+
+    def _calls(self, worker):
         phase = self.phase(worker)
-        calls = ([op for op in ops if op.meeting] for ops in self.scenario.programs)
-        return any(op.refuses for ops in calls for op in ops[phase : phase + 1])
+        calls = enumerate([op for op in ops if op.meeting] for ops in self._model.programs)
+        return {each: ops[phase] for each, ops in calls if phase < len(ops)}
+
+    def on_death(self, victim):
+        self.dead.add(victim)
+        if victim < len(self.begun):
+            has_returned = self._returned[victim] == self.begun[victim]
+            if not has_returned and (op := self.current_op(victim)).kind == "assign":
+                self._errors |= {"Error"} if op.root == victim else set()  # some values may be old
+            counts = has_returned or not self._model.in_rounds or self.guesses.ask()
+            self._model.lose(victim, self.begun[victim], has_returned, counts)
+            self.begun[victim] += 1
+            self._reread()
+
+    def on_declared(self, declarer, op, has_root):
+        """A declaration has ended, or raised as its root is lost."""
+        (name,) = op.names
+        if declarer != op.root:  # which does not wait for the others
+            self.agree(("the declaration of", name), has_root)
+        if not has_root and name not in self._orphans:
+            self.check_root_is_dead(op)
+            self._orphans.add(name)
+            self._model.lose_name(name)
+            self._reread()
+
+    def on_assign_without_root(self, worker, op):
+        self.check_root_is_dead(op)
+        self._model.lose_assign(self.phase(worker))
+        self._reread()
+
+    def check_root_is_dead(self, op):
+        if op.root not in self.dead:
+            raise Violation(f"{op} has failed, although its root lives")
+
+    def _reread(self):
+        self._errors |= self._model.errors
+        for ledger in self.ledgers.values():
+            ledger.reread()
 
     def passes_done(self, worker):
         return sum(op.kind == "gap" for op in self.scenario.programs[worker][: self.begun[worker]])
 
     def check_loop_save(self, save):
         self.loop_saves.add(save)
-        for worker, told in enumerate(zip(*save[:2], strict=True)):
+        told_of = dict(enumerate(zip(*save[:2], strict=True)))
+        living = {worker: told for worker, told in told_of.items() if worker not in self.dead}
+        for worker, told in living.items():
             kinds = [op.kind for op in self.scenario.programs[worker][: self.begun[worker]]]
             is_out = "end" in kinds or "break" in kinds
             if not (kinds[-1] == "gap" or is_out) or told != (self.passes_done(worker), is_out):
                 raise Violation(f"{save} began while worker {worker} was at {kinds}")
-        if self.scenario.mode == "sync" and len(set(save.running)) > 1:
+        if self._model.in_rounds and len({at for at, is_out in living.values() if not is_out}) > 1:
             raise Violation(f"{save} has the workers at different passes")
 
     def check_return(self, worker, values):
+        self._returned[worker] = self.begun[worker]
         if not self._model.may_return(worker, self.begun):
             op = self.current_op(worker)
             raise Violation(f"{op} returned on worker {worker} before what it must wait for")
@@ -106,8 +176,8 @@ class Oracle:
         raise Violation(f"an observer read {values}, which is of no one step from {earliest} on")
 
     def check_error(self, worker, error):
-        if type(error).__name__ not in self._model.errors:
-            rightful = " or ".join(sorted(self._model.errors)) or "no error"
+        if type(error).__name__ not in self._errors:
+            rightful = " or ".join(sorted(self._errors)) or "no error"
             raise Violation(f"worker {worker} got {error!r}, where the model has {rightful}")
 
     def check_shards(self, store, group):
@@ -117,6 +187,8 @@ class Oracle:
             self._watch(store, placed, watches)
         self._declared[store.rank] = len(store.directory.variables)
         for (name, _), watch in watches.items():
+            if name in self._orphans:
+                continue
             has_changed = watch.check(self.begun, store.rank, group)
             if has_changed and any(name in names for names in self.saving.values()):
                 raise Violation(f"rank {store.rank} changed {name} while it was being saved")
@@ -127,19 +199,27 @@ class Oracle:
             watches = [
                 w for each in self._watches.values() for (n, _), w in each.items() if n == name
             ]
-            if not self.scenario.variables[name].table:
+            if not (self.scenario.variables[name].table or name in self._orphans):
                 levels = set().union(*(watch.levels() for watch in watches))
                 if len(levels) > 1:
                     raise Violation(f"a save would hold part of a push to {name}: {levels}")
 
-    def check_end(self, raised):
-        if self._model.errors and not any(raised):
+    def check_end(self, raised, has_failed):
+        """A lost worker may have taken the evidence of a mistake with it."""
+        if self._model.errors and not (any(raised) or self.dead):
             raise Violation(f"nobody raised {' or '.join(sorted(self._model.errors))}")
-        if not self._model.errors:
-            self.records.check_end()
+        if has_failed and not self._errors:
+            raise Violation("the job has failed, where the model has no error")
+        if not has_failed:
+            self.records.check_end(len(self.dead))
+            for victim in self._model.lost:  # whose values nobody else has come to see
+                declared = (op for op in self._model.programs[victim] if op.kind == "declare")
+                names = (op.names[0] for op in declared if op.root == victim)
+                self._orphans |= {n for n in names if ("the declaration of", n) not in self._agreed}
             for watches in self._watches.values():
-                for watch in watches.values():
-                    watch.check_final(self._model)
+                for (name, _), watch in watches.items():
+                    if name not in self._orphans:
+                        watch.check_final(self._model)
 
     def _watch(self, store, placed, watches):
         """Adds the shards within this rank's reach that no neighbour has added."""

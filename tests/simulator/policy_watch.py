@@ -5,6 +5,7 @@ worker. What it holds must come of applying the queues' first items, in some ord
 """
 
 import copy
+import math
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ import numpy as np
 from shard_model import ShardModel
 
 from psvar._data.tables.row_kernels import servers_of
+from simulator.model import GONE
 from simulator.shard_watch import check_lock, own_view
 from simulator.table_ledger import OPEN_KEYS
 from simulator.violation import Violation
@@ -33,6 +35,10 @@ class PolicyLedger:
         self.name, self.variable, self.model = name, scenario.variables[name], model
         self.keys = OPEN_KEYS[: self.variable.rows]
         self.watches = {}  # of the current run, by server
+
+    def reread(self):
+        for watch in self.watches.values():
+            watch.queues = list(watch.make_queues(self.keys))
 
     def keys_of(self, rows):
         return np.array([self.keys[row] for row in rows], np.uint64)
@@ -74,10 +80,10 @@ class PolicyWatch:
         self._shard, self._lock_key = own_view(table, place)
         owners = servers_of(ledger.keys_of(range(len(ledger.keys))), np.uint64(table.servers), True)
         self.keys = {key for key, owner in zip(ledger.keys, owners, strict=True) if owner == place}
-        self._queues = list(self._make_queues(ledger.keys))
+        self.queues = list(self.make_queues(ledger.keys))
         share, evict, min_count = ledger.variable.policy
         # What the shard may have applied by now: how many items of each queue, and their outcome.
-        self._now = [((0,) * len(self._queues), ShardModel(share, evict, min_count, START))]
+        self._now = [((0,) * len(self.queues), ShardModel(share, evict, min_count, START))]
         self._past = []
         self._seen = {}, {}
 
@@ -96,13 +102,13 @@ class PolicyWatch:
         """The rows of each state that the pull which this worker began last may see."""
         model, index = self._model, begun[worker] - 1
         bound = model.visible_before(worker, begun)
-        least = [sum(item.step < bound for item in queue) for queue in self._queues]
+        least = self._certain_before(bound)
         exact = 0 if model.in_rounds else worker
         if not model.in_rounds:
             step = model.lines[worker][index].reads_at
             least[worker] = sum(
                 item.step < step if item.deleted else item.index < index
-                for item in self._queues[worker]
+                for item in self.queues[worker]
             )
         return [
             shard.rows
@@ -111,13 +117,22 @@ class PolicyWatch:
         ]
 
     def check_final(self, model):
-        census, ends = self._shard.census(), tuple(map(len, self._queues))
+        census, least = self._shard.census(), self._certain_before(GONE)
         if not any(
-            (done, shard.rows, shard.counts) == (ends, *self._seen)
+            all(map(int.__ge__, done, least))
+            and (shard.rows, shard.counts) == self._seen
             and (shard.admitted, shard.dropped, shard.evicted) == census[2:]
             for done, shard in self._reach(list(map(len, model.programs)))
         ):
             raise Violation(f"{self._name} ends with {self._seen}, {census}: no order explains it")
+
+    def _certain_before(self, position):
+        """How many items of each queue."""
+        lost = {} if self._model.in_rounds else self._model.lost
+        return [
+            sum(item.step < position and item.index <= lost.get(worker, math.inf) for item in queue)
+            for worker, queue in enumerate(self.queues)
+        ]
 
     def _contents(self):
         self._shard.keys()  # which follows its growth
@@ -136,7 +151,7 @@ class PolicyWatch:
             totals = shard.admitted, shard.dropped, shard.evicted, str(shard.counts)
             if reached.setdefault((state, totals), (done, shard))[1] is not shard:
                 continue
-            for number, (queue, count) in enumerate(zip(self._queues, done, strict=True)):
+            for number, (queue, count) in enumerate(zip(self.queues, done, strict=True)):
                 if count < len(queue) and self._is_due(number, queue[count], begun):
                     (after := copy.deepcopy(shard)).step(*queue[count][2:])
                     todo.append(((*done[:number], count + 1, *done[number + 1 :]), after))
@@ -151,7 +166,7 @@ class PolicyWatch:
             )
         return item.index < begun[worker]
 
-    def _make_queues(self, keys):
+    def make_queues(self, keys):
         model, steps = self._model, defaultdict(lambda: (defaultdict(Counter), set()))
         queues = [[] for _ in model.programs]
         for push in model.pushes[self._name]:

@@ -1,12 +1,17 @@
-"""One simulated process. It drives a rank as psvar's driver does, one event at a time."""
+"""One simulated process. It drives a rank as psvar's driver does, one event at a time.
+
+The news of a death has a lane of its own, so it overtakes any of the victim's last messages. Those
+that it overtakes are lost.
+"""
 
 from psvar._data.store import Store
 from psvar._engine.rank import Rank
 from psvar._errors import Error
 from psvar._protocol.calls import POLL
+from psvar._protocol.events import Died
 from simulator.device import SimulatedBackend
 from simulator.memory import SimulatedMemory
-from simulator.network import DATA, SimulatedTransport
+from simulator.network import DATA, DEATHS, Received, SimulatedTransport
 from simulator.readers import ObserverUser
 from simulator.saves import Saves
 from simulator.user import User, spec_of
@@ -55,7 +60,7 @@ class Process:
         if (worker := membership.worker_id.get(number)) is not None:
             if device := "".join(oracle.scenario.devices[worker : worker + 1]):
                 self.backend = SimulatedBackend(group, number, refuses=device != "gpu")
-            self.user = self._make_user(oracle)
+            self.user = User(self.rank, oracle, self.backend)
         elif membership.is_observer(number):
             self.user = ObserverUser(self.rank, oracle, spec_of)
         # Then nobody sees what it does between two polls.
@@ -64,18 +69,18 @@ class Process:
         self._block = POLL  # what the worker yielded last; between calls, as after a POLL
         self._is_watched = False
         self._has_left = self.user is None
-
-    def _make_user(self, oracle):
-        return User(self.rank, oracle, self.backend)
+        self._network, self._oracle, self._known_dead = network, oracle, set()
+        self._id = membership.script_ranks.index(number) if self.user else None
+        self._is_victim = self._id in oracle.scenario.victims
 
     @property
     def is_done(self):
-        return self._has_left and self.rank.is_finished
+        return self.is_dead or (self._has_left and self.rank.is_finished)
 
     @property
     def can_poll(self):
         """Not between two accesses to shared memory, when the worker's thread holds the rank."""
-        return self._block is not None and not self.cells.unseen
+        return self.is_dead or (self._block is not None and not self.cells.unseen)
 
     def can_receive(self, lane):
         """A replay moves its data, and looks at no message."""
@@ -84,10 +89,16 @@ class Process:
         return self.can_poll
 
     def discards(self, sender):
-        return False
+        return self.is_dead or sender in self._known_dead
 
     def own_events(self):
         """All that this process can do now, other than receive."""
+        if self.is_dead:
+            return []
+        may_die = self._is_victim and not (self.is_done or self.user.raised)
+        return [*self._ways_on(), ("die", self.number)] if may_die else self._ways_on()
+
+    def _ways_on(self):
         rank, block, events = self.rank, self._block, []
         if self.cells.unseen:
             return [("store", self.number)]
@@ -148,6 +159,15 @@ class Process:
             self._operation.close()
             self._operation, self._block = self.user.after_error(error), POLL
 
+    def die(self):
+        if any(holder == self.number for holder, _ in self.group.locks):
+            raise Violation(f"rank {self.number} may die while it holds a lock")
+        self.is_dead = True
+        self.cells.unseen.clear()
+        self._oracle.on_death(self._id)
+        for server in sorted(self.rank.membership.dedicated):  # the others do nothing with it
+            self._network.post(self.number, server, Died(), (), DEATHS)
+
     def store(self):
         """The event's end shows the others the next store."""
 
@@ -160,6 +180,11 @@ class Process:
 
     def receive(self, sender, lane):
         """Returns whether the rank took the letter."""
+        if self.discards(sender):
+            letter = self._network.take(sender, self.number, lane)
+            if self.is_dead and lane == DATA and type(letter.message) is not Received:
+                self._network.post_data(self.number, sender, Received(letter.message.tag))
+            return True
         if lane == DATA:
             self.transport.deliver_data(sender)
             return True
@@ -169,6 +194,8 @@ class Process:
         else:
             self.retry()
         taken, self.transport.offered = self.transport.offered is None, None
+        if taken and lane == DEATHS:
+            self._known_dead.add(sender)
         return taken
 
     def retry(self):
@@ -183,6 +210,8 @@ class Process:
         self.rank.tick()
 
     def doing(self):
+        if self.is_dead:
+            return "dead"
         if self._has_left:
             return "done" if self.is_done else "serves"
         if self._operation is None:

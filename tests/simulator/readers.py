@@ -1,5 +1,6 @@
 """Plays publishers, readers, takers of tasks and observers, and checks what they get."""
 
+import contextlib
 from collections import Counter
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from psvar._engine.local_copy import Selection
 from psvar._engine.task_worker import TaskWorker
 from psvar._engine.version_worker import VersionWorker
+from psvar._errors import Error
 from psvar._protocol.calls import Block
 from psvar._protocol.messages import Claim, Failure, Items
 from psvar._runtime.session import make_worker
@@ -15,19 +17,33 @@ from simulator.violation import Violation
 TASKS = 4  # in each loop
 
 
+@contextlib.contextmanager
+def unless_root_is_lost():
+    """As a script that catches this error, and goes on."""
+    try:
+        yield
+    except Error as error:
+        if "was lost before" not in str(error):
+            raise
+
+
 class Records:
     """What all ranks have published and taken."""
 
     def __init__(self, scenario):
         self.published = Counter()  # by topic: the calls that have returned
         self.taken = Counter()  # by loop and place
-        self.loops = set()
-        ops = (op for program in scenario.programs + scenario.observers for op in program)
-        self.final = Counter(op.topic for op in ops if op.kind == "publish")
+        self.loops = set()  # those that a worker has seen the end of
+        programs = enumerate(scenario.programs + scenario.observers)
+        publishes = [(op.topic, who) for who, ops in programs for op in ops if op.kind == "publish"]
+        self.final = Counter(topic for topic, _ in publishes)
+        self.publisher = dict(publishes)
 
-    def check_end(self):
+    def check_end(self, deaths):
+        """A lost worker's last items are handed out again."""
         for loop in self.loops:
-            if (counts := [self.taken[loop, place] for place in range(TASKS)]) != [1] * TASKS:
+            counts = [self.taken[loop, place] for place in range(TASKS)]
+            if min(counts) < 1 or max(counts) > 1 + deaths:
                 raise Violation(f"the tasks of loop {loop} were given {counts} times")
 
 
@@ -64,9 +80,11 @@ class Reader:
             got.append(int(raw[1]))
 
         topic = yield from self._versions.find(op.topic, after, None if op.amount else lambda: True)
+        is_orphan = records.publisher.get(op.topic) in self._oracle.dead
+        least *= not is_orphan  # only what this host has is left
         if topic is None:
             # The publisher of y may itself have waited in latest, before its first version.
-            may_give_up = not op.amount or (not least and op.topic == "y")
+            may_give_up = is_orphan or not op.amount or (not least and op.topic == "y")
             if least > after or (records.final[op.topic] > after and not may_give_up):
                 raise Violation(f"{op} gave None, although a version above {after} comes")
             return
@@ -78,10 +96,12 @@ class Reader:
 
     def tasks(self, _):
         request, records = self._tasks.begin(Items("", TASKS, 0), ""), self._oracle.records
-        records.loops.add(request.loop)
         while (place := (yield from self._tasks.take(request))) is not None:
-            records.taken[request.loop, place] += 1
             yield None
+            records.taken[request.loop, place] += 1
+        records.loops.add(request.loop)
+
+    shared_tasks = tasks
 
 
 class ObserverUser:
@@ -121,17 +141,21 @@ class ObserverUser:
     def declare(self, op):
         spec = self._declare(self._rank, self._oracle.scenario, op)
         value = np.zeros(spec.shape, spec.dtype)
-        self._copies[spec.name] = yield from self._observer.declare(spec, value)
+        with unless_root_is_lost():
+            self._copies[spec.name] = yield from self._observer.declare(spec, value)
+        self._oracle.on_declared(self._observer.id, op, spec.name in self._copies)
         self._check(op.names)
 
     def pull(self, op):
-        yield from self._observer.pull(Selection(map(self._copies.get, op.names)))
+        if copies := [self._copies[name] for name in op.names if name in self._copies]:
+            yield from self._observer.pull(Selection(copies))
         self._check(op.names)
 
     def outlast(self, _):
         yield Block(lambda: self._rank.protocol.collectives.have_workers_left)
-        programs, begun = self._oracle.scenario.programs, self._oracle.begun
-        if not self._rank.protocol.failure and begun != list(map(len, programs)):
+        oracle = self._oracle
+        kinds = {oracle.current_op(worker).kind for worker in range(len(oracle.begun))}
+        if not (self._rank.protocol.failure or (all(oracle.begun) and kinds <= {"leave", "lost"})):
             raise Violation("an observer heard too soon that the workers have left")
 
     def _leave(self):
@@ -139,5 +163,5 @@ class ObserverUser:
         yield from self._rank.call(self._rank.await_end())
 
     def _check(self, names):
-        values = {name: self._copies[name].value for name in names}
+        values = {name: self._copies[name].value for name in names if name in self._copies}
         self._position = self._oracle.check_observed(values, self._position)

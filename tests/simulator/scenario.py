@@ -28,13 +28,18 @@ class Variable(NamedTuple):
     policy: Policy | None = None
 
 
+# What kinds of op have in common. `docs/verification.md` says how to add one.
+MEETINGS = "allreduce", "broadcast", "assign", "set_rate", "save", "shared_tasks"  # and barriers
+PULLS = "pull", "prefetch", "keys", "len"  # each ends a step that has pushed what it reads
+
+
 class Op(NamedTuple):
     """One line of a program.
 
-    kind: declare, change, push, pull, sync, barrier, allreduce, broadcast, assign, set_rate or
-    leave; for tables also prefetch, result, keys, len and delete. A push or pull may name several
-    tables. A change is local, a sync of no variables is a step, and the amount of a set_rate is
-    its rate.
+    kind: declare, change, push, pull, sync, barrier, allreduce, broadcast, assign, set_rate, save
+    or leave; for tables also prefetch, result, keys, len and delete. A push or pull may name
+    several tables. A change is local, a sync of no variables is a step, and the amount of a
+    set_rate is its rate.
 
     A gap lies between two passes of a resumable loop: with an amount of 1 the worker stops there,
     and with 2 it also asks the others to. An end finishes the loop, and a break quits it.
@@ -42,7 +47,11 @@ class Op(NamedTuple):
     An average waits, a start does not, and a finish waits for the last start. A linger stands
     for the finish that a collective call makes by itself.
 
-    A publish, a latest and a tasks are in `readers.py`, and so is an observer's outlast.
+    A publish, a latest and a tasks are in `readers.py`, and so is an observer's outlast. Under
+    `min_workers` a loop of tasks ends in a barrier, and is a shared_tasks.
+
+    A death rewrites the programs. The victim's ends in a lost, and a skip replaces an op that has
+    come to nothing.
     """
 
     kind: str
@@ -55,7 +64,7 @@ class Op(NamedTuple):
     rows: tuple[int, ...] = ()  # of a table
     needs_all: bool = False  # an average that nobody may miss, as in a process group
     has_arrays: bool = False  # an average that only a lost worker may miss
-    refuses: bool = False  # the worker finds fault with its arguments
+    refuses: bool = False  # the worker finds fault with its arguments, or has lost the root
     topic: str = ""  # of a publish or a latest
     left_open: bool = False  # a step's last push, after which any worker's pull may end it
 
@@ -64,13 +73,14 @@ class Op(NamedTuple):
         """What the other workers must call to meet this call, if it is a collective one."""
         if self.kind == "barrier" or self.barrier:
             return ("barrier",)
-        if self.kind in ("allreduce", "broadcast", "assign", "set_rate"):
+        if self.kind in MEETINGS:
             return self.kind, self.names, self.root, self.amount
         return None
 
     @property
     def reads(self):
-        return self.names if self.kind in ("declare", "pull", "sync", "assign") else ()
+        is_read = self.kind in ("declare", "pull", "sync", "assign") and not self.refuses
+        return self.names if is_read else ()
 
     def __str__(self):
         options = [
@@ -100,7 +110,7 @@ class Scenario:
     fails_with: str = ""
     freezes: bool = True  # whether observers may, as no worker waits for their versions
     min_workers: int = 0
-    victims: tuple[int, ...] = ()  # the ids of those that may die; see `losses.py`
+    victims: tuple[int, ...] = ()  # the ids of those that may die, at any event
 
     def membership(self):
         roles = self.servers, len(self.observers), self.min_workers

@@ -7,6 +7,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from simulator.generate import generate
+from simulator.guesses import with_some_guesses
 from simulator.oracle import Expectations, Oracle
 from simulator.violation import Violation
 from simulator.world import World, simulating
@@ -26,9 +27,15 @@ class Outcome(NamedTuple):
 def run_seed(seed, show=None):
     """`show` gets the transcript, line by line."""
     rng = random.Random(seed)
-    scenario = generate(rng)
-    expectations = Expectations(scenario)
+    scenario, order = generate(rng), rng.random()
     with failing_with_seed(seed), simulating():
+        if scenario.victims:
+            return with_some_guesses(
+                lambda guesses: run_schedule(
+                    World(scenario, Oracle(scenario, None, guesses)), random.Random(order), show
+                )
+            )
+        expectations = Expectations(scenario)
         outcome = run_schedule(World(scenario, Oracle(scenario, expectations)), rng, show)
         if _has_bits_to_compare(scenario) and outcome.ending == "finished":
             flipped = tuple(not shares for shares in scenario.sharing)
@@ -90,7 +97,8 @@ def run_schedule(world, rng, show=None):
         if refused:
             events = [event for event in events if event not in refused]
         if count >= freezes_at:
-            if others := [each for each in events if not world.membership.is_observer(each[1])]:
+            is_observer = world.membership.is_observer
+            if others := [each for each in events if each[0] == "die" or not is_observer(each[1])]:
                 events = others
             else:
                 world.check_without_observers()
@@ -99,9 +107,8 @@ def run_schedule(world, rng, show=None):
             world.check_end()
             errors = set(world.raised()) - {None}
             ending, oracle = min(errors - {"Error"} or errors, default="finished"), world.oracle
-            deaths = sum(rank.doing() == "dead" for rank in world.ranks)
             facts = oracle.replays, oracle.loop_saves, oracle.device_steps
-            return Outcome(count, ending, *facts, deaths)
+            return Outcome(count, ending, *facts, len(oracle.dead))
         if rng.random() < 0.02:
             paces.clear()
         (event,) = rng.choices(events, map(paces.__getitem__, events))

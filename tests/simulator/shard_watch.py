@@ -41,7 +41,7 @@ class VariableWatch:
         )
 
     def levels(self):
-        return self._ledger._levels(self._first, self._values.tolist())
+        return self._ledger.pushes_of_the_living(self._first, self._values.tolist())
 
     def check_final(self, model):
         self._ledger.check_final(self._first, self._values.tolist())

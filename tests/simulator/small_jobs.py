@@ -25,6 +25,7 @@ LAYOUTS = {
     "2 workers, 1 host": ((2,), True, None),
     "2 workers, 2 servers": ((2, 2), True, 2),
     "3 workers, 2 servers": ((2, 2, 1), True, 2),
+    "worker 0 of 2 dies": ((3,), True, "per-node"),
 }
 
 # Worker 0's program, worker 1's, and worker 2's where there is one.
@@ -51,6 +52,21 @@ LOOP_PROGRAMS = {
 }
 # A save finds a push under way, and a worker that has broken out.
 SAVE_PROGRAMS = {"saved push": ("declare W; break; push W", "declare W; push W; gap; end")}
+# Each of the two workers runs it.
+LOSS_PROGRAMS = {
+    name: (text, text)
+    for name, text in {
+        "sync": "declare W 1; change W; sync W",
+        "declare": "declare W",
+        "allreduce": "allreduce",
+        "mean": "average",
+        "broadcast": "broadcast",
+        "push": "declare T; push T; barrier; pull T",
+        "save": "save",
+        "loop's save": "gap; end",
+    }.items()
+}
+_ALL_PROGRAMS = PROGRAMS | TABLE_PROGRAMS | LOOP_PROGRAMS | SAVE_PROGRAMS | LOSS_PROGRAMS
 _DEADLOCKS = "missed barrier", "circle", "average or step"
 _WITH_3_WORKERS = "barrier", "missed barrier", "circle"
 
@@ -70,9 +86,8 @@ class SmallJob(NamedTuple):
 
     def scenario(self):
         hosts, shares, servers = LAYOUTS[self.layout]
-        texts = (PROGRAMS | TABLE_PROGRAMS | LOOP_PROGRAMS | SAVE_PROGRAMS)[self.program][
-            : sum(hosts) - (servers or 0)
-        ]
+        dies = servers == "per-node"
+        texts = _ALL_PROGRAMS[self.program][: sum(hosts) - (len(hosts) if dies else servers or 0)]
         return Scenario(
             hosts,
             (shares,) * len(hosts),
@@ -82,6 +97,8 @@ class SmallJob(NamedTuple):
             _SIZES,
             _VARIABLES,
             tuple(map(parse, texts)),
+            min_workers=int(dies),
+            victims=(0,) * dies,
         )
 
 
@@ -91,7 +108,8 @@ SMALL_JOBS = [
     ),
     *itertools.starmap(SmallJob, itertools.product(LOOP_PROGRAMS, list(LAYOUTS)[:2], MODES)),
     *itertools.starmap(SmallJob, itertools.product(SAVE_PROGRAMS, list(LAYOUTS)[:2], MODES)),
-    *itertools.starmap(SmallJob, itertools.product(_WITH_3_WORKERS, list(LAYOUTS)[3:], MODES)),
+    *itertools.starmap(SmallJob, itertools.product(_WITH_3_WORKERS, list(LAYOUTS)[3:4], MODES)),
+    *itertools.starmap(SmallJob, itertools.product(LOSS_PROGRAMS, list(LAYOUTS)[4:], MODES)),
 ]
 SMALL_JOBS.remove(SmallJob("barrier", "3 workers, 2 servers", "sync"))  # it has too many states
 

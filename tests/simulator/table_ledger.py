@@ -21,6 +21,10 @@ class TableLedger:
         ]
         self._model = model
 
+    def reread(self):
+        for row in self.rows:
+            row.reread()
+
     def keys_of(self, rows):
         return np.array([self.keys[row] for row in rows], np.uint64)
 
@@ -66,6 +70,7 @@ class TableLedger:
             is_push = use.amount > 0
             if use.index < begun[use.worker] and not (is_push and model.abstains(self.name, use)):
                 most.update(use.rows)
-                if use.worker == worker or use.step < visible:
+                is_certain = model.is_certain(use) or (is_push and model.in_rounds)
+                if use.worker == worker or (use.step < visible and is_certain):
                     least.update(use.rows)
         return least, most

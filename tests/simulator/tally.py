@@ -31,18 +31,21 @@ class Tally(Optimizer):
 
 def check_record(model, name, row, state):
     """`state` is that of a variable's shard, or with `row` that of one row of a table."""
-    runs, least, most = _expected_record(model, name, row)
+    pushes = model.pushes[name]
+    certain = pushes if model.in_rounds else filter(model.is_certain, pushes)
+    fewest_runs, least, _ = _expected_record(model, name, row, certain)
+    runs, _, most = _expected_record(model, name, row, pushes)
     label = name if row is None else f"{name}[{row}]"
     for ran, rates in set(zip(*(array.tolist() for array in state), strict=True)):
-        if ran != runs:
+        if not fewest_runs <= ran <= runs:
             raise Violation(f"the rule ran {ran} times on {label}, and must run {runs} times")
         if not least <= rates <= most:
             raise Violation(f"the rates on {label} add up to {rates}, not from {least} to {most}")
 
 
-def _expected_record(model, name, row):
+def _expected_record(model, name, row, pushes):
     runs = least = most = done = 0
-    for phase, updates, hits in _batches(model, name, row):
+    for phase, updates, hits in _batches(model, name, row, pushes):
         rates = [_rate(model, name, phase, done + order) for order in range(updates)]
         least += sum(rates[:hits])
         most += sum(rates[updates - hits :])
@@ -50,10 +53,10 @@ def _expected_record(model, name, row):
     return runs, least, most
 
 
-def _batches(model, name, row):
+def _batches(model, name, row, pushes):
     """Yields a phase, a number of updates that may come in any order, and how many hit the row."""
     hits = defaultdict(list)
-    for push in model.pushes[name]:
+    for push in pushes:
         if not model.abstains(name, push):
             batch = push.step if model.in_rounds else push.step[:1]
             hits[batch].append(row is None or row in push.rows)

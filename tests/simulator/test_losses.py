@@ -1,5 +1,7 @@
 """Workers die at any event, and each planted bug in the handling of that must be caught."""
 
+import random
+
 import pytest
 
 from psvar._data.deposits import StageDeposits
@@ -11,43 +13,44 @@ from psvar._protocol.passes import Passes
 from psvar._protocol.quiesce import Quiescence
 from psvar._protocol.tickets import Tickets
 from simulator.explore import explore
-from simulator.losses import SMALL_LOSSES, run_loss_seed
+from simulator.generate import generate
+from simulator.schedules import run_seed
+from simulator.small_jobs import SmallJob
 from simulator.violation import Violation
 
 _HANGS = "hangs in silence|DeadlockError"
 
 
-def test_survivors_keep_the_guarantees():
-    outcomes = [run_loss_seed(seed) for seed in range(120)]
-    assert {outcome.deaths for outcome in outcomes} == {0, 1, 2}
-    assert any(outcome.loop_saves for outcome in outcomes)
+def small(program):
+    return SmallJob(program, "worker 0 of 2 dies", "async").scenario()
 
 
 def test_a_death_at_every_moment_lets_the_other_worker_finish():
-    census = explore(SMALL_LOSSES["declare; worker 0 dies; async"])
-    assert census.endings == {(None, None)}
+    assert explore(small("declare")).endings == {(None, None)}
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "symptom"),
+    ("owner", "method", "needs", "symptom"),
     [
-        (Clocks, "drop", _HANGS),
-        (Collectives, "drop", _HANGS),
-        (Declarations, "drop", _HANGS),
-        (Quiescence, "drop", _HANGS),
-        (Averages, "drop", "hangs|average|mean"),
-        (Tickets, "drop", "the tasks of loop"),
-        (StageDeposits, "perform", "pushes|allreduce|mean|broadcast"),
+        (Clocks, "drop", "sync", _HANGS),
+        (Collectives, "drop", "leave", _HANGS),
+        (Declarations, "drop", "declare", _HANGS),
+        (Quiescence, "drop", "save", _HANGS),
+        (Averages, "drop", "average", "hangs|average"),
+        (Tickets, "drop", "shared_tasks", "the tasks of loop"),
+        (StageDeposits, "perform", "allreduce", "(allreduce|average|broadcast) gave"),
     ],
 )
-def test_a_part_that_does_nothing_is_caught(monkeypatch, owner, method, symptom):
+def test_a_part_that_does_nothing_is_caught(monkeypatch, owner, method, needs, symptom):
     monkeypatch.setattr(owner, method, lambda *_: None)
     with pytest.raises(Violation, match=symptom):
-        for seed in range(1500):
-            run_loss_seed(seed)
+        for seed in range(20_000):
+            job = generate(random.Random(seed))
+            if job.victims and any(op.kind == needs for op in job.programs[0]):
+                run_seed(seed)
 
 
 def test_a_save_that_waits_for_a_dead_worker_is_caught(monkeypatch):
     monkeypatch.setattr(Passes, "drop", lambda *_: None)
     with pytest.raises(Violation, match=f"{_HANGS}|crashed"):
-        explore(SMALL_LOSSES["passes; worker 0 dies; async"])
+        explore(small("loop's save"))

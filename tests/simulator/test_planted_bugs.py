@@ -566,6 +566,8 @@ _TRY_FIRST = {
 def seeds_for(plant):
     for seed in (*_TRY_FIRST.get(plant, ()), *range(5000)):
         job = generate(random.Random(seed))
+        if job.victims:
+            continue
         kinds = {variable.table for variable in job.variables.values() if variable.table}
         is_one_group = job.sharing == (True,) and len(job.programs) > 1
         if plant in _IN_OUTBOXES and not (kinds and job.mode == "sync" and is_one_group):

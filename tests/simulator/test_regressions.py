@@ -93,6 +93,16 @@ def test_a_sync_that_waits_for_its_average_has_not_ended_its_step(simulated, mod
     assert list(world.raised()) == ["DeadlockError"] * 2
 
 
+def test_a_root_that_may_be_lost_reads_its_own_starting_value(simulated):
+    layout = {"hosts": (3,), "sharing": (True,), "servers": "per-node", "min_workers": 1}
+    world = world_of("declare W; pull W", "declare W", **layout)
+    run_all(world, but=[("receive", 0), ("run", 1)])
+    world.apply(("receive", 0, 2, "messages"))  # the server has placed W
+    run_all(world, but=[("receive", 2)])  # but is yet to hear of its value
+    run_all(world)
+    world.check_end()
+
+
 def test_a_request_that_must_wait_holds_up_no_other_workers():
     job = Job(hosts=3, per_host=1)
     job.declare(Spec("W", (1000,), "float32", 4, "sum"))

@@ -10,7 +10,7 @@ from simulator.model import Model
 from simulator.schedules import run_seed
 from simulator.small_jobs import MODES, SmallJob
 
-SEEDS = *range(400), 725, 657  # the last two have the kinds of table that the others lack
+SEEDS = range(520)
 
 
 def test_seeded_schedules_keep_every_promise():
@@ -23,6 +23,8 @@ def test_seeded_schedules_keep_every_promise():
     }
     for has_completed in (True, False):
         assert sum(each.replays[has_completed] for each in outcomes) > 10
+    assert {each.deaths for each in outcomes} == {0, 1, 2}
+    assert any(each.deaths and each.loop_saves for each in outcomes)
     assert sum(each.device_steps > 0 for each in outcomes) > 3
     saves = [set(save.are_finished) for each in outcomes for save in each.loop_saves]
     assert all(kind in saves for kind in ({False}, {True}, {False, True}))
@@ -35,12 +37,25 @@ def test_the_seeds_vary_the_job():
     assert {scenario.staleness for scenario in scenarios} == {None, 0, 1, 2}
     assert {scenario.servers for scenario in scenarios} == {None, 1, 2, "per-node"}
     assert {len(layout.hosts) for layout in layouts} == {1, 2, 3, 6, 7}
-    assert {len(group) for layout in layouts for group in layout.group_of} == {1, 2, 3}
+    assert {len(group) for layout in layouts for group in layout.group_of} == {1, 2, 3, 4}
     kinds = "declare change push pull sync barrier allreduce broadcast assign leave"
     kinds += " set_rate prefetch result keys len delete average start finish linger gap end break"
-    kinds += " publish latest tasks"
+    kinds += " publish latest tasks shared_tasks save"
     assert {op.kind for op in ops} == set(kinds.split())
     assert {op.weight for op in ops} == {0, 0.1, 1, 2, 3}
+
+
+def test_the_seeds_combine_deaths_with_every_feature():
+    mortal = [job for job in map(generate, map(random.Random, SEEDS)) if job.victims]
+    for mode in MODES:
+        jobs = [job for job in mortal if job.mode == mode]
+        variables = [each for job in jobs for each in job.variables.values()]
+        kinds = {op.kind for job in jobs for program in job.programs for op in program}
+        assert kinds >= {"assign", "start", "gap", "publish", "shared_tasks", "save", "prefetch"}
+        assert {each.table for each in variables} == {"", "fixed", "array", "open"}
+        assert all(any(getattr(each, trait) for each in variables) for trait in ("rule", "policy"))
+        for trait in ("overlaps", "compresses", "observers"):
+            assert any(getattr(job, trait) for job in jobs)
 
 
 def test_the_seeds_try_each_kind_of_table_with_each_rule_in_each_mode():

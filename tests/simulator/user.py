@@ -15,13 +15,14 @@ from psvar._protocol.specs import Spec
 from psvar._runtime.session import make_worker
 from simulator.average_user import AverageUser
 from simulator.device import DeviceUser
-from simulator.readers import Reader
+from simulator.readers import Reader, unless_root_is_lost
 from simulator.table_user import TableUser
 from simulator.tally import Tally
 from simulator.violation import Violation
 
 _LENGTHS = (23, 2, 2, 9, 9, 23)
 _NOT_JUST_ONE_CALL = "sync", "barrier", "allreduce", "average", "start", "leave"
+_BY_THE_READER = "publish", "latest", "tasks", "shared_tasks"
 
 
 def spec_of(rank, scenario, op):
@@ -61,7 +62,7 @@ class User:
     def next_call(self):
         """Runs the program up to its next call of psvar, and returns that as an operation."""
         oracle = self._oracle
-        while (op := oracle.begin(self._id)).kind in ("change", "linger"):
+        while (op := oracle.begin(self._id)).kind in ("change", "linger", "skip"):
             for name in op.names:
                 self._array(name)[...] += self._delta(op)
         self._rank.worker.is_leaving = op.kind == "leave"
@@ -84,20 +85,32 @@ class User:
 
     def _checked(self, op):
         variables = self._oracle.scenario.variables
-        if op.kind not in ("declare", "set_rate") and any(variables[n].table for n in op.names):
-            yield from self._rank.call(getattr(self._tables, op.kind)(op))
-        elif op.kind in ("publish", "latest", "tasks"):
-            yield from self._rank.call(getattr(self._reader, op.kind)(op))
-        elif op.kind in _NOT_JUST_ONE_CALL:
+        if op.kind in _NOT_JUST_ONE_CALL:
             yield from getattr(self, f"_{op.kind}")(op)
         else:
-            yield from self._rank.call(getattr(self, f"_{op.kind}")(op))
+            yield from self._rank.call(self._one_call(op))
+            op = self._oracle.current_op(self._id)  # which the loss of its root rewrites
             if self._device:
                 self._device.after_pull(filter(None, map(self._copies.get, op.reads)))
         values = {name: self._array(name) for name in op.reads if not variables[name].table}
         self._oracle.check_return(self._id, values)
         if op.kind in ("average", "finish") or op.meeting:
             self._averages.check()
+
+    def _one_call(self, op):
+        is_on_table = any(self._oracle.scenario.variables[name].table for name in op.names)
+        if is_on_table and op.kind not in ("declare", "assign", "set_rate"):
+            return getattr(self._tables, op.kind)(op)
+        if op.kind in _BY_THE_READER:
+            return getattr(self._reader, op.kind)(op)
+        return getattr(self, f"_{op.kind}")(op)
+
+    def _present(self, outcome):
+        """The ids of those in a collective call. A replay has no outcome, and misses nobody."""
+        ranks = enumerate(self._rank.membership.workers)
+        present = {worker for worker, rank in ranks if not outcome or outcome.present >> rank & 1}
+        self._oracle.check_present(self._id, present)
+        return present
 
     def _array(self, name):
         """The one that the program changes and reads."""
@@ -115,6 +128,13 @@ class User:
         return self._selections[op.names]
 
     def _declare(self, op):
+        has_root = False
+        with unless_root_is_lost():
+            yield from self._declare_with_root(op)
+            has_root = True
+        self._oracle.on_declared(self._id, op, has_root)
+
+    def _declare_with_root(self, op):
         spec = spec_of(self._rank, self._oracle.scenario, op)
         self._replays.clear()
         name, ledger = spec.name, self._oracle.ledgers[spec.name]
@@ -201,7 +221,10 @@ class User:
         return self._averages.finish()
 
     def _barrier(self, _):
-        return self._collective(BARRIER, None, (), NO_OPERANDS)
+        self._present((yield from self._collective(BARRIER, None, (), NO_OPERANDS)))
+
+    def _save(self, _):
+        return self._worker.checkpoint(Call("save"), "a save")
 
     def _collective(self, call, value, specs, operands, ballot=None):
         def usual(operands, _=1):
@@ -218,14 +241,13 @@ class User:
         return np.arange(1, _LENGTHS[self._oracle.phase(self._id) % len(_LENGTHS)] + 1)
 
     def _allreduce(self, op):
-        workers, ramp = len(self._oracle.scenario.programs), self._ramp()
+        ramp = self._ramp()
         operands = Operands({0: ramp * 3**self._id}, {0: (total := np.empty_like(ramp))})
         call = Call("allreduce", "total", "sum", shape=ramp.shape, dtype="int64")
         # A short ramp stands for numbers, which also travel with the call.
         value, ballot = None, None
         if len(ramp) == 2:
             value, ballot = tuple(operands.sources[0].tolist()), call._replace(dtype="numbers")
-        is_refused = self._oracle.is_refused(self._id)
         usual = self._collective(call, value, (ArraySpec(len(ramp), "int64"),), operands, ballot)
         if op.refuses:
             usual = self._rank.call(
@@ -234,16 +256,14 @@ class User:
         try:
             outcome = yield from usual
         except UsageError:
-            if is_refused:
-                return
-            raise
+            self._oracle.check_refusal(self._id, True)
+            return
+        self._oracle.check_refusal(self._id, op.refuses)
         if op.refuses:
             return
-        if is_refused:
-            raise Violation(f"a refused allreduce returned on worker {self._id}")
         if outcome and outcome.value:
             total[...] = outcome.value
-        if (total != ramp * (3**workers // 2)).any():
+        if (total != ramp * sum(3**worker for worker in self._present(outcome))).any():
             raise Violation(f"allreduce gave worker {self._id} {total}")
 
     def _broadcast(self, op):
@@ -257,7 +277,8 @@ class User:
             operands = Operands(dict(enumerate(news)), {})
         call = Call("broadcast", "news", root=op.root)
         if op.root == self._id and len(news[0]) > 2:
-            _, heard, _ = yield from self._worker.collective(call, None, specs, operands)
+            outcome = yield from self._worker.collective(call, None, specs, operands)
+            heard = outcome.arrays
         else:  # Short news is voted on. The others cannot know whether it will be short.
             value = news[0].tolist() if op.root == self._id else None
             own, voted = np.array(value or [0, 0]), np.empty(2, np.int64)
@@ -268,10 +289,21 @@ class User:
             heard = outcome.arrays if outcome else {}
             if len(news[0]) == 2:
                 heard = {0: np.array((outcome and outcome.value) or voted), 1: news[1]}
+        if op.root not in self._present(outcome):
+            return
         if [array.tolist() for array in heard.values()] != [array.tolist() for array in news]:
             raise Violation(f"broadcast gave worker {self._id} {heard}, not {news}")
 
     def _assign(self, op):
+        is_table, has_root = self._oracle.scenario.variables[op.names[0]].table, False
+        with unless_root_is_lost():
+            yield from self._tables.assign(op) if is_table else self._assign_variable(op)
+            has_root = True
+        self._oracle.agree(("the root of call", self._oracle.phase(self._id)), has_root)
+        if not has_root:
+            self._oracle.on_assign_without_root(self._id, op)
+
+    def _assign_variable(self, op):
         ledger, copy = self._oracle.ledgers[op.names[0]], self._copies[op.names[0]]
         value = ledger.array(ledger.set_level(self._oracle.phase(self._id)), copy.value.size)
         return self._worker.assign(copy, value if op.root == self._id else None, op.root)

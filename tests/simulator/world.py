@@ -24,6 +24,7 @@ from psvar._engine import rank as engine
 from psvar._engine import table_worker
 from simulator.memory import Group
 from simulator.network import Network
+from simulator.oracle import Oracle
 from simulator.rank import Process
 from simulator.violation import Violation
 
@@ -65,14 +66,14 @@ def simulating():
 
 
 class World:
-    def __init__(self, scenario, oracle, process=Process):
+    def __init__(self, scenario, oracle=None):
         self.membership = membership = scenario.membership()
         self.network = Network(membership.size)
-        self.oracle = oracle
+        self.oracle = oracle or Oracle(scenario)
         groups, options = {ranks: Group() for ranks in membership.group_of}, scenario.options()
         hosts = {ranks: Group() for ranks in membership.neighbours_of}
         self.ranks = [
-            process(
+            Process(
                 number, membership, options, self.network, groups[ranks], hosts[near], self.oracle
             )
             for number, (ranks, near) in enumerate(
@@ -111,6 +112,7 @@ class World:
         if rank.can_poll and any(holder == rank.number for holder, _ in group.locks):
             raise Violation(f"rank {rank.number} waits or polls while it holds a lock")
         self.oracle.check_shards(rank.rank.store, group)
+        self.oracle.guesses.judged += 1
         return outcome is not False
 
     def check_end(self):
@@ -118,12 +120,13 @@ class World:
         if not all(rank.is_done for rank in self.ranks):
             states = "\n".join(f"  {self.describe(rank.number)}" for rank in self.ranks)
             raise Violation(f"the job hangs in silence:\n{states}")
-        self.oracle.check_end(self.raised())
+        has_failed = any(each.rank.protocol.failure for each in self.ranks if not each.is_dead)
+        self.oracle.check_end(self.raised(), has_failed)
 
     def check_without_observers(self):
         """Once nothing more can happen, unless an observer moves."""
         for worker, number in enumerate(self.membership.workers):
-            if not self.ranks[number].rank.worker.is_leaving:
+            if not (self.ranks[number].is_dead or self.ranks[number].rank.worker.is_leaving):
                 raise Violation(
                     f"frozen observers hold worker {worker} back: {self.describe(number)}"
                 )
