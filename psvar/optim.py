@@ -239,6 +239,11 @@ class RowAdagrad(Optimizer):
     def row_slots(self) -> int:
         return 1
 
+    @property
+    def _compiled_rule(self) -> CompiledRule | None:
+        is_plain = type(self) is RowAdagrad
+        return CompiledRule(RuleKind.ROW_ADAGRAD, 0, (self.eps,)) if is_plain else None
+
     def update(
         self, value: Array, grad: Array, state: Sequence[Array], count: Any, lr: float
     ) -> None:
@@ -336,6 +341,18 @@ class AdamW(Adam):
 
 
 @dataclass(frozen=True)
+class _SparseAdam(Adam):
+    """For `psvar.torch.shard`, which puts the bias corrections of `SparseAdam` into the rate."""
+
+    @property
+    def _compiled_rule(self) -> CompiledRule | None:
+        return CompiledRule(RuleKind.ADAM, 0, (self.eps, *self.betas))
+
+    def _bias_corrections(self, count: Any, lr: float) -> tuple[Any, Any]:
+        return 1, lr
+
+
+@dataclass(frozen=True)
 class FTRL(Optimizer):
     """FTRL-Proximal, from McMahan et al., "Ad Click Prediction: a View from the Trenches" (2013).
 
@@ -363,6 +380,11 @@ class FTRL(Optimizer):
     @property
     def slots(self) -> int:
         return 2
+
+    @property
+    def _compiled_rule(self) -> CompiledRule | None:
+        settings = self.alpha, self.beta, self.l1, self.l2
+        return CompiledRule(RuleKind.FTRL, 0, settings) if type(self) is FTRL else None
 
     def update(
         self, value: Array, grad: Array, state: Sequence[Array], count: Any, lr: float

@@ -13,7 +13,7 @@ _LARGEST_SETTING = 1e18
 
 
 class RuleKind(enum.IntEnum):
-    SGD, MOMENTUM, NESTEROV, ADAGRAD, ADAM, ADAMW = range(6)
+    SGD, MOMENTUM, NESTEROV, ADAGRAD, ADAM, ADAMW, ROW_ADAGRAD, FTRL = range(8)
 
 
 class CompiledRule(NamedTuple):
@@ -29,7 +29,7 @@ class CompiledRule(NamedTuple):
 class FusedRule:
     def __init__(self, core: Any, rule: CompiledRule, dtype: DType) -> None:
         self._core = core
-        self._numbers = (rule.kind, rule.weight_decay, *rule.settings, 0, 0)[:5]
+        self._numbers = (rule.kind, rule.weight_decay, *rule.settings, 0, 0, 0)[:6]
         self._corrections = rule.corrections
         self.joins_arrays = rule.corrections is None  # whether a tuple may stand for an array
         self._real = np.empty(0, dtype).real.dtype
@@ -43,7 +43,8 @@ class FusedRule:
 
     @staticmethod
     def takes(*numbers: float) -> bool:
-        return all(abs(number) < _LARGEST_SETTING for number in numbers)
+        """The rate of a rule that has none is NaN."""
+        return not any(abs(number) >= _LARGEST_SETTING for number in numbers)
 
     def update_piece(
         self, arrays: Sequence[Array], total: Array, divisor: float, count: int, lr: float

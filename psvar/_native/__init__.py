@@ -5,6 +5,7 @@ Only a NaN may differ, in its sign and payload, which follow the compiler's orde
 
 import functools
 import importlib
+import os
 from typing import Any
 
 _PLAN_FORMAT = 3
@@ -18,4 +19,8 @@ def load() -> Any:
     except ImportError:
         return None
     # An older build, left in an editable install, would misread the plans.
-    return core if getattr(core, "PLAN_FORMAT", 0) == _PLAN_FORMAT else None
+    if getattr(core, "PLAN_FORMAT", 0) != _PLAN_FORMAT:
+        return None
+    threads = os.environ.get("OMP_NUM_THREADS", "")  # `psvar run` sets it to a rank's cores
+    core.use_threads(int(threads) if threads.isdecimal() else 1)
+    return core

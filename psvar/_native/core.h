@@ -68,4 +68,5 @@ int keep_waiting(Wait *wait);
 enum { BYTES_IN_A_SLICE = 16 << 20 };
 
 extern PyType_Spec network_spec, reduction_spec, transfer_spec;
-extern PyMethodDef key_functions[], optimizer_functions[], patch_functions[], row_functions[];
+extern PyMethodDef bag_functions[], key_functions[], optimizer_functions[], patch_functions[],
+    row_functions[], thread_functions[];

@@ -26,8 +26,8 @@ void *take_room(Call *call, size_t count, size_t itemsize) {
 }
 
 static Py_buffer *take_view(Call *call, PyObject *array, int access, int dimensions) {
-    int flags = PyBUF_C_CONTIGUOUS | (access & WRITES ? PyBUF_WRITABLE : 0) |
-                (access & COMPUTES ? PyBUF_FORMAT : 0);
+    int flags = (access & STRIDED ? PyBUF_STRIDES : PyBUF_C_CONTIGUOUS) |
+                (access & WRITES ? PyBUF_WRITABLE : 0) | (access & COMPUTES ? PyBUF_FORMAT : 0);
     if (!take_room(call, 0, 1)) return NULL;
     Py_buffer *view = &call->last->view;
     if (PyObject_GetBuffer(array, view, flags) < 0) return NULL;
@@ -53,7 +53,8 @@ Rows take_rows(Call *call, PyObject *array, int access) {
     Py_buffer *view = take_view(call, array, access, 2);
     if (!view) return (Rows){0};
     Rows rows = {view->buf, (size_t)view->shape[0], (size_t)(view->shape[1] * view->itemsize),
-                 access & COMPUTES ? number_in(view) : OPAQUE};
+                 access & COMPUTES ? number_in(view) : OPAQUE, view->strides[0]};
+    require(view->shape[1] < 2 || view->strides[1] == view->itemsize, "a row must be contiguous");
     require(!(access & COMPUTES) || rows.number != OPAQUE, "this dtype stays with numpy");
     return rows;
 }
@@ -83,23 +84,21 @@ Picked pick_rows(Call *call, PyObject *arrays, PyObject *indices, int access) {
     Words chosen = indices == Py_None ? (Words){NULL, total} : take_words(call, indices, READS);
     char **at = take_room(call, chosen.count, sizeof(char *));
     if (!at) return (Picked){0};
-    size_t bytes = parts[0].bytes;
-    char *start = parts[0].start;
-    for (size_t i = 0; i < chosen.count; i++) {
+    Rows part = parts[0];
+    for (size_t i = 0, start = 0; i < chosen.count; i++) {
         uint64_t index = chosen.at ? chosen.at[i] : i;
-        if (part_count == 1 && index < total) {
-            at[i] = start + index * bytes;
-            continue;
+        if (index - start >= part.count) {  // most rows lie in the same part as the one before
+            if (index >= total) {
+                PyErr_Format(PyExc_IndexError, "index %lld is outside %zu rows", (long long)index,
+                             total);
+                return (Picked){0};
+            }
+            size_t place = part_with(index, starts, part_count);
+            part = parts[place], start = starts[place];
         }
-        if (index >= total) {
-            PyErr_Format(PyExc_IndexError, "index %lld is outside %zu rows", (long long)index,
-                         total);
-            return (Picked){0};
-        }
-        size_t part = part_with(index, starts, part_count);
-        at[i] = parts[part].start + (index - starts[part]) * bytes;
+        at[i] = part.start + (Py_ssize_t)(index - start) * part.stride;
     }
-    return (Picked){at, chosen.count, bytes, parts[0].number};
+    return (Picked){at, chosen.count, part.bytes, part.number};
 }
 
 void require_alike(Picked a, Picked b) {

@@ -23,7 +23,8 @@ typedef struct {
 
 // Complex numbers count as pairs of floats.
 enum number { OPAQUE, F32, F64, I32, I64 };
-enum access { READS = 0, WRITES = 1, COMPUTES = 2 };  // COMPUTES: the type of number matters
+// COMPUTES: the type of number matters. STRIDED: there may be gaps between the rows.
+enum access { READS = 0, WRITES = 1, COMPUTES = 2, STRIDED = 4 };
 
 typedef struct {
     any_u64 *at;
@@ -34,6 +35,7 @@ typedef struct {
     char *start;
     size_t count, bytes;  // of a row
     enum number number;
+    Py_ssize_t stride;
 } Rows;
 
 // Some rows, by their addresses.
@@ -56,6 +58,10 @@ int begin_work(Call *call, size_t bytes);
 void end_work(Call *call);
 // Lets go of everything. Returns `result` as an int, or NULL after an error.
 PyObject *end_call(Call *call, size_t result);
+
+// Runs the loop from 0 to `count`, in pieces on several threads if it has enough `bytes` of work.
+typedef void (*Loop)(const void *operands, size_t start, size_t stop);
+void in_parallel(Loop loop, const void *operands, size_t count, size_t bytes);
 
 // Scattered rows come from main memory. Asking for them this many rows early hides the delay.
 enum { ROWS_AHEAD = 8, CACHE_LINE = 64, MOST_PREFETCHED_BYTES = 512 };

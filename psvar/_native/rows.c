@@ -43,13 +43,13 @@ static void refuse_wrap(Call *call, uint32_t has_wrapped) {
     if (has_wrapped) PyErr_SetNone(PyExc_FloatingPointError);
 }
 
-static uint32_t copy_each(Picked to, Picked from) {
-    for (size_t i = 0; i < to.count; i++) {
+static void copy_each(const void *both, size_t start, size_t stop) {
+    const Picked to = ((const Picked *)both)[0], from = ((const Picked *)both)[1];
+    for (size_t i = start; i < stop; i++) {
         look_ahead(&to, i);
         look_ahead(&from, i);
         copy_row(to.at[i], from.at[i], to.bytes);
     }
-    return 0;
 }
 
 VECTORIZED static uint32_t add_each(Picked to, Picked from) {
@@ -70,8 +70,13 @@ static PyObject *combine_rows(PyObject *args, int access) {
     Picked to = pick_rows(&call, target, target_indices, access | WRITES);
     Picked from = pick_rows(&call, source, source_indices, access);
     require_alike(to, from);
-    if (begin_work(&call, to.count * to.bytes))
-        refuse_wrap(&call, (access & COMPUTES ? add_each : copy_each)(to, from));
+    size_t bytes = to.count * to.bytes;
+    if (!begin_work(&call, bytes)) return end_call(&call, 0);
+    if (access & COMPUTES)
+        refuse_wrap(&call, add_each(to, from));
+    else  // indices could name a row twice
+        in_parallel(copy_each, (Picked[]){to, from}, to.count,
+                    target_indices == Py_None ? bytes : 0);
     return end_call(&call, to.count);
 }
 
@@ -126,8 +131,8 @@ static PyObject *repeat_rows(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 // Returns how many sums it has made, or SIZE_MAX if there is no room for all.
-VECTORIZED static size_t sum_each(Picked rows, Words first, Words places, Rows sums,
-                                  Words sources, uint32_t *has_wrapped) {
+VECTORIZED static size_t sum_each(Picked rows, Words first, Words places, Rows sums, Words sources,
+                                  uint32_t *has_wrapped) {
     size_t made = 0;
     for (size_t i = 0; i < first.count; i++) sources.at[i] = first.at[i];
     for (size_t i = 0; i < rows.count; i++) {

@@ -168,7 +168,10 @@ RULES = {
     ),
     "Adam": st.builds(optim.Adam, rates, betas, epsilons, decays),
     "AdamW": st.builds(optim.AdamW, rates, betas, epsilons, decays),
+    "SparseAdam": st.builds(optim._SparseAdam, rates, betas, epsilons),
+    "FTRL": st.builds(optim.FTRL, momenta, epsilons, epsilons, decays),
 }
+ROW_RULES = RULES | {"RowAdagrad": st.builds(optim.RowAdagrad, rates, epsilons)}
 divisors = st.sampled_from([1, 2, 3, 0.7, 0.25, 1e-40])
 fewer_examples = settings(examples, max_examples=40)
 
@@ -193,6 +196,7 @@ def test_a_rule_updates_a_variable_as_numpy_does(name, data, rng, size, dtype, m
 
 def stored_table(start, rule, mean, backend):
     spec = Spec("E", start.shape, start.dtype.name, start.itemsize, "sum", slots=rule.slots)
+    spec = spec._replace(row_slots=rule.row_slots)
     update = Update(start.dtype, "mean" if mean else "sum", Kernels(), rule, backend)
     table = StoredTable(0, spec, update, 1, backend)
     table.place_shards(Allocator(PrivateMemory()), Membership(["host"], [False], None), 0)
@@ -200,11 +204,11 @@ def stored_table(start, rule, mean, backend):
     return table
 
 
-@pytest.mark.parametrize("name", RULES)
+@pytest.mark.parametrize("name", ROW_RULES)
 @fewer_examples
 @given(st.data(), generators, widths, st.sampled_from(FLOATS), st.booleans(), divisors)
 def test_a_rule_updates_rows_as_numpy_does(name, data, rng, width, dtype, mean, divisor):
-    rule, start = data.draw(RULES[name]), random_rows(rng, 30, width, dtype)
+    rule, start = data.draw(ROW_RULES[name]), random_rows(rng, 30, width, dtype)
     ours, theirs = tables = [stored_table(start, rule, mean, each) for each in (core, None)]
     assert ours.update.fused and not theirs.update.fused
     for size in rng.integers(40, size=4):
@@ -236,7 +240,6 @@ def test_a_subclass_keeps_its_own_update(base):
         (optim.Adagrad(eps=1e300), "float32"),
         (optim.Adagrad(), "float16"),
         (optim.Adam(amsgrad=True), "float64"),
-        (optim.FTRL(0.1), "float64"),
     ],
 )
 def test_what_the_core_lacks_stays_with_numpy(rule, dtype):
@@ -246,7 +249,7 @@ def test_what_the_core_lacks_stays_with_numpy(rule, dtype):
 # Bad operands
 
 ROWS, TWO = np.ones((2, 3), np.float32), np.arange(2)
-ADAGRAD, ADAM = (3, 0, 0, 0, 0), (4, 0, 0, 0, 0)
+ADAGRAD, ADAM = (3, 0, 0, 0, 0, 0), (4, 0, 0, 0, 0, 0)
 
 
 def room(size):
@@ -291,7 +294,7 @@ MISTAKES = [
     (lambda t: core.insert_keys(room(4) + 1, TWO, TWO), "full"),
     (lambda t: core.remove_keys(room(4), TWO, TWO), "not in the index"),
     (lambda t: update(ADAGRAD, (t,)), "its state"),
-    (lambda t: update((6, 0, 0, 0, 0), (t,)), "its state"),
+    (lambda t: update((8, 0, 0, 0, 0, 0), (t,)), "its state"),
     (lambda t: update(ADAGRAD, (t, t[:1].copy())), "index 1 is outside"),
     (lambda t: update(ADAGRAD, (t, t.astype("f8"))), "width or dtype"),
     (lambda t: update(ADAGRAD, (t, t.copy()), totals=ROWS.astype("i4")), "stays with numpy"),
