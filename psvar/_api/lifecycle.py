@@ -89,7 +89,7 @@ class Lifecycle:
             self._hooks.add("finalize")
             library.before_finalize(self._end)
         store = Store(connection.rank, connection.membership, settings, connection.memory)
-        checkpoints = CheckpointManager(store, connection.transport)
+        checkpoints = CheckpointManager(store)
         return Session(connection, store, checkpoints), checkpoints
 
     def _make_way(self) -> None:

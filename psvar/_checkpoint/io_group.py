@@ -1,21 +1,24 @@
 """Lets the ranks work through a task together, each in a thread that may block on files.
 
-The thread that drives the rank carries the notes. A rank answers the others' requests whenever it
-waits, and has at most one request of its own under way.
+The stages are the "files" phase of a cut (`_protocol/cuts.py`). Within one, a rank answers the
+others' requests whenever it waits, and has at most one request of its own under way.
 """
 
 import queue
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from psvar._checkpoint import tensors
 from psvar._checkpoint.manifest import DamagedError
 from psvar._data.dtypes import Array
 from psvar._data.messages import Note
-from psvar._data.network import Buffer, Transport
+from psvar._data.network import Buffer
 from psvar._errors import CheckpointError
+from psvar._protocol.cuts import keeper
 from psvar._protocol.membership import Membership
+from psvar._protocol.messages import Part, Results, Verdict
 
 Server = Callable[[int, Any, Sequence[Buffer]], None]  # asker, request, arrays
 
@@ -27,43 +30,26 @@ class Dismissed(BaseException):
 
 
 class IoGroup:
-    def __init__(self, rank: int, membership: Membership, transport: Transport) -> None:
+    def __init__(self, rank: int, membership: Membership, outbox: deque[Any]) -> None:
         self.rank = rank
-        self.leader = membership.coordinator if membership.min_workers else membership.workers[0]
+        self.leader = keeper(membership)
         self.leads = self.rank == self.leader
         self.chunk_bytes = min(max(_BYTES_IN_FLIGHT // membership.size, 64 << 10), 8 << 20)
         self.serve: Server = lambda *_: None
         self.task = ""  # such as "save the checkpoint at /some/path"
         self.is_waiting = False
         self._membership = membership
-        self._ranks = sorted({*membership.workers, *membership.servers})  # observers have no part
-        self._transport = transport
-        self._has_moved = False
-        self._inbox: queue.SimpleQueue[tuple[int, Note, Sequence[Buffer]]] = queue.SimpleQueue()
-        self._outbox: deque[tuple[int, Note, Sequence[Array]]] = deque()
-        self._reports: dict[int, Any] = {}
+        self.has_moved = False
+        self._inbox: queue.SimpleQueue[tuple[int, Any, Sequence[Buffer]]] = queue.SimpleQueue()
+        self._outbox = outbox  # which the thread that drives the rank empties
         self.lost: set[int] = set()  # as far as the task's thread has read
 
-    def deliver(self, sender: int, note: Note, buffers: Sequence[Buffer]) -> None:
-        self._inbox.put((sender, note, buffers))
-
-    def forget(self, rank: int) -> None:
-        self._inbox.put((rank, Note("lost", None), ()))
-
-    @property
-    def has_notes(self) -> bool:
-        return bool(self._outbox)
-
-    def carry(self) -> bool:
-        """On the thread that drives the rank. Returns whether the task has made progress."""
-        has_moved, self._has_moved = self._has_moved or bool(self._outbox), False
-        while self._outbox:
-            self._transport.send(*self._outbox.popleft())
-        return has_moved
+    def deliver(self, sender: int, message: Any, buffers: Sequence[Buffer] = ()) -> None:
+        self._inbox.put((sender, message, buffers))
 
     def dismiss(self) -> None:
         self.serve = _refuse  # the last one holds the job's arrays
-        self._inbox.put((self.rank, Note("dismissed", None), ()))
+        self.deliver(self.rank, Note("dismissed", None))
 
     def stage(
         self,
@@ -74,18 +60,14 @@ class IoGroup:
 
         A lost rank has no result. If either fails on any rank, all raise CheckpointError.
         """
-        result = self._attempt(work)
-        if self.leads:
-            self._reports[self.rank] = result
-            while not self.lost.issuperset(set(self._ranks) - self._reports.keys()):
-                self._receive()
-            results = {rank: self._reports.pop(rank) for rank in sorted(self._reports)}
-            errors = [each for each in results.values() if isinstance(each, _Failed)]
-            verdict = errors[0] if errors else self._attempt(lambda: conclude(results))
-            self._outbox.extend((r, Note("answer", verdict), ()) for r in results if r != self.rank)
-            return _unless_failed(verdict)
-        self._outbox.append((self.leader, Note("report", result), ()))
-        return self._await_answer(self.leader)
+        self._outbox.append((self.rank, Part("files", {self.rank: self._attempt(work)})))
+        while not isinstance(message := self._receive(), Verdict):
+            if isinstance(message, Results):
+                results = dict(sorted(message.by_rank.items()))
+                errors = [each for each in results.values() if isinstance(each, _Failed)]
+                value = errors[0] if errors else self._attempt(partial(conclude, results))
+                self._outbox.append((self._membership.coordinator, Verdict(value)))
+        return _unless_failed(message.value)
 
     def decide(self, work: Callable[[], Any]) -> Any:
         """The leader does `work`, and all get its result."""
@@ -95,36 +77,32 @@ class IoGroup:
         """Returns once that rank has carried out the request."""
         if rank == self.rank:
             self.serve(rank, request, [tensors.raw(array) for array in arrays])
-        else:
-            self._outbox.append((rank, Note("request", request), list(map(tensors.raw, arrays))))
-            self._await_answer(rank)
+            return
+        self._outbox.append((rank, Note("request", request), list(map(tensors.raw, arrays))))
+        while rank not in self.lost:
+            if (note := self._receive()).kind == "answer":
+                _unless_failed(note.content)
+                return
 
     def serve_waiting(self) -> None:
         """Between two blocks of long work."""
-        self._has_moved = True
+        self.has_moved = True
         while not self._inbox.empty():
             self._receive()
 
-    def _await_answer(self, rank: int) -> Any:
-        while rank not in self.lost:
-            if (note := self._receive()).kind == "answer":
-                return _unless_failed(note.content)
-        return None
-
-    def _receive(self) -> Note:
+    def _receive(self) -> Any:
         self.is_waiting = True
-        sender, note, buffers = self._inbox.get()
+        sender, message, buffers = self._inbox.get()
         self.is_waiting = False
-        if note.kind == "dismissed":
-            raise Dismissed
-        if note.kind == "lost":
-            self.lost.add(sender)
-        elif note.kind == "report":
-            self._reports[sender] = note.content
-        elif note.kind == "request":
-            answer = self._attempt(lambda: self.serve(sender, note.content, buffers))
-            self._outbox.append((sender, Note("answer", answer), ()))
-        return note
+        match message:
+            case Note("dismissed"):
+                raise Dismissed
+            case Note("lost"):
+                self.lost.add(sender)
+            case Note("request", request):
+                answer = self._attempt(lambda: self.serve(sender, request, buffers))
+                self._outbox.append((sender, Note("answer", answer)))
+        return message
 
     def _attempt(self, work: Callable[[], Any]) -> Any:
         try:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from psvar._checkpoint import loop_state, source
 from psvar._checkpoint.held_back import HeldBack
@@ -18,7 +19,7 @@ from psvar._checkpoint.requests import LoadRequest, LoopRequest, Outcome, SaveRe
 from psvar._checkpoint.saving import Behind, Contents, Save
 from psvar._checkpoint.stop_signals import StopSignals
 from psvar._data.messages import Note
-from psvar._data.network import Buffer, Transport
+from psvar._data.network import Buffer
 from psvar._data.store import Store
 from psvar._engine.interfaces import Checkpoints
 from psvar._errors import PREEMPTED_STATUS, CheckpointError
@@ -29,14 +30,15 @@ Shards = Mapping[str, LocalShard]
 
 
 class CheckpointManager(Checkpoints):
-    def __init__(self, store: Store, transport: Transport) -> None:
+    def __init__(self, store: Store) -> None:
+        super().__init__()
         self.outcome = Outcome()  # of the last task that was asked for
         self.snapshot: Snapshot | None = None  # of this rank's worker, for a save by hand
         self.loop: LoopSeries | None = None  # the resumable one that has begun last
         self._store = store
         self._membership = store.membership
         self._id = store.membership.worker_id.get(store.rank)
-        self._io = IoGroup(store.rank, store.membership, transport)
+        self._io = IoGroup(store.rank, store.membership, self.outbox)
         self._thread: threading.Thread | None = None
         self._crash: Exception | None = None
         self._ends_job = False
@@ -58,14 +60,17 @@ class CheckpointManager(Checkpoints):
     def is_writing(self) -> bool:
         if not self._is_released:
             return False
-        return bool((self._thread and self._thread.is_alive()) or self._io.has_notes or self._crash)
+        return bool((self._thread and self._thread.is_alive()) or self.outbox or self._crash)
+
+    def want_stop(self) -> None:
+        self._signals.have_come = True
 
     def end_loop(self) -> None:
         if self.loop and not self.is_writing:
             self.loop.close()
 
     def forget(self, rank: int) -> None:
-        self._io.forget(rank)
+        self._io.deliver(rank, Note("lost", None))
 
     def start(self, task: object, begin: BeginCheckpoint) -> None:
         if isinstance(task, BeginLoop):
@@ -79,20 +84,20 @@ class CheckpointManager(Checkpoints):
         )
         self._thread.start()
 
-    def on_note(self, sender: int, note: Note, buffers: Sequence[Buffer]) -> None:
-        self._io.deliver(sender, note, buffers)
+    def on_message(self, sender: int, message: Any, buffers: Sequence[Buffer]) -> None:
+        self._io.deliver(sender, message, buffers)
 
     def poll(self) -> bool:
         if self._crash and self._is_released:
             raise self._crash
-        return self._io.carry()
+        has_moved, self._io.has_moved = self._io.has_moved, False
+        return has_moved
 
     def is_done(self) -> bool:
         if self._thread and self._thread.is_alive() and not self._is_released:
             return False
         if self._crash:
             raise self._crash
-        self._io.carry()
         return True
 
     @property

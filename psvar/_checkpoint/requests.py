@@ -1,4 +1,4 @@
-"""What a job can ask of its ranks while it is quiesced. All of it is as worker 0 gave it."""
+"""What a job can ask of its ranks at a cut. All of it is as worker 0 gave it."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -99,7 +99,7 @@ class Kill(NamedTuple):
 
 
 class Note(NamedTuple):
-    """Between the ranks that work on a checkpoint's files, with or without arrays."""
+    """A request with the data of a checkpoint's files, or its answer."""
 
     kind: str
     content: Any

@@ -1,9 +1,9 @@
 """What a rank needs from the parts around it."""
 
+from collections import deque
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
-from psvar._data.messages import Note
 from psvar._data.network import Buffer
 from psvar._protocol.messages import BeginCheckpoint
 
@@ -27,10 +27,13 @@ class Surroundings(Protocol):
 
 
 class Checkpoints:
-    """The work on files while the job is quiesced. As it stands, it does none."""
+    """The work on files at a cut. As it stands, it does none."""
 
     first_step = 0  # the step that clock 0 stands for
     held_back = 0  # the variables for which a load has just restored what compression held back
+
+    def __init__(self) -> None:
+        self.outbox: deque[Any] = deque()  # arguments for `Rank.post`
 
     @property
     def stop_is_wanted(self) -> bool:
@@ -52,6 +55,9 @@ class Checkpoints:
         """Whether the last save goes on behind the training."""
         return False
 
+    def want_stop(self) -> None:
+        """As SIGUSR1 does."""
+
     def end_loop(self) -> None:
         """It saves no more."""
 
@@ -61,8 +67,8 @@ class Checkpoints:
     def start(self, task: object, begin: BeginCheckpoint) -> None:
         pass
 
-    def on_note(self, sender: int, note: Note, buffers: Sequence[Buffer]) -> None:
-        pass
+    def on_message(self, sender: int, message: Any, buffers: Sequence[Buffer]) -> None:
+        """A `Note`, the `Results` of a stage, or its `Verdict`."""
 
     def poll(self) -> bool:
         """Returns whether the task has made progress."""

@@ -41,7 +41,7 @@ class OpenStep:
             return False
         if self._ending:
             return self._block.ready()
-        if self.is_held or self._is_in_call or protocol.quiescence.current or not self.is_open:
+        if self.is_held or self._is_in_call or protocol.cuts.current or not self.is_open:
             return False
         # A second optimizer may have yet to push the reader's other tables.
         return protocol.hurry.clock > state.clock and not protocol.hurry.tables & ~state.pushed

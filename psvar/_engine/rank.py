@@ -1,13 +1,13 @@
 """One rank: feeds messages to its protocol and its executor, and carries out the actions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from psvar import _errors
-from psvar._data.dtypes import dtype_named
+from psvar._data.dtypes import Array, dtype_named
 from psvar._data.errors import DataError
 from psvar._data.executor import Executor
 from psvar._data.memory import Memory
@@ -16,6 +16,7 @@ from psvar._data.network import Transport
 from psvar._data.store import Store
 from psvar._data.tasks import NO_OPERANDS
 from psvar._data.versions import Versions
+from psvar._engine.cutting import Cutting
 from psvar._engine.interfaces import Checkpoints, Surroundings
 from psvar._engine.open_step import OpenStep
 from psvar._engine.progress import Progress
@@ -23,7 +24,7 @@ from psvar._engine.state import WorkerState
 from psvar._protocol import actions, events, messages
 from psvar._protocol.calls import Block, Operation, Result, Wait
 from psvar._protocol.machine import PREEMPTION, Protocol
-from psvar._protocol.messages import Failure, Position, Quiesced
+from psvar._protocol.messages import Failure
 from psvar._protocol.steps import union
 
 # Bounds on one poll, or busy peers could keep a worker from its own call.
@@ -32,7 +33,7 @@ _TASKS_IN_A_POLL = 16
 _SECONDS_TO_FAIL = 2.0  # from an exception to the end of the job
 _NOT_PROGRESS = {messages.Waiting, messages.Probe, messages.Status, messages.Reported, Failure}
 _NOT_PROGRESS |= {messages.AskPace, messages.Pace, messages.AskNewest, messages.Lookup}
-_REQUESTS = {messages.TakeTicket, messages.AskNewest, messages.Snapshot, Bring, FetchVersion}
+_REQUESTS = {messages.TakeTicket, messages.AskNewest, messages.Cut, Bring, FetchVersion}
 
 
 class Rank:
@@ -57,8 +58,7 @@ class Rank:
         self.worker = WorkerState()
         self.open_step = OpenStep(self.worker, self.protocol)
         self.progress = Progress(surroundings.now())
-        self.is_checkpointing = False
-        self._is_last_checkpoint = False  # whether no worker may be left to wait for its files
+        self.cutting = Cutting(self)
         # A `break` out of a resumable loop, and when. An exception looks the same at first, and no
         # save may hold that worker. So the others hear of it only at a further call, or in a while.
         self.quit: tuple[messages.Quit, float] | None = None
@@ -75,8 +75,9 @@ class Rank:
             actions.RunCollective: self._run_collective,
             actions.DropDeposits: self._drop_deposits,
             actions.RunAverage: self._run_average,
-            actions.RunCheckpoint: self._run_checkpoint,
-            actions.CopyShards: self._copy_shards,
+            actions.RunCheckpoint: self.cutting.run,
+            actions.TellCheckpoint: self._tell_checkpoint,
+            actions.DescribePasses: self._describe_passes,
             actions.MakeRoom: self._make_room,
             actions.Inherit: self._inherit,
             actions.FetchFrom: lambda action: self.versions.fetch_from(*action),
@@ -111,12 +112,12 @@ class Rank:
             self._pass_on_outcomes()
         self._carry_out(self.protocol.handle(self.number, event))
 
-    def post(self, rank: int, message: Any) -> None:
-        """To any rank, this one included."""
+    def post(self, rank: int, message: Any, arrays: Sequence[Array] = ()) -> None:
+        """To any rank, this one included. Arrays go only to others."""
         if rank == self.number:
             self.tell(message)
         else:
-            self.transport.send(rank, message)
+            self.transport.send(rank, message, arrays)
 
     def advance(self, most_tasks: int, spin_seconds: float = 0.0) -> bool:
         """Works on the reductions alone. Returns whether anything could be done."""
@@ -156,8 +157,8 @@ class Rank:
                 has_moved = True
         except DataError as error:
             self.fail_for(error)
-        has_checkpoint = self.protocol.quiescence.current or self.checkpoints.is_writing
-        if has_checkpoint and not self.is_finished and self._poll_checkpoint():
+        has_checkpoint = self.protocol.cuts.current or self.checkpoints.is_writing
+        if has_checkpoint and not self.is_finished and self.cutting.poll():
             self.progress.traffic.count += 1
             return True
         return has_moved or self.transport.backlog_sent > backlog_sent
@@ -167,9 +168,9 @@ class Rank:
             return
         self.progress.look(now := self._surroundings.now())
         self.tell(events.Tick(now))
-        if self.quit and now - self.quit[1] > _SECONDS_TO_FAIL and not self.membership.min_workers:
+        if self.quit and now - self.quit[1] > _SECONDS_TO_FAIL:
             self._tell_of_quit()
-        if not (self.protocol.passes.may_save or self.protocol.quiescence.current):
+        if not (self.protocol.passes.may_save or self.protocol.cuts.current):
             self.checkpoints.end_loop()
         if self.checkpoints.stop_is_wanted and not self.protocol.passes.is_asked:
             self.tell(messages.RequestStop())
@@ -203,19 +204,19 @@ class Rank:
     # The worker's calls
 
     def call(self, operation: Operation[Result]) -> Operation[Result]:
-        """The same operation, but held back by checkpoints.
+        """The same operation, but held back by cuts.
 
-        Between calls a checkpoint goes first, unless a step is open. Within a call, the operation
-        never goes on while this rank has confirmed that it is quiesced.
+        Between calls a cut goes first, unless a step is open. Within a call, the operation
+        never goes on while this rank stands at one.
         """
-        quiescence = self.protocol.quiescence
+        cuts = self.protocol.cuts
         if self.open_step.tables:
             operation = self.open_step.beside(operation)
         if self.quit:
             self._tell_of_quit()
         try:
-            if quiescence.current:
-                yield from self._await_checkpoint()
+            if cuts.current:
+                yield from self.cutting.sit_out()
             while True:
                 try:  # around this alone: a poll runs the user's rules, which may raise it too
                     block = next(operation)
@@ -225,8 +226,8 @@ class Rank:
                 if self.executor.outcomes:
                     self._pass_on_outcomes()
                 yield block
-                if quiescence.is_confirmed:
-                    yield from self._await_checkpoint()
+                if cuts.is_standing:
+                    yield from self.cutting.sit_out()
         except DataError as error:
             self.fail_for(error)
             yield Block(bool)  # which the failure ends
@@ -234,8 +235,8 @@ class Rank:
             operation.close()
         if self.executor.outcomes:
             self._pass_on_outcomes()
-        if quiescence.current:
-            yield from self._await_checkpoint()
+        if cuts.current:
+            yield from self.cutting.sit_out()
         self.progress.calls += 1
         return result
 
@@ -271,19 +272,6 @@ class Rank:
         self.worker.on_device.clear()
         self.worker.averages.clear()
 
-    def _await_checkpoint(self) -> Operation[None]:
-        protocol, worker = self.protocol, self.worker
-        quiescence = protocol.quiescence
-
-        def is_over() -> bool:
-            # If the checkpoint ends the job, the call must raise, unless it only leaves.
-            return worker.is_leaving if protocol.failure else not quiescence.current
-
-        while quiescence.current and (not worker.pushed or quiescence.is_overdue):
-            yield Block(is_over, "checkpoint")
-            if protocol.failure:
-                return
-
     # Polling
 
     def _receive(self) -> bool:
@@ -296,7 +284,7 @@ class Rank:
         self.progress.traffic.count += kind not in _NOT_PROGRESS
         self.progress.requests += kind in _REQUESTS or self.membership.is_observer(sender)
         if kind is Note:
-            self.checkpoints.on_note(*delivery)
+            self.checkpoints.on_message(*delivery)
         elif kind in self.versions.handlers:
             self.versions.handlers[kind](*delivery)
         elif kind not in self.executor.handlers:
@@ -308,7 +296,7 @@ class Rank:
         return True
 
     def _serve(self) -> bool:
-        if self.is_checkpointing:  # its thread has the shards, and observers are not quiesced
+        if self.cutting.has_shards:  # observers do not stop for a checkpoint
             return False
         return self.executor.server.serve(self.protocol.clocks.min_clock)
 
@@ -320,51 +308,6 @@ class Rank:
                 self._carry_out(self.protocol.handle(rank, message))
             else:
                 self.transport.send(rank, message)
-
-    def _poll_checkpoint(self) -> bool:
-        if confirmation := self.due_confirmation():
-            self.worker.write_back()
-            self.tell(confirmation)
-            return True
-        if not self.is_checkpointing:
-            return self.checkpoints.is_writing and self.checkpoints.poll()
-        has_moved = self.checkpoints.poll()
-        try:
-            is_done = self.checkpoints.is_done()
-        except DataError as error:  # a loaded table has outgrown its memory
-            self.is_checkpointing = False
-            self.fail_for(error)
-            return True
-        if is_done and not (self._is_last_checkpoint and self.checkpoints.is_writing):
-            self.is_checkpointing = False
-            held_back, self.checkpoints.held_back = self.checkpoints.held_back, 0
-            if self.options.mode == "sync":
-                self.protocol.steps.held_back |= held_back
-            elif self.number in self.membership.worker_id:
-                self.executor.transfers.held_back |= held_back & ~self.store.nonlinear_mask
-            self.tell(messages.CheckpointDone(self.checkpoints.ends_job))
-            return True
-        return has_moved
-
-    def due_confirmation(self) -> Quiesced | None:
-        """This rank's promise to change nothing, if now is the moment for it."""
-        protocol, worker = self.protocol, self.worker
-        quiescence = protocol.quiescence
-        if quiescence.current is None or quiescence.is_confirmed:
-            return None
-        has_open_step = worker.pushed and not (quiescence.is_overdue or protocol.passes.own_stop)
-        is_behind = protocol.clocks.min_clock < quiescence.current.min_clock
-        # One that did not wait may be writing to an entry of the loop.
-        is_averaging = protocol.passes.own_stop and protocol.averages.is_running
-        is_busy = is_averaging or self.checkpoints.is_writing or not self.executor.is_idle
-        if has_open_step or is_behind or is_busy:
-            return None
-        positions = []
-        if self.number in self.membership.worker_id:
-            clock = max(worker.clock, protocol.collectives.clock)  # a barrier may just have ended
-            worker_id = self.membership.worker_id[self.number]
-            positions.append(Position(worker_id, clock, worker.is_inactive, worker.declared))
-        return Quiesced(tuple(positions), self.checkpoints.stop_is_wanted)
 
     # Actions
 
@@ -435,16 +378,12 @@ class Rank:
             average.has_weight, average.refusal = combine.weight > 0, combine.call.refusal
         self.executor.run_average(combine, operands)
 
-    def _run_checkpoint(self, action: actions.RunCheckpoint) -> None:
-        self.is_checkpointing = True
-        are_inactive = all(each.is_inactive for each in action.begin.positions)
-        self._is_last_checkpoint = are_inactive and self.worker.is_leaving
-        self.checkpoints.start(*action)
+    def _tell_checkpoint(self, action: actions.TellCheckpoint) -> None:
+        self.checkpoints.on_message(self.number, action.message, ())
 
-    def _copy_shards(self, action: actions.CopyShards) -> None:
-        for _, mask in action.masks if action.clock is not None else ():
-            self.worker.write_back(mask)
-        self.executor.shard_copies.send(*action)
+    def _describe_passes(self, _action: actions.DescribePasses) -> None:
+        if begun := self.worker.passes_begun:
+            self.tell(messages.Reached(self.number, begun))
 
     def _make_room(self, action: actions.MakeRoom) -> None:
         try:

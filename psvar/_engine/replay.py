@@ -160,7 +160,7 @@ class AsyncReplay(Replay):
 
     def applies(self) -> bool:
         rank, protocol = self._rank, self._rank.protocol
-        is_held = protocol.failure or protocol.quiescence.current or rank.quit
+        is_held = protocol.failure or protocol.cuts.current or rank.quit
         is_open = rank.worker.pushed or rank.worker.is_overlapping
         return not (is_held or is_open) and rank.executor.is_idle
 

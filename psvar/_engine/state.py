@@ -38,6 +38,7 @@ class WorkerState:
     bytes_pulled: int = 0
     pushed: int = 0  # in the open step
     declared: int = 0
+    passes_begun: int = 0  # of its resumable loop, or 0 once it has no further gap
     version_waits: int = 0  # how many have begun
     # The calls begun on each channel of `Peers`. None if a side thread may make one.
     tallies: dict[str, int] | None = field(default_factory=dict)

@@ -229,11 +229,11 @@ class Worker(abc.ABC):
         yield from self._write(SET, copy, value)
 
     def checkpoint(self, call: Call, task: object) -> Operation[None]:
-        """A barrier, after which the job is quiesced for the lowest worker's task."""
-        quiescence = self._protocol.quiescence
-        before = quiescence.tasks_done
+        """A barrier, after which there is a cut for the lowest worker's task."""
+        cuts = self._protocol.cuts
+        before = cuts.tasks_done
         yield from self.collective(call, Errand(self.id, task))
-        yield Block(lambda: quiescence.tasks_done > before, "checkpoint")
+        yield Block(lambda: cuts.tasks_done > before, "checkpoint")
 
     def set_rate(self, call: Call) -> Operation[None]:
         """No second barrier is needed: a server holds back a request that is ahead of it."""

@@ -57,11 +57,14 @@ class RunCheckpoint(NamedTuple):
     begin: BeginCheckpoint
 
 
-class CopyShards(NamedTuple):
-    """Send each of these observers its variables, or with no clock, word that it must ask again."""
+class TellCheckpoint(NamedTuple):
+    """Pass this on to the work on files."""
 
-    masks: tuple[tuple[int, int], ...]
-    clock: int | None
+    message: Any
+
+
+class DescribePasses(NamedTuple):
+    """Answer with `Reached`, if the worker is in a loop."""
 
 
 class MakeRoom(NamedTuple):

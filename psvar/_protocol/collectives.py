@@ -9,6 +9,7 @@ from psvar._protocol.actions import DropDeposits, RunCollective
 from psvar._protocol.averages import Averages
 from psvar._protocol.calls import Call, Errand, clash, joint
 from psvar._protocol.clocks import Clocks
+from psvar._protocol.cuts import Cuts
 from psvar._protocol.events import Enter
 from psvar._protocol.messages import (
     Arrive,
@@ -21,7 +22,6 @@ from psvar._protocol.messages import (
     WorkersLeft,
 )
 from psvar._protocol.outbox import Gather, Outbox
-from psvar._protocol.quiesce import Quiescence
 from psvar._protocol.steps import Steps
 from psvar._protocol.votes import Votes
 
@@ -48,7 +48,7 @@ class Collectives:
         clocks: Steps | Clocks,
         averages: Averages,
         votes: Votes,
-        quiescence: Quiescence,
+        cuts: Cuts,
     ) -> None:
         self.passed = 0  # how many calls all workers have arrived at
         self.clock = 0  # that of all workers after the last of them
@@ -64,7 +64,7 @@ class Collectives:
         self._averages = averages
         self._votes = votes
         self._owes_ack = False
-        self._quiescence = quiescence
+        self._cuts = cuts
         branches = out.membership.worker_branches(out.rank)
         self._arrivals: Gather[Arrive] = Gather(branches)
         self._departures: Gather[Depart] = Gather(branches)
@@ -111,11 +111,11 @@ class Collectives:
         ):
             out.to_self.append(WorkersLeft())
 
-    def pass_on(self, has_failed: bool, is_copying: bool) -> None:
+    def pass_on(self, has_failed: bool) -> None:
         """The coordinator first lets the last step or checkpoint end, which a failure may not."""
         out = self._out
         may_pass = out.parent is not None or (
-            self._clocks.is_settled and not (self._quiescence.current or is_copying)
+            self._clocks.is_settled and not self._cuts.is_under_way
         )
         if may_pass and self._arrivals.complete:
             # Callers that differ will tell the coordinator of their waits, and it names both sides.
@@ -155,7 +155,7 @@ class Collectives:
         if call.rate is not None and not call.refusal:
             self._out.to_self.append(SetRate(call.mask, call.rate))
         elif isinstance(value, Errand):
-            self._quiescence.begin(value.task, 0)
+            self._cuts.begin(value.task)
 
     def on_passed(self, clock: int, value: object = None, refusal: str = "") -> None:
         self.passed += 1
@@ -163,14 +163,14 @@ class Collectives:
 
     def on_workers_left(self, _coordinator: int, message: WorkersLeft) -> None:
         self.have_workers_left = True
-        self._quiescence.close()
+        self._cuts.close()
         for observer in self._out.observers:
             self._out.send(observer, message)
         if self._out.parent is None:
             self._observers_left.add(self._out.rank, Depart())
 
     def on_shutdown(self, _parent: int, message: Shutdown) -> None:
-        self._quiescence.close()
+        self._cuts.close()
         self._out.send_down_to_all(message)
         self._owes_ack = True
 

@@ -8,6 +8,7 @@ from psvar._protocol.actions import Abort, Forget, Warn
 from psvar._protocol.averages import Averages
 from psvar._protocol.clocks import Clocks
 from psvar._protocol.collectives import Collectives
+from psvar._protocol.cuts import Cuts
 from psvar._protocol.deadlock import Decided, Detector
 from psvar._protocol.declarations import Declarations
 from psvar._protocol.events import Agree, Contribute, EndStep, Enter, Proposal
@@ -18,8 +19,6 @@ from psvar._protocol.options import Options
 from psvar._protocol.outbox import Outbox
 from psvar._protocol.passes import Passes
 from psvar._protocol.placement import Directory
-from psvar._protocol.quiesce import Quiescence
-from psvar._protocol.snapshots import Snapshots
 from psvar._protocol.stalls import Limits
 from psvar._protocol.steps import Steps
 from psvar._protocol.survey import Survey
@@ -44,16 +43,15 @@ class Protocol:
 
         self.declarations = declarations = Declarations(out, directory)
         self.votes = votes = Votes(out)
-        self.quiescence = quiescence = Quiescence(out)
-        self.steps = steps = Steps(out, directory, votes, quiescence)
+        self.cuts = cuts = Cuts(out, votes)
+        self.steps = steps = Steps(out, directory, votes, cuts)
         self._lowest_clock = clocks = Clocks(out, are_tracked=options.mode == "stale")
         self.clocks: Steps | Clocks = steps if options.mode == "sync" else clocks
         self.averages = averages = Averages(out, votes)
-        self.collectives = collectives = Collectives(out, self.clocks, averages, votes, quiescence)
-        self.passes = passes = Passes(out, quiescence, options.mode)
+        self.collectives = collectives = Collectives(out, self.clocks, averages, votes, cuts)
+        self.passes = passes = Passes(out, cuts, options.mode)
         self.lost = out.lost
         self._losses = Losses(out)
-        self.snapshots = snapshots = Snapshots(out, votes)
         self.topics = topics = Topics(out)
         self.tickets = tickets = Tickets(out)
         self.survey = survey = Survey(out, options.progress or 0.0)
@@ -97,10 +95,12 @@ class Protocol:
             messages.ShutdownAck: collectives.on_shutdown_ack,
             messages.Finish: self._on_finish,
 
-            messages.Quiesce: quiescence.on_quiesce,
-            messages.Quiesced: quiescence.on_quiesced,
-            messages.BeginCheckpoint: quiescence.on_begin,
-            messages.CheckpointDone: quiescence.on_done,
+            messages.WantSnapshot: cuts.on_want,
+            messages.Cut: cuts.on_cut,
+            messages.Part: cuts.on_part,
+            messages.BeginCheckpoint: cuts.on_begin,
+            messages.Results: cuts.on_results,
+            messages.Verdict: cuts.on_verdict,
             messages.Resume: self._on_resume,
 
             messages.RequestStop: passes.on_request,
@@ -110,10 +110,6 @@ class Protocol:
             messages.GoOn: passes.on_go_on,
             messages.Quit: passes.on_quit,
             messages.EndLoop: passes.on_end,
-
-            messages.WantSnapshot: snapshots.on_want,
-            messages.Snapshot: snapshots.on_snapshot,
-            messages.Copied: snapshots.on_copied,
 
             messages.Claim: topics.on_claim,
             messages.Topic: topics.on_topic,
@@ -169,23 +165,18 @@ class Protocol:
             if votes.waiting and not votes.proposal:
                 self._route(votes.waiting.popleft())
                 continue
+            self.cuts.pass_on()
+            self.passes.review()
             if not self.failure:
                 self.averages.pass_on()
-                if out.membership.observers:
-                    self._serve_observers()
-                if self._mode == "sync" and not self.snapshots.due:
+                if self._mode == "sync":
                     self.steps.report_if_due()
-            self.collectives.pass_on(self.failure is not None, self.snapshots.is_under_way)
+            self.collectives.pass_on(self.failure is not None)
+            if not (out.to_self or self.failure or self.collectives.is_assigning):
+                self.cuts.begin_snapshot_if_wanted()
             if not out.to_self:
                 actions, out.actions = out.actions, []
                 return actions
-
-    def _serve_observers(self) -> None:
-        snapshots, steps = self.snapshots, self.steps
-        if not (self.quiescence.current or self.collectives.is_assigning):
-            snapshots.begin_if_wanted()
-        if snapshots.due and not (self.votes.proposal or steps.is_reducing):
-            snapshots.copy(None if steps.has_begun_on_device else steps.min_clock)
 
     def _route(self, call: Proposal | events.Leave) -> None:
         if not isinstance(call, events.Leave) and self._may_vote_on(call):
@@ -196,7 +187,7 @@ class Protocol:
     def can_vote_at_once(self) -> bool:
         """For a replay, which proposes before the protocol hears of its call."""
         votes = self.votes
-        is_busy = votes.proposal or self.quiescence.current or self.snapshots.due
+        is_busy = votes.proposal or self.cuts.current
         return not (is_busy or self.failure) and votes.is_open
 
     def is_for_vote(self, call: Proposal) -> bool:
@@ -214,9 +205,7 @@ class Protocol:
         return bool(is_plain or call.ballot) and not call.call.refusal and self._mode != "stale"
 
     def _may_vote_on(self, call: Proposal) -> bool:
-        if not self.votes.is_open or self.failure or self.snapshots.due:
-            return False
-        if isinstance(call, Agree) and self.quiescence.current:
+        if not self.votes.is_open or self.failure or self.cuts.current:
             return False
         return self.is_for_vote(call) and not (isinstance(call, Enter) and self.steps.held_back)
 
@@ -282,9 +271,7 @@ class Protocol:
         self.collectives.drop(rank, branches)
         for part in (
             self.declarations,
-            self.quiescence,
             self.passes,
-            self.snapshots,
             self.topics,
             self.tickets,
             self.survey,
@@ -297,9 +284,9 @@ class Protocol:
             self._on_failure(sender, PREEMPTION)
             for observer in self._out.observers:
                 self._out.send(observer, PREEMPTION)
-        assert self.quiescence.current
-        task = self.quiescence.current.task
-        self.quiescence.on_resume(message)
+        assert self.cuts.current
+        task = self.cuts.current.task
+        self.cuts.on_resume(message)
         if isinstance(task, messages.BeginLoop):
             self.passes.begin_loop()
         elif isinstance(task, messages.LoopSave):
@@ -312,7 +299,7 @@ class Protocol:
 
     def _on_tick(self, _own: int, tick: events.Tick) -> None:
         self.watch.on_tick(tick.now, self.failure is not None)
-        self.quiescence.on_tick(tick.now)
+        self.cuts.on_tick(tick.now)
         self.passes.on_tick(tick.now)
         if self._shows_progress and not (self.failure or self.collectives.have_workers_left):
             self.survey.on_tick(tick.now, self.tickets.given)
@@ -345,5 +332,5 @@ class Protocol:
         if self.failure is None or (failure.error == "StallError" and not self.is_stalled):
             self.failure = PREEMPTION if failure == PREEMPTION else failure
             self.votes.proposal = None
-            self.quiescence.close()
+            self.cuts.close()
             self._out.actions.append(Abort())

@@ -179,18 +179,49 @@ class Finish(NamedTuple):
     """Down: the job is over."""
 
 
-# Checkpoints
+# Cuts
 
 
-class Quiesce(NamedTuple):
-    """Down: change no shard from now on, or in sync mode from this step's result on."""
+class Cut(NamedTuple):
+    """Down: stop between two exchanges, in sync mode once this step's result is there."""
 
     task: Any
     min_clock: int
 
 
+class Part(NamedTuple):
+    """Up: what each rank below has to say in this phase of a cut."""
+
+    phase: str
+    results: dict[int, Any]
+
+
+class Results(NamedTuple):
+    """Coordinator to the rank that has the folder: those of a stage of the work on files."""
+
+    by_rank: dict[int, Any]
+
+
+class Verdict(NamedTuple):
+    """From there to the coordinator, and down."""
+
+    value: Any
+
+
+class WantSnapshot(NamedTuple):
+    """Observer to coordinator, in sync mode."""
+
+    mask: int
+
+
+class Snapshot(NamedTuple):
+    """The task of a `Cut`: copy these variables, each mask for its observer."""
+
+    masks: tuple[tuple[int, int], ...]
+
+
 class Position(NamedTuple):
-    """Where a worker is while the job is quiesced."""
+    """Where a worker is at a cut."""
 
     worker: int
     clock: int
@@ -198,15 +229,8 @@ class Position(NamedTuple):
     declared: int  # the variables that it knows to have their starting values
 
 
-class Quiesced(NamedTuple):
-    """Up: no worker below has anything under way, or will start anything."""
-
-    positions: tuple[Position, ...]
-    stop: bool  # whether a rank below has been told to save and exit
-
-
 class BeginCheckpoint(NamedTuple):
-    """Down: all are quiesced, so work on the files."""
+    """Down: all stand at the cut, so work on the files."""
 
     positions: tuple[Position, ...]
     stop: bool
@@ -220,12 +244,6 @@ class BeginCheckpoint(NamedTuple):
     @property
     def declared(self) -> int:
         return functools.reduce(operator.or_, (each.declared for each in self.positions))
-
-
-class CheckpointDone(NamedTuple):
-    """Up: all ranks below are done with the files."""
-
-    ends_job: bool
 
 
 class Resume(NamedTuple):
@@ -267,6 +285,7 @@ class GoOn(NamedTuple):
 
     position: int
     is_over: bool  # whether the loop saves no more
+    losses: int  # how many ranks were lost by then
 
 
 class Quit(NamedTuple):
@@ -281,13 +300,13 @@ class EndLoop(NamedTuple):
 
 
 class BeginLoop(NamedTuple):
-    """The task of a `Quiesce`."""
+    """The task of a `Cut`."""
 
     request: Any
 
 
 class LoopSave(NamedTuple):
-    """The task of a `Quiesce`. It has an item for each worker."""
+    """The task of a `Cut`. It has an item for each worker."""
 
     positions: tuple[int, ...]
     are_finished: tuple[bool, ...]  # or have broken out
@@ -300,25 +319,6 @@ class LoopSave(NamedTuple):
     @property
     def step(self) -> int:
         return min(self.running, default=max(self.positions))
-
-
-# Observers' reads in sync mode
-
-
-class WantSnapshot(NamedTuple):
-    """Observer to coordinator."""
-
-    mask: int
-
-
-class Snapshot(NamedTuple):
-    """Down: copy the shards between two steps."""
-
-    masks: tuple[tuple[int, int], ...]  # with the observer that wants each
-
-
-class Copied(NamedTuple):
-    """Up: all servers below have."""
 
 
 # Published versions

@@ -16,20 +16,18 @@ So while a step is reduced no worker reads, and while any worker reads no value 
 from collections.abc import Iterable, Sequence
 
 from psvar._protocol.actions import ReduceStep
+from psvar._protocol.cuts import Cuts
 from psvar._protocol.events import EndStep
 from psvar._protocol.messages import Close, Failure, Push, PushSet, Report, Unweighted
 from psvar._protocol.outbox import Outbox
 from psvar._protocol.placement import Directory, numbers_in
-from psvar._protocol.quiesce import Quiescence
 from psvar._protocol.votes import Votes
 
 _NOTHING = Report(0, (), changed=0)
 
 
 class Steps:
-    def __init__(
-        self, out: Outbox, directory: Directory, votes: Votes, quiescence: Quiescence
-    ) -> None:
+    def __init__(self, out: Outbox, directory: Directory, votes: Votes, cuts: Cuts) -> None:
         self.min_clock = 0  # the steps whose result this rank's group holds
         self.announced = 0  # those, and the one being reduced
         self.held_back = 0  # the variables of which compression may have held something back
@@ -37,7 +35,7 @@ class Steps:
         self._out = out
         self._directory = directory
         self._votes = votes
-        self._quiescence = quiescence
+        self._cuts = cuts
         self._group = out.membership.group_of[out.rank]
         self._only_serves = self._is_inactive = out.rank in out.membership.dedicated
         self._reports: dict[int, Report] = {}  # from its children, and from its own worker
@@ -75,7 +73,7 @@ class Steps:
     def report_if_due(self) -> None:
         out, reports = self._out, self._reports
         has_ended = out.rank in reports
-        if self._has_reported or self._exchange or self._quiescence.current:
+        if self._has_reported or self._exchange or self._cuts.is_under_way:
             return
         if not (has_ended or self._is_inactive) or not all(map(reports.__contains__, out.children)):
             return

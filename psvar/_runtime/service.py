@@ -84,7 +84,7 @@ class Service:
         rank, directory = self._rank, self._rank.store.directory
         if (
             rank.is_overlapping
-            or rank.protocol.quiescence.current
+            or rank.protocol.cuts.current
             or rank.versions.is_busy
             or rank.checkpoints.is_writing
         ):

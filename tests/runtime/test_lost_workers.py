@@ -21,13 +21,13 @@ HELPERS = """
         def die():
             os.kill(os.getpid(), signal.SIGKILL)
 
-        def die_on_sending(kind):
+        def die_on_sending(kind, phase=None):
             "Within a call: as soon as a message of this kind is on its way."
             from psvar._transport.surviving import SurvivingTransport
 
             def send_and_die(self, rank, message, arrays=(), send=SurvivingTransport.send):
                 send(self, rank, message, arrays)
-                if type(message).__name__ == kind:
+                if type(message).__name__ == kind and phase in (None, *message[:1]):
                     die()
 
             SurvivingTransport.send = send_and_die
@@ -116,7 +116,7 @@ def test_a_worker_may_die_within_any_call(script, tmp_path):
         W += 1
         psvar.sync()
         if me == 3:
-            die_on_sending("Quiesced")
+            die_on_sending("Part")
         psvar.save(sys.argv[1])
         errors.append(error_of(psvar.broadcast, me))
         report(
@@ -200,7 +200,7 @@ def test_the_last_save_outlives_the_worker_that_writes_its_state(script, tmp_pat
         for step in psvar.resumable(range(2), sys.argv[1], state={{"best": np.ones(2)}}):
             psvar.sync()
             if (psvar.worker_id(), step) == (0, 1):
-                die_on_sending("Note")
+                die_on_sending("Part", "files")
     """)
     outcome = launch(program, 2, 1, tmp_path / "run").check()
     assert "It lost worker 0" in outcome.stderr
@@ -317,7 +317,8 @@ def test_saves_go_on_after_a_break(script, tmp_path):
         for step in psvar.resumable(range(6), sys.argv[1], every=2):
             if (psvar.worker_id(), step) == (0, 3):
                 break
-            psvar.sync()
+        while not os.path.exists(f"{sys.argv[1]}/step-000000006/manifest.json"):
+            time.sleep(0.01)  # with no call of psvar
     """)
     launch(program, 2, 1, tmp_path / "run").check()
     assert read_checkpoint(tmp_path / "run").worker_steps == (3, 6)

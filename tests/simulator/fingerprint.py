@@ -13,11 +13,11 @@ from collections import deque
 import numpy as np
 
 from psvar._engine.progress import Progress
+from psvar._protocol.cuts import Cuts
 from psvar._protocol.deadlock import Detector
 from psvar._protocol.membership import Membership
 from psvar._protocol.options import Options
 from psvar._protocol.passes import Passes
-from psvar._protocol.quiesce import Quiescence
 from psvar._protocol.watch import Watch
 from simulator.ledger import LooseLedger, SyncLedger
 from simulator.memory import Group
@@ -99,7 +99,7 @@ def _parts(thing):
             return [repr(thing)]
         case functools.partial():
             return [thing.func, thing.args, thing.keywords]
-        case Detector() | Passes() | Quiescence() | Watch():
+        case Detector() | Passes() | Cuts() | Watch():
             # A timer event outlasts every delay, so times decide nothing.
             return ["a time" if isinstance(each, float) else each for each in vars(thing).values()]
     slots = [getattr(thing, name) for name in getattr(thing, "__slots__", ())]

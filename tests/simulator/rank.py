@@ -113,9 +113,12 @@ class Process:
             return events
         if self.next_task():
             events.append(("reduce", self.number))
-        quiescence = rank.protocol.quiescence
-        save_can_move = rank.is_checkpointing or rank.due_confirmation()
-        may_run_out = quiescence.current and not (quiescence.is_confirmed or quiescence.is_overdue)
+        cuts = rank.protocol.cuts
+        saves, cutting = rank.checkpoints, rank.cutting
+        save_can_move = (
+            saves.outbox or (cutting.has_shards and saves.can_leave) or cutting.can_stand()
+        )
+        may_run_out = cuts.current and not (cuts.is_standing or cuts.is_overdue)
         if (
             self.should_retry
             or rank.executor.row_server.filling

@@ -10,7 +10,6 @@ from psvar._protocol.clocks import Clocks
 from psvar._protocol.collectives import Collectives
 from psvar._protocol.declarations import Declarations
 from psvar._protocol.passes import Passes
-from psvar._protocol.quiesce import Quiescence
 from psvar._protocol.tickets import Tickets
 from simulator.explore import explore
 from simulator.generate import generate
@@ -35,7 +34,6 @@ def test_a_death_at_every_moment_lets_the_other_worker_finish():
         (Clocks, "drop", "sync", _HANGS),
         (Collectives, "drop", "leave", _HANGS),
         (Declarations, "drop", "declare", _HANGS),
-        (Quiescence, "drop", "save", _HANGS),
         (Averages, "drop", "average", "hangs|average"),
         (Tickets, "drop", "shared_tasks", "the tasks of loop"),
         (StageDeposits, "perform", "allreduce", "(allreduce|average|broadcast) gave"),
@@ -51,6 +49,9 @@ def test_a_part_that_does_nothing_is_caught(monkeypatch, owner, method, needs, s
 
 
 def test_a_save_that_waits_for_a_dead_worker_is_caught(monkeypatch):
-    monkeypatch.setattr(Passes, "drop", lambda *_: None)
+    def drop(passes, _rank):
+        passes._stopped.clear()  # it forgets those that live instead
+
+    monkeypatch.setattr(Passes, "drop", drop)
     with pytest.raises(Violation, match=f"{_HANGS}|crashed"):
         explore(small("loop's save"))

@@ -30,6 +30,7 @@ from psvar._data.tables.server import RowServer
 from psvar._data.tables.shards import FixedShard
 from psvar._data.workspace import Workspace
 from psvar._engine.async_worker import AsyncWorker
+from psvar._engine.cutting import Cutting
 from psvar._engine.rank import Rank
 from psvar._engine.replay import StepReplay
 from psvar._engine.state import WorkerState
@@ -40,10 +41,10 @@ from psvar._protocol.averages import Averages
 from psvar._protocol.calls import Block
 from psvar._protocol.clocks import Clocks
 from psvar._protocol.collectives import Collectives
+from psvar._protocol.cuts import Cuts
 from psvar._protocol.declarations import Declarations
-from psvar._protocol.messages import Copied, Depart, Ready
+from psvar._protocol.messages import Depart, Part, Ready
 from psvar._protocol.passes import Passes
-from psvar._protocol.snapshots import Snapshots
 from psvar._protocol.steps import Steps
 from psvar._protocol.tickets import Tickets
 from psvar._protocol.votes import Votes
@@ -123,15 +124,16 @@ def push_ignores_checkpoint(patch):
 
 
 def save_overtakes_push(patch):
-    def due_confirmation(shipped, rank):
+    def can_stand(shipped, cutting):
+        rank = cutting._rank
         pushed, rank.worker.pushed = rank.worker.pushed, 0
         with pytest.MonkeyPatch.context() as briefly:
             briefly.setattr(Executor, "is_idle", True)
-            confirmation = shipped(rank)
+            confirmation = shipped(cutting)
         rank.worker.pushed = pushed
         return confirmation
 
-    wrap(patch, Rank, "due_confirmation", due_confirmation)
+    wrap(patch, Cutting, "can_stand", can_stand)
 
 
 def plan_with(patch, change):
@@ -199,16 +201,20 @@ def step_closes_during_a_snapshot(patch):
 
 
 def barrier_waits_for_an_observers_snapshot(patch):
-    def __init__(shipped, snapshots, out, votes):
-        shipped(snapshots, out, votes)
-        snapshots._copied._senders = [*snapshots._copied._senders, *out.observers]
+    def pass_on(shipped, cuts):
+        heard = cuts._parts.get("stand", {})
+        is_snapshot = None in [
+            result for part in heard.values() for result in part.results.values()
+        ]
+        if not is_snapshot or all(map(heard.__contains__, cuts._out.observers)):
+            shipped(cuts)
 
     def on_shards(shipped, copies, *delivery):
         shipped(copies, *delivery)
         if len(copies.clocks) == len(copies._store.membership.servers):
-            copies._transport.send(copies._store.membership.coordinator, Copied())
+            copies._transport.send(copies._store.membership.coordinator, Part("stand", {}))
 
-    wrap(patch, Snapshots, "__init__", __init__)
+    wrap(patch, Cuts, "pass_on", pass_on)
     wrap(patch, ShardCopies, "on_shards", on_shards)
 
 

@@ -1,6 +1,7 @@
 """`batches`: the same batches of samples on any number of workers."""
 
 import contextlib
+import itertools
 import math
 import os
 import sys
@@ -90,8 +91,8 @@ class Batches:
                     settings += [self.settings] * (self.settings not in settings)
                 first, end = (n * self._size // self._in_epoch for n in (number, number + 1))
                 self.number = epoch * self._in_epoch + number
-                rest = self.rest_of(self.number, np.arange(first, end))
-                places = rest[self._own_part(len(rest))]
+                samples = np.arange(first, end, dtype=np.int64)
+                places = self._own_part(self.rest_of(self.number, samples))
                 yield shuffle.apply(places) if shuffle else places
 
     def start_at(self, number: int) -> None:
@@ -101,24 +102,23 @@ class Batches:
     def rest_of(self, batch: int, samples: Array) -> Array:
         """Those that no earlier worker has done, which had run ahead of the others."""
         for positions in self.done_by:
-            parts = np.array_split(samples, len(positions)) if batch < max(positions) else []
-            left = [part for part, at in zip(parts, positions, strict=False) if at <= batch]
-            samples = np.concatenate(left) if left else samples
+            if min(positions) <= batch < max(positions):
+                samples = _parts(samples, [at <= batch for at in positions])
         return samples
 
-    def _own_part(self, samples: int) -> Array:
+    def _own_part(self, samples: Array) -> Array:
         """Survivors keep their parts and divide those of the lost, so that no sample comes twice
         while one of them has yet to hear of a loss."""
         me, workers, live = self._job.worker_id(), self._job.num_workers(), self._job.live_workers()
         own = _part(samples, workers, me)
         if len(live) == workers:
             return own
-        lost = [_part(samples, workers, each) for each in range(workers) if each not in live]
+        lost = _parts(samples, [each not in live for each in range(workers)])
         room = [
             len(_part(samples, len(live), place)) - len(_part(samples, workers, each))
             for place, each in enumerate(live)
         ]
-        taken = np.split(np.concatenate(lost), np.cumsum(room))[live.index(me)]
+        taken = np.split(lost, np.cumsum(room))[live.index(me)]
         return np.concatenate([own, taken])
 
 
@@ -144,10 +144,15 @@ def _check_alike(job: Workers, arguments: dict[str, Any]) -> None:
         )
 
 
-def _part(samples: int, parts: int, number: int) -> Array:
-    least, longer = divmod(samples, parts)
+def _parts(samples: Array, are_wanted: list[bool]) -> Array:
+    numbers = itertools.compress(itertools.count(), are_wanted)
+    return np.concatenate([_part(samples, len(are_wanted), number) for number in numbers])
+
+
+def _part(samples: Array, parts: int, number: int) -> Array:
+    least, longer = divmod(len(samples), parts)
     first = number * least + min(number, longer)
-    return np.arange(first, first + least + (number < longer), dtype=np.int64)
+    return samples[first : first + least + (number < longer)]
 
 
 class _Shuffle:
