@@ -13,6 +13,7 @@ from psvar._data.dtypes import SUPPORTED, Array, DType
 from psvar._data.registry import Registry
 from psvar._errors import UsageError
 from psvar._protocol.specs import Spec
+from psvar._runtime import sites
 from psvar._runtime.options import is_integer
 from psvar.optim import DelayCompensation, Optimizer
 
@@ -148,19 +149,21 @@ def name(value: Any) -> str:
     return str(value)
 
 
+def call_name(value: Any) -> str:
+    """For a guarded method of the job."""
+    return sites.caller_name(4) if value is None else name(value)
+
+
 def root(value: Any, workers: int) -> int:
-    if not is_integer(value) or not 0 <= value < workers:
+    if not (type(value) is int or is_integer(value)) or not 0 <= value < workers:
         raise UsageError(f"root={value!r} is not a worker. Pass an id from 0 to {workers - 1}.")
     return int(value)
 
 
-def is_plain_weight(value: Any) -> bool:
-    """Valid, above 0, and of a type that needs no conversion."""
-    return (type(value) is int or type(value) is float) and 1e-12 <= value <= 1e12
-
-
 def weight(value: Any) -> float:
     # Weighted changes are summed in float32, which a weight far from 1 would push out of range.
+    if (type(value) is int or type(value) is float) and 1e-12 <= value <= 1e12:
+        return float(value)
     if not isinstance(value, numbers.Real) or not (
         value == 0 or 1e-12 <= as_float(value, "weight") <= 1e12
     ):

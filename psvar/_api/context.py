@@ -3,17 +3,16 @@
 import functools
 import os
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar, cast
 
 from psvar._api.declared import Declared
 from psvar._api.variables import checks
 from psvar._api.variables.idle_syncs import IdleSyncs
 from psvar._checkpoint.manager import CheckpointManager
-from psvar._data.tasks import Operands
+from psvar._data.plan_cache import PlanCache
 from psvar._engine.local_copy import Selection
-from psvar._engine.replay import Replay
 from psvar._errors import Error, UsageError
 from psvar._protocol.calls import Operation, Result
 from psvar._runtime.interfaces import Label
@@ -23,37 +22,40 @@ from psvar._runtime.session import Session
 Arguments = ParamSpec("Arguments")
 
 TOO_LARGE = MemoryError, OverflowError
-_MOST_REPLAYS = 256
 _CALLS_OF_OBSERVERS = "declare", "pull", "publish", "latest", "constant", "workers_left"
 
 
+class _Ended:
+    """Stands for an attribute that a context has only until its job ends."""
+
+    def __get__(self, *_: object) -> NoReturn:
+        raise UsageError(
+            "this job has been shut down. Its variables keep their last values, but its "
+            "tables are gone: pull their rows before the end. To go on, call psvar.init()."
+        )
+
+
 class Context:
+    session: Session = cast(Any, _Ended())
+    checkpoints: CheckpointManager = cast(Any, _Ended())
+
     def __init__(self, session: Session, checkpoints: CheckpointManager) -> None:
         self.lock = new_lock()
         self.is_inherited = False  # whether this process is a fork of the worker
-        self.declared = Declared()
+        self.session, self.checkpoints = session, checkpoints
+        self.plans = session.rank.store.plans
+        self.declared = Declared(self.plans)
         self.overlap: Selection | None = None  # of a sync that has yet to be merged
         self.merges = 0
         self.finished_loops: dict[Path, int] = {}  # how many items each has had
-        self.replays: dict[Hashable, Any] = {}  # by all that a call's plan depends on
         self.rebound: list[str] = []  # variables whose names the script has given to plain arrays
-        self.checks_changes = session.options.check_finite  # before each sync
         self.split: checks.Split | None = None
         self.idle_syncs = IdleSyncs(session)
-        self._live: tuple[Session, CheckpointManager] | None = session, checkpoints
         _contexts.add(self)
 
     @property
     def is_live(self) -> bool:
-        return self._live is not None and not self.is_inherited
-
-    @property
-    def session(self) -> Session:
-        return (self._live or _refuse_late_call())[0]
-
-    @property
-    def checkpoints(self) -> CheckpointManager:
-        return (self._live or _refuse_late_call())[1]
+        return "session" in vars(self) and not self.is_inherited
 
     def run(self, operation: Operation[Result], call: str, subject: str = "") -> Result:
         """For any call but a sync."""
@@ -76,31 +78,6 @@ class Context:
                 "to the workers, under `if not psvar.is_observer():`."
             )
 
-    def remember(self, key: Hashable, make: Callable[[], Any]) -> None:
-        """After a call. `make` gives what lets it be replayed, or None."""
-        if key not in self.replays and not self.session.is_monitored:
-            if len(self.replays) >= _MOST_REPLAYS:
-                self.replays.clear()
-            self.replays[key] = make()
-
-    def replay(self, replay: Replay, operands: Operands | None = None, weight: float = 1.0) -> Any:
-        """Returns False if the call is still to be made, and else True or the usual result."""
-        if self.lock.locked() or not (live := self._live):
-            return False
-        with self.lock:
-            try:
-                return live[0].replay(replay, operands, weight)
-            except BaseException as error:
-                _end_replay(live[0], error)
-                raise
-
-    def replay_within_call(self, replay: Replay, operands: Operands) -> Any:
-        try:
-            return self.session.replay(replay, operands, 1.0)
-        except BaseException as error:
-            _end_replay(self.session, error)
-            raise
-
     def merge_overlap(self) -> None:
         """Ends the sync that runs beside the user's code. If a hook refuses, it stays due."""
         session, selection = self.session, self.overlap
@@ -118,15 +95,11 @@ class Context:
     def end(self) -> Session:
         """Variables outlive the job, and must not keep its memory alive."""
         session = self.session
-        self._live, self.overlap, self.declared = None, None, Declared()
-        self.replays.clear()
+        del self.session, self.checkpoints
+        self.plans.clear()
+        self.plans = PlanCache()
+        self.overlap, self.declared = None, Declared(self.plans)
         return session
-
-
-def _end_replay(session: Session, error: BaseException) -> None:
-    """In a healthy job an Error is a rule's or a signal handler's, half way through."""
-    if not isinstance(error, Error) or (session.is_healthy and not error._is_callers_own):
-        session.interrupt(error)
 
 
 class OfJob(Protocol):
@@ -199,19 +172,12 @@ def _refuse_second_caller(context: Context) -> None:
     )
 
 
-def _refuse_late_call() -> tuple[Session, CheckpointManager]:
-    raise UsageError(
-        "this job has been shut down. Its variables keep their last values, but its "
-        "tables are gone: pull their rows before the end. To go on, call psvar.init()."
-    )
-
-
 _contexts: weakref.WeakSet[Context] = weakref.WeakSet()
 
 
 def _mark_as_inherited() -> None:
     for context in _contexts:
-        context.is_inherited, context.replays = True, {}
+        context.is_inherited = True
 
 
 os.register_at_fork(after_in_child=_mark_as_inherited)

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple, Protocol
 from psvar._api import arguments
 from psvar._api.variables.claims import Claims
 from psvar._data.dtypes import Array
+from psvar._data.plan_cache import PlanCache
 from psvar._data.tables.table import StoredTable
 from psvar._engine.device_copy import DeviceCopy
 from psvar._engine.local_copy import LocalCopy, Selection
 from psvar._errors import UsageError
 from psvar.optim import Optimizer
-
-_MOST_SELECTIONS = 256
 
 
 class Hooks(NamedTuple):
@@ -57,7 +56,7 @@ class WaitingRows(Protocol):
 
 
 class Declared:
-    def __init__(self) -> None:
+    def __init__(self, plans: PlanCache) -> None:
         self.copies: dict[str, LocalCopy] = {}
         self.tables: dict[str, StoredTable] = {}
         self.labels: dict[str, list[Any]] = {}  # the axes of what has been given them
@@ -71,7 +70,7 @@ class Declared:
         self.claims = Claims()
         self.optimizers: dict[int, tuple[Optimizer, dict[str, Any]]] = {}  # with their attributes
         self._with_rate: dict[str, int] = {}
-        self._selections: dict[tuple[str, ...], Selection] = {}
+        self._plans = plans
 
     def new_name(self, name: str) -> str:
         if (name := arguments.name(name)) in self.copies or name in self.tables:
@@ -85,7 +84,6 @@ class Declared:
         name = item.spec.name
         if isinstance(item, LocalCopy):
             self.copies[name] = item
-            self._selections.pop((), None)
             self.claims.add(item.value, name)
         else:
             self.tables[name] = item
@@ -112,11 +110,10 @@ class Declared:
 
     def select(self, names: tuple[str, ...] = ()) -> Selection:
         """No names stand for all variables."""
-        if (selection := self._selections.get(names)) is None:
-            if len(self._selections) >= max(_MOST_SELECTIONS, 2 * len(self.copies)):
-                self._selections.clear()
+        selection: Selection | None = self._plans.get(key := ("select", names or len(self.copies)))
+        if selection is None:
             selection = Selection(map(self.copies.__getitem__, names or self.copies))
-            self._selections[names] = selection
+            self._plans.keep(key, selection, len(selection.copies) // 8)
         return selection
 
     def with_rates(self, targets: Iterable[str]) -> dict[str, int]:

@@ -29,7 +29,6 @@ from psvar._api.variables.syncing import PendingSync
 from psvar._api.variables.variable import SharedVariable
 from psvar._checkpoint.reader import PathLike
 from psvar._data.dtypes import Array
-from psvar._engine.local_copy import NARROW
 from psvar._errors import Preempted, UsageError
 from psvar._protocol import wording
 from psvar._protocol.calls import Call
@@ -362,18 +361,20 @@ class Job:
 
     @overload
     def sync(
-        self, *variables: SharedVariable, weight: float | None = None, wait: Literal[False]
+        self, /, *variables: SharedVariable, weight: float | None = None, wait: Literal[False]
     ) -> PendingSync: ...
 
     @overload
     def sync(
         self,
+        /,
         *variables: SharedVariable,
         weight: float | None = None,
         barrier: bool = False,
         wait: bool = True,
     ) -> PendingSync | None: ...
 
+    @exclusive
     def sync(
         self,
         *variables: SharedVariable,
@@ -399,7 +400,7 @@ class Job:
         array([1., 1.])
         """
         names = tuple(map(self._name_of_variable, variables)) if variables else ()
-        return syncing.sync_or_replay(self, names, weight, barrier, wait)
+        return syncing.sync(self._context, names, weight, barrier, wait)
 
     @exclusive
     def step(self) -> None:
@@ -411,6 +412,7 @@ class Job:
         """
         syncing.sync(self._context, None, None, barrier=False, wait=True)
 
+    @exclusive
     def barrier(self) -> None:
         """Returns when all workers have called it. Later pulls see every push made before it.
 
@@ -418,8 +420,9 @@ class Job:
 
         >>> psvar.barrier()
         """
-        broadcasting.barrier(self)
+        broadcasting.barrier(self._context)
 
+    @exclusive
     def allreduce(self, x: Any, op: str = "sum", *, name: str | None = None) -> Any:
         """A barrier that combines a value of each worker, and returns the result to all.
 
@@ -433,7 +436,7 @@ class Job:
         >>> psvar.allreduce(np.array([1, 2]), "mean")
         array([1., 2.])
         """
-        return reducing.allreduce(self, x, op, broadcasting.call_name(name))
+        return reducing.allreduce(self._context, x, op, arguments.call_name(name))
 
     @exclusive
     def broadcast(self, x: Any, root: int = 0, *, name: str | None = None) -> Any:
@@ -447,7 +450,7 @@ class Job:
         >>> psvar.broadcast({"seed": 7} if psvar.worker_id() == 0 else None)
         {'seed': 7}
         """
-        return broadcasting.broadcast(self._context, x, root, broadcasting.call_name(name))
+        return broadcasting.broadcast(self._context, x, root, arguments.call_name(name))
 
     @exclusive
     def allgather(self, x: Any, *, name: str | None = None) -> list[Any]:
@@ -460,11 +463,12 @@ class Job:
         >>> psvar.allgather(np.arange(psvar.worker_id() + 2))
         [array([0, 1])]
         """
-        return broadcasting.allgather(self._context, x, broadcasting.call_name(name))
+        return broadcasting.allgather(self._context, x, arguments.call_name(name))
 
     @overload
     def average(
         self,
+        /,
         tree: Tree,
         *,
         weight: float = 1,
@@ -476,6 +480,7 @@ class Job:
     @overload
     def average(
         self,
+        /,
         tree: Tree,
         *,
         weight: float = 1,
@@ -484,6 +489,7 @@ class Job:
         wait: Literal[True] = True,
     ) -> Tree: ...
 
+    @beside_overlap
     def average(
         self,
         tree: Any,
@@ -508,7 +514,9 @@ class Job:
         >>> psvar.average({"loss": 0.25, "hits": np.array([3, 1])}, weight=32)
         {'loss': 0.25, 'hits': array([3., 1.])}
         """
-        return averaging.average(self, tree, weight, name, inplace, wait)
+        return averaging.average(
+            self._context, tree, weight, arguments.call_name(name), inplace, wait
+        )[0]
 
     @beside_overlap
     def publish(self, tree: Any, name: str = "params") -> int:
@@ -715,9 +723,7 @@ class Job:
 
     def _note_declared(self, spec: Spec) -> None:
         self._context.session.budget.add(spec)
-        self._context.replays.clear()  # a bare sync now stands for more
         self._context.rebound.clear()  # the script has gone on to something else
-        self._context.checks_changes |= spec.dtype in NARROW
 
     def _name_of_variable(self, variable: SharedVariable) -> str:
         if not isinstance(variable, SharedVariable):

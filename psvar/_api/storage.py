@@ -105,7 +105,7 @@ class Attachment:
 
     def average(self, tree: Any, name: str, needs_all: bool) -> Any:
         """From within the check before a sync."""
-        return averaging.within_call(self._context, tree, 1, name, False, True, not needs_all)[0]
+        return averaging.average(self._context, tree, 1, name, False, True, not needs_all)[0]
 
     def allow_device(self) -> None:
         """Before the user gets the variable, if `keep_on_device` may ever follow."""

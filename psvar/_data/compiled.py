@@ -186,7 +186,7 @@ class Program:
 
     def _piece(self, task: tasks.Sum, place: int) -> Iterable[int]:
         chunk_sum, address = task.chunk_sum, self._address
-        piece, out, own = chunk_sum.pieces[place], 0, (-1, 0, 0)
+        piece, out, own, root = chunk_sum.pieces[place], 0, (-1, 0, 0), None
         if not task.is_final:
             out = address(chunk_sum.sums[OWN_GROUP][place])
         elif chunk_sum.packed and chunk_sum.route.children:
@@ -202,12 +202,12 @@ class Program:
             flags, buffered = _IS_VARIABLE | _IS_MEAN * piece.buffer.mean, piece.buffered
         else:
             assert isinstance(piece, CollectivePiece)
-            flags, buffered = _IS_MEAN * (piece.op == "mean"), piece.slots
+            flags, buffered, root = _IS_MEAN * (piece.op == "mean"), piece.slots, piece.root
         order = list(self._postfix(chunk_sum, chunk_sum.route.order, place))
         return [
             _kind(piece) or _BYTES, real_size(piece.result), flags,
             address(piece.result), out, *own,
-            *(address(piece.slots[rank]) for rank in self._workers),
+            *(address(piece.slots[rank]) * (root in (None, rank)) for rank in self._workers),
             *(address(buffered[rank]) for rank in self._workers),
             len(order), *order,
         ]  # fmt: skip
@@ -229,7 +229,7 @@ def _kind(piece: Piece) -> int | None:
         return float_kind(dtype) if piece.buffer.is_plain else None
     assert isinstance(piece, CollectivePiece)
     if piece.op in ("copy", "or"):
-        return None if dtype != np.uint8 else _BYTES if piece.op == "copy" else _BITS
+        return None if dtype != np.uint8 else _BITS
     # numpy divides a complex number in another way than its parts.
     is_plain = piece.op == "sum" or (piece.op == "mean" and dtype.kind != "c")
     return float_kind(dtype) if is_plain else None

@@ -231,7 +231,5 @@ class Executor:
         self.rings.release()
         self.rows.held.clear()  # which may lie in an outbox
         self.row_server.release()
-        self.planner.release()
         self.barrier.release()
         self._workspace.release()
-        self.transfers.plan.cache_clear()

@@ -130,7 +130,10 @@ def _zero_unless_finite(values: Array) -> None:
 
 
 class CollectivePiece(Piece):
-    """`op` is sum, mean, one of `_UFUNCS`, or copy for a broadcast, which has one contribution."""
+    """`op` is sum, mean, one of `_UFUNCS`, or copy, for bytes that all but one worker leave at 0.
+
+    With a `root`, only that rank's contribution counts.
+    """
 
     def __init__(
         self,
@@ -139,13 +142,16 @@ class CollectivePiece(Piece):
         slots: dict[int, Array],
         own: tuple[int, int, slice] | None,
         result: Array,
+        root: int | None = None,
     ) -> None:
         super().__init__(0, slots, own, result)
+        self.root = root
         self.op = op
         self.sum_dtype = sum_dtype(result.dtype, False) if op in ("sum", "mean") else result.dtype
         self._kernels = kernels
 
     def sum_group(self, out: Array, parts: Sequence[Contribution], sources: Arrays) -> Array:
+        parts = parts if self.root is None else [part for part in parts if part[0] == self.root]
         if not parts:  # they are absent, or lost
             out[...] = identity(out.dtype, self.op)
             return out

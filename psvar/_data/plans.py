@@ -9,7 +9,6 @@ Every sum has the order of the tree: a host's workers in turn, then each host be
 """
 
 import abc
-import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -131,7 +130,7 @@ class _CollectiveArrays(_Subject):
     def piece(
         self, push_set: int, span: Span, slots: dict[int, Array], own: _Own, result: Array
     ) -> Piece:
-        return CollectivePiece(self._kernels, self._op, slots, own, result)
+        return CollectivePiece(self._kernels, self._op, slots, own, result, self.root)
 
 
 class Planner:
@@ -153,14 +152,25 @@ class Planner:
         self._links = links
         self._network = network
         self._has_peers = len(store.membership.group_workers(store.rank)) > 1
-        # A training loop makes the same few calls in every step.
-        self.step = functools.lru_cache(maxsize=64)(self._plan_step)
-        self.collective = functools.lru_cache(maxsize=256)(self._plan_collective)
         self._routes: dict[tuple[int | None, int | None], Route] = {}
 
-    def release(self) -> None:
-        self.step.cache_clear()
-        self.collective.cache_clear()
+    def step(self, masks: tuple[int, ...], style: Style) -> Plan:
+        plans, key = self._store.plans, (masks, style)
+        if not (plan := plans.get(key)):
+            plan = self._plan_step(masks, style)
+            plans.keep(key, plan, len(plan.tasks) + sum(mask.bit_count() for mask in masks))
+        return plan
+
+    def collective(self, call: Call, arrays: tuple[ArraySpec, ...], style: Style) -> Plan:
+        """Calls that move the same arrays in the same way share their tasks."""
+        plans, key = self._store.plans, (call, arrays, style)
+        plan: Plan | None = plans.get(key)
+        if plan:
+            return plan
+        if not (plan := plans.get(work := (call.op, call.root, arrays, style))):
+            plan = self._plan_collective(call, arrays, style)
+            plans.keep(work, plan, len(plan.tasks) + len(arrays))
+        return plans.keep(key, plan._replace(signature=_signature(tuple(call), arrays)), 0)
 
     def _plan_step(self, masks: tuple[int, ...], style: Style) -> Plan:
         """`masks` are those of the step's push sets."""
@@ -188,13 +198,15 @@ class Planner:
             tasks = device_tasks.in_one_group(own, style.on_device, self._has_peers)
             return Plan(tasks or [Task()], 0, None)
         subject = _CollectiveArrays(self._store, call, arrays)
-        wholes, signature = subject.wholes(), _signature(tuple(call), arrays)
+        wholes, signature = subject.wholes(), 0
         nbytes = sum(aligned(itemsize * span[2]) for itemsize, span in wholes)
         if nbytes <= cutter.sizes.tree and not self._membership.is_one_group:
             return self._plan(
                 subject, _Work([(0, span) for _, span in wholes], {}), signature, style
             )
         runs = []
+        if subject.root in servers and self._membership.is_one_group:  # which saves a copy
+            servers = [subject.root]
         for itemsize, span in wholes:
             owners = servers[: max(itemsize * span[2] // cutter.least_shard, 1)]
             runs += [

@@ -13,6 +13,7 @@ from psvar._data.dtypes import dtype_named
 from psvar._data.errors import DataError, undefined_sum
 from psvar._data.kernels import Kernels
 from psvar._data.memory import Allocator, Lock, Memory
+from psvar._data.plan_cache import PlanCache
 from psvar._data.registry import Registry
 from psvar._data.tables.table import StoredTable
 from psvar._data.updates import Update
@@ -32,6 +33,7 @@ class Store:
         self.live_workers = len(membership.workers)  # by which a mean divides outside sync mode
         self.directory = Directory(membership, options)
         self.kernels = Kernels()
+        self.plans = PlanCache()
         self.core: Any = _native.load() if options.fast else None
         self.registry = Registry(alone=membership.size == 1)
         self.allocator = Allocator(memory)
@@ -74,6 +76,7 @@ class Store:
         for table in self.tables.values():
             table.release()
         self.buffers.clear()
+        self.plans.clear()
         self.lock_for.cache_clear()
         self.allocator.memory.close()
 

@@ -51,7 +51,6 @@ class Transfers:
         self.busy = 0  # the variables whose send buffers are still needed
         self.held_back = 0  # the variables of which compression may have held something back
         self.under_way = 0
-        self.plan = functools.lru_cache(maxsize=64)(self._plan)
         self._store = store
         # Whether the group's copy is what this rank reads into, and sets values from.
         self._has_copy = store.options.mode == "sync" and store.rank in store.membership.worker_id
@@ -128,6 +127,13 @@ class Transfers:
                 self.busy &= ~transfer.mask
             if transfer.then:
                 self._outcomes.append(transfer.then)
+
+    def plan(self, mask: int) -> TransferPlan:
+        plans, key = self._store.plans, ("transfer", mask)
+        if not (plan := plans.get(key)):
+            plan = self._plan(mask)
+            plans.keep(key, plan, mask.bit_count() + len(plan.local.chunks) + len(plan.remote))
+        return plan
 
     def _plan(self, mask: int) -> TransferPlan:
         store, group = self._store, self._store.group

@@ -28,7 +28,7 @@ class OpenStep:
         self._state = state
         self._protocol = protocol
         self._is_in_call = False  # and not in a safe wait
-        self._ending: Operation[None] | None = None
+        self.ending: Operation[None] | None = None
         self._block = POLL
 
     @property
@@ -39,7 +39,7 @@ class OpenStep:
         protocol, state = self._protocol, self._state
         if protocol.failure:
             return False
-        if self._ending:
+        if self.ending:
             return self._block.ready()
         if self.is_held or self._is_in_call or protocol.cuts.current or not self.is_open:
             return False
@@ -47,14 +47,14 @@ class OpenStep:
         return protocol.hurry.clock > state.clock and not protocol.hurry.tables & ~state.pushed
 
     def advance(self) -> None:
-        if not self._ending:
+        if not self.ending:
             self.is_hurried = self.is_ended = True
-            self._ending = self.end_if_pushed(self._state.pushed.bit_length() - 1)
-        for block in self._ending:
+            self.ending = self.end_if_pushed(self._state.pushed.bit_length() - 1)
+        for block in self.ending:
             if block and not block.ready():
                 self._block = block
                 return
-        self._ending, self._block = None, POLL
+        self.ending, self._block = None, POLL
 
     def note_push(self) -> None:
         self.is_held = self.is_hurried = self.is_ended = self.has_met_sync = False
@@ -66,7 +66,7 @@ class OpenStep:
         return news
 
     def note_close(self, pushed: int, all_tables: int) -> None:
-        if self.awaited or self._ending:
+        if self.awaited or self.ending:
             by_syncs = pushed & (self.tables | ~all_tables)
             self.has_met_sync = bool(by_syncs & ~self._state.in_last_step)
 
@@ -80,7 +80,7 @@ class OpenStep:
         try:
             while True:
                 self._is_in_call = True
-                while self._ending and not self._protocol.failure:
+                while self.ending and not self._protocol.failure:
                     yield self._while_at(self._block)
                 try:
                     block = next(operation)

@@ -1,4 +1,4 @@
-"""Repeats a call that the worker has made before, with as little Python as possible.
+"""Makes a call from its cached plan, with as little Python as possible.
 
 A replay runs the plan first, and does the call's bookkeeping only once that has ended well. If it
 cannot end soon, as another worker is late or differs, the executor takes the run over as it
@@ -16,8 +16,8 @@ from psvar._data.reduction import advance
 from psvar._data.tasks import NO_OPERANDS, Operands, Sum
 from psvar._engine.local_copy import Selection
 from psvar._engine.rank import Rank
-from psvar._protocol.calls import POLL, Block, Operation
-from psvar._protocol.events import Contribute, EndStep, Enter, Proposal
+from psvar._protocol.calls import POLL, Block, Operation, WaitKind
+from psvar._protocol.events import Contribute, Enter, Proposal
 
 _ALL_TASKS = 1 << 10
 
@@ -32,7 +32,12 @@ class Replay(abc.ABC):
     """
 
     uses_numpy: bool  # for its arithmetic
-    takes_weight = False  # other than 1
+    waits_for: WaitKind = "servers"
+
+    @property
+    def takes_weight(self) -> bool:
+        """Other than 1."""
+        return False
 
     @abc.abstractmethod
     def applies(self) -> bool: ...
@@ -54,25 +59,44 @@ class Replay(abc.ABC):
 
 
 class VoteReplay(Replay):
-    """As it stands, of an average."""
+    """Of an average, a collective call, or a sync of this `selection` in sync mode."""
 
-    takes_weight = True
-
-    def __init__(self, rank: Rank, call: Proposal, usual: Usual) -> None:
-        self._rank, self._call, self._usual = rank, call, usual
-        self._protocol, self._state = rank.protocol, rank.worker
-        self._operands = NO_OPERANDS
+    def __init__(
+        self, rank: Rank, call: Proposal, usual: Usual, selection: Selection | None = None
+    ) -> None:
+        self._rank, self._call, self._usual, self._selection = rank, call, usual, selection
+        self._protocol, self._state, self._executor = rank.protocol, rank.worker, rank.executor
+        self._operands = selection.operands if selection else NO_OPERANDS
         self._plan = plan = rank.executor.plan_vote(call)
         self._run = rank.executor.new_vote(plan, 0, NO_OPERANDS, 1.0, 0)
+        self._is_barrier = isinstance(call, Enter)
+        self.waits_for = "step" if selection else "barrier" if self._is_barrier else "average"
         self.uses_numpy = any(
             type(task) is Sum and not (plan.program and plan.program.has_task[place])
             for place, task in enumerate(plan.tasks)
         )
 
+    @property
+    def takes_weight(self) -> bool:
+        means = self._state.declared & self._rank.store.directory.mean_mask
+        return bool(means) if self._selection else not self._is_barrier
+
     def applies(self) -> bool:
-        rank = self._rank
-        is_busy = rank.executor.reductions or rank.worker.averages or rank.open_step.tables
-        return not (is_busy or rank.quit) and self._protocol.can_vote_at_once()
+        rank, state, executor = self._rank, self._state, self._executor
+        if executor.reductions or state.averages or rank.open_step.ending or rank.quit:
+            return False
+        if self._selection:
+            if self._selection.mask & ~state.aliased or state.missed_weight:
+                return False
+        elif not self._is_barrier:
+            return self._protocol.can_vote_at_once()
+        elif executor.transfers.held_back or self._protocol.steps.held_back:
+            return False
+        else:
+            self._run.signature = self._plan.signature ^ state.clock
+        if state.pushed or state.is_overlapping or not executor.is_idle:
+            return False
+        return self._protocol.can_vote_at_once()
 
     def start(
         self, operands: Operands | None, weight: float, spin: float, most_tasks: int = _ALL_TASKS
@@ -100,7 +124,8 @@ class VoteReplay(Replay):
         self._protocol.count_won_vote(self._call, self._state.clock)
         rank.progress.steps.count += 1
         rank.progress.calls += 1
-        self._count()
+        if self._selection:
+            self._state.count_sync(self._selection)
         return True
 
     def can_proceed(self) -> bool:
@@ -112,42 +137,6 @@ class VoteReplay(Replay):
         run, self._run.operands = copy.copy(self._run), NO_OPERANDS
         self._rank.executor.adopt(self._plan, run)
         return self._usual(run.operands, run.weight)
-
-    def _count(self) -> None:
-        pass
-
-
-class BarrierReplay(VoteReplay):
-    """Of a collective call."""
-
-    takes_weight = False
-
-    def applies(self) -> bool:
-        executor = self._rank.executor
-        has_to_send = self._state.pushed or executor.transfers.held_back or not executor.is_idle
-        if has_to_send or self._state.is_overlapping or self._protocol.steps.held_back:
-            return False
-        self._run.signature = self._plan.signature ^ self._state.clock
-        return super().applies()
-
-
-class StepReplay(VoteReplay):
-    """Of a sync in sync mode."""
-
-    def __init__(self, rank: Rank, selection: Selection, usual: Usual) -> None:
-        super().__init__(rank, EndStep(selection.mask, 1.0, streams=True), usual)
-        self.takes_weight = bool(rank.worker.declared & rank.store.directory.mean_mask)
-        self._selection, self._operands = selection, selection.operands
-
-    def applies(self) -> bool:
-        state = self._state
-        is_behind = self._selection.mask & ~state.aliased
-        if is_behind or state.pushed or state.missed_weight or state.is_overlapping:
-            return False
-        return self._rank.executor.is_idle and VoteReplay.applies(self)
-
-    def _count(self) -> None:
-        self._state.count_sync(self._selection)
 
 
 class AsyncReplay(Replay):
@@ -195,6 +184,4 @@ class AsyncReplay(Replay):
 
 
 def of_vote(rank: Rank, call: Enter | Contribute, usual: Usual) -> Replay | None:
-    if not rank.protocol.is_for_vote(call):
-        return None
-    return (BarrierReplay if isinstance(call, Enter) else VoteReplay)(rank, call, usual)
+    return VoteReplay(rank, call, usual) if rank.protocol.is_for_vote(call) else None

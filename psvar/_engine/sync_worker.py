@@ -9,7 +9,7 @@ from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._data.transfers import Transfer
 from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
 from psvar._engine.rank import Rank
-from psvar._engine.replay import Replay, StepReplay
+from psvar._engine.replay import Replay, VoteReplay
 from psvar._engine.worker import Worker
 from psvar._protocol.calls import BARRIER, Call, Operation
 from psvar._protocol.events import EndStep, Submit
@@ -73,8 +73,9 @@ class SyncWorker(Worker):
             step = EndStep(0, weight, unweighted=self.unweighted_sum(selection, False))
             return self._stream(step, selection)
 
-        is_possible = self._protocol.is_for_vote(EndStep(0, 1.0)) and not selection.stand_ins
-        return StepReplay(self._rank, selection, usual) if is_possible else None
+        step = EndStep(selection.mask, 1.0, streams=True)
+        is_possible = self._protocol.is_for_vote(step) and not selection.stand_ins
+        return VoteReplay(self._rank, step, usual, selection) if is_possible else None
 
     def _stream(self, step: EndStep, selection: Selection) -> Operation[None]:
         selection.gather()

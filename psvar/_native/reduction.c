@@ -180,7 +180,7 @@ static const word *read_piece(Reduction *self, const word *words, Piece *piece) 
     piece->terms = self->terms;
     piece->term_count = piece->out_count = 0;
     for (Py_ssize_t i = 0; i < self->worker_count; i++) {
-        if (self->parts[i] == ABSENT) continue;
+        if (self->parts[i] == ABSENT || !slots[i]) continue;  // only the root of a broadcast has a slot
         int streams = self->parts[i] == STREAMS, is_variable = piece->flags & IS_VARIABLE;
         Term *term = self->terms + piece->term_count++;
         term->data = ADDRESS(streams ? slots[i] : buffered[i]);
@@ -225,7 +225,8 @@ static enum ending sum(Reduction *self, const word *words) {
     for (word i = 0; i < words[2]; i++) {
         next = read_piece(self, next, &piece);
         self->bytes_done += 8 * piece.size;
-        if (piece.kind == BYTES) {  // a broadcast, which has one term
+        if (piece.kind == BITS && piece.order_count == 1 &&
+            (piece.order[0] || piece.term_count == 1)) {  // a lone term
             const char *from = piece.order[0] ? ADDRESS(piece.order[0]) : piece.terms[0].data;
             for (int out = 0; out < piece.out_count; out++)
                 memmove(piece.outs[out], from, piece.size);

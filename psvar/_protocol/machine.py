@@ -201,7 +201,10 @@ class Protocol:
         if isinstance(call, Agree):
             return True
         # In stale mode the others would wait for the clock of a worker that only votes.
-        is_plain = call.call.kind in ("barrier", "allreduce") and call.value is None
+        is_plain = (
+            call.call.kind in ("barrier", "allreduce", "broadcast", "allgather")
+            and call.value is None
+        )
         return bool(is_plain or call.ballot) and not call.call.refusal and self._mode != "stale"
 
     def _may_vote_on(self, call: Proposal) -> bool:

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from psvar._data import float_errors
 from psvar._data.tasks import Operands
 from psvar._engine.rank import Rank
@@ -18,12 +16,14 @@ from psvar._protocol.calls import POLL, Block, Operation, Result
 from psvar._protocol.events import Leave, Submit
 from psvar._protocol.messages import Failure, Lost
 from psvar._runtime import sites
+from psvar._runtime.interfaces import Label, Monitor
 from psvar._runtime.process import Process, pause
 from psvar._runtime.service import Service
 
 _TICK_SECONDS = 0.01
 # Where shared memory ends a wait, a look at the messages would only make it later.
 _SECONDS_WITHOUT_POLL = 0.001
+_SECONDS_WITHOUT_ANSWERS = 0.00005  # the same, where others may be waiting for this rank's
 # A large message moves only while its sender polls, so a wait goes on until its sends are out.
 _LINGER_SECONDS = 0.05
 _TASKS_BETWEEN_LOOKS = 16
@@ -34,6 +34,7 @@ class Driver:
     def __init__(self, rank: Rank, process: Process) -> None:
         self.broken = False  # by a stall, or by an exception that has left the rank half way
         self.has_raised_failure = False
+        self.monitor: Monitor | None = None  # while it follows the worker's calls
         self._rank = rank
         self._process = process
         self._service = Service(rank)
@@ -118,47 +119,52 @@ class Driver:
                     finally:
                         turn.release()
 
-    def replay(self, replay: Replay, operands: Operands | None, weight: float) -> Any:
+    def replay(self, replay: Replay, operands: Operands | None, weight: float, label: Label) -> Any:
         """Returns False if it does not apply, and else True, or the result of its rest."""
-        service = self._service
-        if self.broken or (service.wants_poll and not self._poll_before_replay()):
+        service, spin, patience = self._service, _SPIN_SECONDS, _SECONDS_WITHOUT_POLL
+        if self.broken:
             return False
+        service.has_caller = True
         with service.turn:
-            if not replay.applies():
-                return False
-            settings = replay.uses_numpy and float_errors.current()
+            service.has_caller = False
+            settings = (replay.uses_numpy or service.wants_poll) and float_errors.current()
             try:
                 if settings:
                     float_errors.ignore_all()
-                if (is_done := replay.start(operands, weight, _SPIN_SECONDS)) is None:
-                    is_done = self._go_on_replaying(replay)
+                    if service.wants_poll and service.stand_in():
+                        spin = patience = _SECONDS_WITHOUT_ANSWERS
+                if not replay.applies():
+                    return False
+                note = self.monitor and self.monitor.begin_replay(self._rank.worker.steps)
+                if (is_done := replay.start(operands, weight, spin)) is None:
+                    is_done = self._go_on_replaying(replay, patience)
+                if note:
+                    note(label, replay.waits_for)
+                if is_done:
+                    return True
+                self._process.thread = threading.get_ident()
+                rest = self.observed(self._rank.call(replay.rest()), label)
+            except BaseException as error:
+                if not self._is_orderly(error):
+                    self._break_off(error)
+                raise
             finally:
                 if settings:
                     float_errors.restore(settings)
-            if is_done:
-                return True
             # A message could make this rank veto a vote that another has seen won.
-            self._process.thread = threading.get_ident()
-            return self._drive(self._rank.call(replay.rest()), polls_first=False) or True
+            return self._drive(rest, polls_first=False) or True
 
-    def _poll_before_replay(self) -> bool:
-        """Returns False if others may wait for this rank's answers, as a replay gives none."""
-        service = self._service
-        if self._rank.membership.size > 1 and service.is_awaited():
-            return False
-        service.has_caller = True
-        with service.turn, np.errstate(all="ignore"):
-            service.has_caller = False
-            service.stand_in()
-        return True
+    def observed(self, operation: Operation[Result], label: Label) -> Operation[Result]:
+        steps = self._rank.worker.steps
+        return self.monitor.observe(operation, label, steps) if self.monitor else operation
 
-    def _go_on_replaying(self, replay: Replay) -> bool | None:
-        is_done, deadline = None, time.monotonic() + _SECONDS_WITHOUT_POLL
+    def _go_on_replaying(self, replay: Replay, seconds: float) -> bool | None:
+        is_done, deadline = None, time.monotonic() + seconds
         while is_done is None and (now := time.monotonic()) < deadline:
             if not replay.can_proceed():
                 os.sched_yield()
                 self._waited_here += time.monotonic() - now
-            is_done = replay.proceed(_SPIN_SECONDS)
+            is_done = replay.proceed(min(seconds, _SPIN_SECONDS))
         return is_done
 
     def interrupt(self, error: BaseException) -> None:

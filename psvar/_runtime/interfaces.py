@@ -18,13 +18,19 @@ class Label(NamedTuple):
 class Monitor(Protocol):
     """Watches a rank's calls, and takes no part in them."""
 
-    def observe(
-        self, operation: Operation[Result], label: Label, step: int, waited: Callable[[], float]
-    ) -> Operation[Result]:
-        """The same operation. `waited` tells the seconds so far with nothing to do in a call."""
+    def observe(self, operation: Operation[Result], label: Label, step: int) -> Operation[Result]:
+        """The same operation."""
 
-    def follow(self, stats: Callable[[], Mapping[str, Any]] | None) -> None:
-        """Before any call. A dedicated server has no `stats`."""
+    def begin_replay(self, step: int) -> Callable[[Label, str], None]:
+        """Returns what to call at its end, with what it may have waited for."""
+
+    def follow(
+        self, stats: Callable[[], Mapping[str, Any]] | None, waited: Callable[[], float]
+    ) -> None:
+        """Before any call. A dedicated server has no `stats`.
+
+        `waited` tells the seconds so far with nothing to do in a call.
+        """
 
     def finish(self, has_failed: bool) -> None:
         """Every rank calls this once the job is over."""

@@ -50,10 +50,14 @@ class Service:
             self._thread = threading.Thread(target=self._serve, name="psvar", daemon=True)
             self._thread.start()
 
-    def stand_in(self) -> None:
-        """For a call that begins while `wants_poll` is set: does what the thread would."""
+    def stand_in(self) -> bool:
+        """For a call that begins while `wants_poll` is set: does what the thread would.
+
+        Returns whether others may be waiting for this rank.
+        """
         is_shut_out = self._thread is None or self._misses >= _MOST_MISSES
-        self.wants_poll = is_shut_out or self.is_awaited()
+        is_awaited = self._thread is not None and self.is_awaited()
+        self.wants_poll = is_shut_out or is_awaited
         if self._rank.poll():
             self._heard_at = time.monotonic()
         if self._rank.options.mode != "sync":  # whose steps would keep it set
@@ -61,6 +65,7 @@ class Service:
         if self._has_skipped:
             self._has_skipped = False
             self._rank.tick()
+        return is_awaited
 
     def wake(self) -> None:
         """For a call that leaves work behind."""

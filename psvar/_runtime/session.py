@@ -79,16 +79,12 @@ class Session:
         self.interrupt = self._driver.interrupt
         self.replay = self._driver.replay
         self.wait_aside = self._driver.wait_aside
-        self.is_monitored = self._monitor is not None
         if self._monitor:
-            self._monitor.follow(self.stats if self.runs_script else None)
+            self._monitor.follow(self.stats if self.runs_script else None, process.seconds_waited)
+            self._driver.monitor = self._monitor if self.runs_script else None
 
     def run(self, operation: Operation[Result], label: Label) -> Result:
-        operation = self.rank.call(operation)
-        if self._monitor and self.runs_script and not self._monitor_thread:
-            step, waited = self.rank.worker.steps, self._driver.seconds_waited
-            operation = self._monitor.observe(operation, label, step, waited)
-        return self._driver.run(operation)
+        return self._driver.run(self._driver.observed(self.rank.call(operation), label))
 
     @property
     def is_healthy(self) -> bool:
@@ -245,5 +241,5 @@ class Session:
 
         if self._monitor and not self._driver.broken:
             thread = threading.Thread(target=finish_at_the_end, name="psvar-trace", daemon=True)
-            self._monitor_thread = thread
+            self._monitor_thread, self._driver.monitor = thread, None
             thread.start()

@@ -10,7 +10,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # These keep torch's compiler out of the process group's methods.
 _WRAPPERS = "/torch/_compile.py", "/torch/_dynamo/eval_frame.py"
-_MOST_NAMES = 1024
+_MOST_NAMES = 1 << 16
 # By instruction, as finding a line takes long. Each keeps its code, so that no id is used again.
 _names: dict[tuple[int, int], tuple[CodeType, str]] = {}
 
@@ -51,9 +51,15 @@ def caller() -> str:
     return describe(sys._getframe())
 
 
-def caller_name() -> str:
-    """file:line, without the folder, which may differ from host to host."""
-    frame: FrameType | None = sys._getframe(2)
+def caller_name(depth: int = 2) -> str:
+    """file:line, without the folder, which may differ from host to host.
+
+    The innermost `depth` frames are known to be psvar's.
+    """
+    try:
+        frame: FrameType | None = sys._getframe(depth)
+    except ValueError:  # as for a function that `atexit` calls
+        return ""
     while frame:
         code = frame.f_code
         if (known := _names.get(key := (id(code), frame.f_lasti))) is None:

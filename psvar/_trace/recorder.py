@@ -16,18 +16,32 @@ _OTHER_WORKERS = ("step", "barrier")
 class Recorder:
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
+        self.waited: Callable[[], float] = float
+        self._replay = 0, 0, 0.0  # its beginning, its step, and the seconds waited before it
 
-    def observe(
-        self, operation: Operation[Result], label: Label, step: int, waited: Callable[[], float]
-    ) -> Operation[Result]:
+    def observe(self, operation: Operation[Result], label: Label, step: int) -> Operation[Result]:
         """The same operation. Its time counts from now, as the driver may have to queue for it."""
         self._timeline.add(time.monotonic_ns(), COMPUTE, step)
-        return self._follow(operation, phases_of(label), step, waited)
+        return self._follow(operation, phases_of(label), step)
 
-    def _follow(
-        self, operation: Operation[Result], phases: Phases, step: int, waited: Callable[[], float]
-    ) -> Operation[Result]:
+    def begin_replay(self, step: int) -> Callable[[Label, str], None]:
+        self._replay = time.monotonic_ns(), step, self.waited()
+        return self._end_replay
+
+    def _end_replay(self, label: Label, cause: str) -> None:
+        """Its sums and copies alternate with the waiting, and go to the last slice."""
+        (began, step, waited), ended = self._replay, time.monotonic_ns()
+        add, (first, last) = self._timeline.add, phases_of(label)
+        add(began, COMPUTE, step)
+        if first is not last:
+            add(began, first, step)
+        if (idle := round(1e9 * (self.waited() - waited))) > 0:
+            add(min(began + idle, ended), _waiting(first.subject, cause), step)
+        add(ended, last, step)
+
+    def _follow(self, operation: Operation[Result], phases: Phases, step: int) -> Operation[Result]:
         timeline, add, now = self._timeline, self._timeline.add, time.monotonic_ns
+        waited = self.waited
         work = timeline.present = phases.at_first
         pushed_until = 0  # where the work was last interrupted, if it has not waited since
         is_one_pass = True

@@ -24,10 +24,14 @@ class Tracer:
     def __init__(self, gathering: Gathering, most_slices: int) -> None:
         self._gathering = gathering
         self._timeline = Timeline(time.monotonic_ns(), most_slices)
-        self.observe = Recorder(self._timeline).observe
+        self._recorder = recorder = Recorder(self._timeline)
+        self.observe, self.begin_replay = recorder.observe, recorder.begin_replay
         self.finish = gathering.finish
 
-    def follow(self, stats: Callable[[], Mapping[str, Any]] | None) -> None:
+    def follow(
+        self, stats: Callable[[], Mapping[str, Any]] | None, waited: Callable[[], float]
+    ) -> None:
+        self._recorder.waited = waited
         if stats is None:
             self._timeline.present = Activity("serve")
 

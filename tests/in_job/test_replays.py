@@ -9,7 +9,7 @@ from setups import LARGE, TIME_LIMIT
 
 import psvar
 from psvar._api.functions import _current
-from psvar._engine.replay import StepReplay
+from psvar._engine.replay import VoteReplay
 from psvar._transport.mpi import _FIRST_DATA_TAG
 
 
@@ -47,7 +47,7 @@ def test_a_replay_that_outlives_its_plan_is_handed_over_with_it(job, replaying):
         results.append(psvar.allreduce(np.full(LARGE, float(number))))
         if number == 1:  # as after hundreds of other calls
             psvar.allreduce(1)
-            session().rank.executor.planner.collective.cache_clear()
+            session().rank.store.plans.clear()
     for number, result in enumerate(results):
         np.testing.assert_array_equal(result, number * job.workers)
 
@@ -120,8 +120,8 @@ def test_a_replay_that_is_handed_over_half_way_goes_on_with_its_vote(job, replay
         return is_done
 
     small, large = counters(optimizer=psvar.optim.SGD(1))
-    proceed = StepReplay.proceed
-    monkeypatch.setattr(StepReplay, "proceed", until_the_small_one_is_done)
+    proceed = VoteReplay.proceed
+    monkeypatch.setattr(VoteReplay, "proceed", until_the_small_one_is_done)
     monkeypatch.setattr("psvar._runtime.driver._SECONDS_WITHOUT_POLL", 0)
     for _ in range(5):
         add([small, large], 1)
@@ -171,8 +171,8 @@ def test_data_of_lost_votes_does_not_pile_up(job):
 def test_steps_long_enough_for_the_service_thread_to_wake_are_replayed(job, monkeypatch):
     always = property(lambda _: True, lambda service, _: vars(service).update(wants_poll=True))
     monkeypatch.setattr("psvar._runtime.service.Service.wants_poll", always, raising=False)
-    starts, start = [], StepReplay.start
-    monkeypatch.setattr(StepReplay, "start", lambda *given: starts.append(1) or start(*given))
+    starts, start = [], VoteReplay.start
+    monkeypatch.setattr(VoteReplay, "start", lambda *given: starts.append(1) or start(*given))
     variables = counters()
     for _ in range(20):
         add(variables, 1)

@@ -12,6 +12,7 @@ from collections import deque
 
 import numpy as np
 
+from psvar._data.plan_cache import PlanCache
 from psvar._engine.progress import Progress
 from psvar._protocol.cuts import Cuts
 from psvar._protocol.deadlock import Detector
@@ -31,7 +32,7 @@ _PLAIN = {type(None), bool, int, float, str, bytes}
 # These never change, or are no part of a rank.
 _LEFT_OUT = {Membership, Options, Oracle, SyncLedger, LooseLedger, Network, Group, Surroundings}
 _LEFT_OUT |= {Progress, TableLedger, types.ModuleType, np.ufunc, type(functools.lru_cache(int))}
-_LEFT_OUT |= {PolicyLedger}
+_LEFT_OUT |= {PolicyLedger, PlanCache}
 
 
 def fingerprint(world, numbers):

@@ -32,7 +32,7 @@ from psvar._data.workspace import Workspace
 from psvar._engine.async_worker import AsyncWorker
 from psvar._engine.cutting import Cutting
 from psvar._engine.rank import Rank
-from psvar._engine.replay import StepReplay
+from psvar._engine.replay import VoteReplay
 from psvar._engine.state import WorkerState
 from psvar._engine.table_worker import TableWorker
 from psvar._engine.worker import Worker
@@ -255,7 +255,13 @@ def replay_begins_again_when_handed_over(patch):
 
 
 def replay_is_not_counted_as_a_step(patch):
-    patch.setattr(StepReplay, "_count", lambda replay: None)
+    def proceed_but_count_nothing(replay, *given):
+        with pytest.MonkeyPatch.context() as meanwhile:
+            meanwhile.setattr(replay._state, "count_sync", lambda selection: None)
+            return proceed(replay, *given)
+
+    proceed = VoteReplay.proceed
+    patch.setattr(VoteReplay, "proceed", proceed_but_count_nothing)
 
 
 def counter_is_stored_before_the_proposal(patch):

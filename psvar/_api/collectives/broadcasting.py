@@ -1,81 +1,100 @@
-"""`barrier`, and `broadcast` and `allgather`, which take pickled values through one."""
+"""`barrier`, and `broadcast` and `allgather`, which take pickled values through one.
 
+Each giver writes a message into its slot of an array of zeros, and the exchange joins the arrays.
+A longer message goes through a second one, with larger slots. Large parts then follow on their own.
+"""
+
+import pickle
 from typing import Any
 
 import numpy as np
 
 from psvar._api import arguments
-from psvar._api.collectives import ballots
-from psvar._api.context import Context, OfJob, exclusive
-from psvar._api.refusals import refusing_on_all
-from psvar._api.values import leaves, pickling
+from psvar._api.collectives.collective import collective
+from psvar._api.context import Context
+from psvar._api.refusals import REFUSED, refuse
+from psvar._api.values import pickling
+from psvar._data.dtypes import Array
 from psvar._data.tasks import NO_OPERANDS, Operands
-from psvar._engine import replay
-from psvar._engine.worker import Outcome
-from psvar._protocol.calls import BARRIER, ArraySpec, Call, Operation
-from psvar._protocol.events import Enter
-from psvar._runtime import sites
+from psvar._protocol.calls import BARRIER, ArraySpec, Call
+
+_LEAST_SLOT, _USUAL_SLOT, _ALL_SLOTS = 64, 1152, 16 << 10  # bytes, in the first exchange
 
 
-def call_name(name: str | None) -> str:
-    return sites.caller_name() if name is None else arguments.name(name)
-
-
-def barrier(owner: OfJob) -> None:
-    context = owner._context
-    if not ((found := context.replays.get("barrier")) and context.replay(found)):
-        _barrier(owner)
-
-
-@exclusive
-def _barrier(owner: OfJob) -> None:
-    context, session = owner._context, owner._context.session
-
-    def usual(*_: object) -> Operation[Outcome]:
-        return session.worker.collective(BARRIER)
-
-    context.run(usual(), "barrier")
-    context.remember("barrier", lambda: replay.of_vote(session.rank, Enter(BARRIER, 0), usual))
+def barrier(context: Context) -> None:
+    plans = context.plans
+    plan = plans.get("barrier") or plans.keep("barrier", collective(context, BARRIER), 0)
+    plan.run(NO_OPERANDS)
 
 
 def broadcast(context: Context, x: Any, root: int, name: str) -> Any:
-    session, parts = context.session, None
-    with refusing_on_all(context, "broadcast", name):
+    session = context.session
+    try:
         root = arguments.root(root, len(session.membership.workers))
-        if root == session.worker.id:
-            parts = pickling.pack(x.detach() if leaves.is_tensor(x) else x)
-    if (received := _send(context, name, root, parts)) is None:
+        message, parts = pickling.pack(x, detaches=True) if root == session.worker.id else (b"", [])
+    except REFUSED as error:
+        refuse(context, "broadcast", name, error)
+    (received,) = _gather(context, ("broadcast", name, root, 0), message)
+    if received and received[0]:
+        parts = _fetch(context, name, root, received[0], parts)
+    if not received or (received[0] and not parts):
         raise session.worker.root_is_lost(root, f"given the value of broadcast(name={name!r})")
-    return pickling.unpack(received, root)
+    return pickling.unpack(received, parts, root)
 
 
 def allgather(context: Context, x: Any, name: str) -> list[Any]:
-    """Small values travel with the barrier, and each larger one then in a broadcast."""
-    worker = context.session.worker
-    with refusing_on_all(context, "allgather", name):
-        parts = pickling.pack(x)
-    pickles = ballots.carry(context, Call("allgather", name), {worker.id: _inline(parts)}).value
-    received: list[list[Any] | None] = [None] * len(context.session.membership.workers)
-    for root, inline in sorted(pickles.items()):
-        own = parts if root == worker.id else None
-        received[root] = [inline] if inline else _send(context, name, root, own)
-    return [each and pickling.unpack(each, root) for root, each in enumerate(received)]
+    try:
+        message, own = pickling.pack(x)
+    except REFUSED as error:
+        refuse(context, "allgather", name, error)
+    # All exchanges come first, as unpickling may fail on one worker alone.
+    messages, fetched = _gather(context, ("allgather", name, None, 0), message), {}
+    for giver, received in enumerate(messages):
+        if received and received[0]:
+            fetched[giver] = _fetch(context, name, giver, received[0], own)
+            messages[giver] = fetched[giver] and received
+    return [
+        pickling.unpack(received, fetched.get(giver, ()), giver) if received else None
+        for giver, received in enumerate(messages)
+    ]
 
 
-def _inline(parts: list[memoryview]) -> bytes | None:
-    return bytes(parts[0]) if len(parts) == 1 and len(parts[0]) <= pickling.SMALL else None
+def _gather(context: Context, key: tuple[str, str, int | None, int], message: bytes) -> list[Any]:
+    """Each giver's message, unpickled, or None if it is lost. The key ends with a slot's bytes."""
+    if not (slots := context.plans.get(key)):
+        slots = _Slots(context, *key)
+        context.plans.keep(key, slots, len(slots.received), 2 * slots.operands.destinations[0].size)
+    if len(message) <= len(slots.own):
+        slots.own[: len(message)] = message  # a pickle marks its end, so what lies behind is idle
+    else:
+        slots.own[:] = pickle.dumps(len(message)).ljust(len(slots.own))
+    slots.exchange.run(slots.operands)
+    messages, longest = [], 0
+    for slot in slots.received:
+        messages.append(received := pickle.loads(slot) if slot[0] else None)
+        if type(received) is int:
+            longest = max(longest, received)
+    return _gather(context, (*key[:3], 1 << longest.bit_length()), message) if longest else messages
 
 
-def _send(
-    context: Context, name: str, root: int, parts: list[memoryview] | None
-) -> list[Any] | None:
-    """Returns a copy of the root's parts, or None if it is lost."""
-    own, specs, operands = ballots.Pickles(), tuple[ArraySpec, ...](), NO_OPERANDS
-    if parts and not own.setdefault(root, _inline(parts)):
-        specs = tuple(ArraySpec(len(part), "uint8") for part in parts)
-        operands = Operands({n: np.frombuffer(part, np.uint8) for n, part in enumerate(parts)}, {})
-    call = Call("broadcast", name, root=root)
-    pickles, arrays, _ = ballots.carry(context, call, own, specs, operands)
-    if pickles and pickles[root]:
-        return [pickles[root]]
-    return [array.data for array in arrays.values()] or None
+class _Slots:
+    def __init__(self, context: Context, kind: str, name: str, root: int | None, size: int) -> None:
+        me, workers = context.session.worker.id, len(context.session.membership.workers)
+        givers, place = (workers, me % workers) if root is None else (1, 0)
+        size = size or max(min(_ALL_SLOTS // givers, _USUAL_SLOT), _LEAST_SLOT)
+        source, result = np.zeros((2, givers * size), np.uint8)
+        self.own = source.data[place * size :][:size]
+        self.received = [result.data[giver * size :][:size] for giver in range(givers)]
+        self.operands = Operands({0: source} if root in (None, me) else {}, {0: result})
+        specs = (ArraySpec(givers * size, "uint8"),)
+        self.exchange = collective(context, Call(kind, name, root=root), specs)
+
+
+def _fetch(context: Context, name: str, root: int, sizes: list[int], own: list[Array]) -> list[Any]:
+    """A copy of the root's large parts, or none if it is lost."""
+    session, copies = context.session, [np.empty(size, np.uint8) for size in sizes]
+    specs = tuple(ArraySpec(size, "uint8") for size in sizes)
+    sources = dict(enumerate(own)) if root == session.worker.id else {}
+    exchange = collective(context, Call("broadcast", name, root=root), specs)
+    present = exchange.run(Operands(sources, dict(enumerate(copies)))).present
+    return copies if present >> session.membership.workers[root] & 1 else []

@@ -37,6 +37,7 @@ class DeviceLeaves:
         device: DeviceOperands,
     ) -> None:
         self._backend, self._parts, self._inplace = backend, parts, inplace
+        parts = dict(sorted(parts.items()))
         self.forms: tuple[Leaf, ...] = tuple(
             (path, tuple(part.tensor.shape), leaves.dtype_name(part.tensor.dtype))
             for path, part in parts.items()
@@ -71,7 +72,7 @@ class DeviceLeaves:
             return None
         parts = {
             path: _part(found[path], tensors[path], inplace, wait)._replace(is_guest=path in guests)
-            for path in sorted(found)
+            for path in found
         }
         if inplace:
             leaves.refuse_overlap(
@@ -79,14 +80,18 @@ class DeviceLeaves:
             )
         for part in parts.values() if not wait else ():
             backend.keep(part.target)
-        operands = [Operand(part.source, part.target, is_mean) for part in parts.values()]
+        operands = [Operand(parts[p].source, parts[p].target, is_mean) for p in sorted(parts)]
         ready = devices.mark_for_call(session, backend, wait)
         if has_jax and not wait:
             ready.event.synchronize()  # the copies are made, so JAX can have its arrays back
         rings = session.rank.executor.rings
         return cls(backend, parts, inplace, DeviceOperands(rings, operands, ready))
 
-    def results(self, has_weight: bool) -> dict[str, Any]:
+    def put(self, _found: list[Any]) -> Operands:
+        return self.operands
+
+    def get(self, _found: object, _operands: object, has_weight: bool) -> list[Any]:
+        """In the order of the tree."""
         self._backend.hand_back()
         made, for_jax = {}, {}
         for path, (leaf, tensor, source, target, is_guest) in self._parts.items():
@@ -97,7 +102,8 @@ class DeviceLeaves:
                 tensor.copy_(made[path])
             elif not leaves.is_tensor(leaf):
                 for_jax[path] = made[path]
-        return made | self._as_jax_arrays(for_jax) if for_jax else made
+        made |= self._as_jax_arrays(for_jax) if for_jax else {}
+        return list(made.values())
 
     def _as_jax_arrays(self, tensors: dict[str, Any]) -> dict[str, Any]:
         """In JAX's own memory, as each library orders a reuse only behind its own kernels."""

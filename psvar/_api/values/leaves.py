@@ -11,13 +11,9 @@ import numpy as np
 
 from psvar._api.values.foreign import check_convertible, is_pandas
 from psvar._api.values.structure import imported_jax, is_jax_array, is_leaf, split_by_jax
+from psvar._api.values.structure import is_tensor as is_tensor
 from psvar._data.dtypes import Array, DType
 from psvar._errors import UsageError
-
-
-def is_tensor(leaf: Any) -> bool:
-    """If the program has not imported torch, it has no tensors."""
-    return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_leaf_or_tensor(node: Any) -> bool:
@@ -26,7 +22,8 @@ def is_leaf_or_tensor(node: Any) -> bool:
 
 def is_array_or_number(node: Any) -> bool:
     """Also what only acts as an array, such as a shared variable."""
-    return is_leaf(node) or (hasattr(type(node), "__array__") and not split_by_jax(node))
+    acts_as_one = hasattr(type(node), "__array__")
+    return is_tensor(node) or is_leaf(node) or (acts_as_one and not split_by_jax(node))
 
 
 def is_python_number(leaf: Any) -> bool:
@@ -45,13 +42,15 @@ def is_inexact(dtype: DType) -> bool:
 
 def read(leaf: Any, path: str) -> Array:
     """The leaf's own memory, where numpy can view it."""
-    if is_jax_array(leaf) and isinstance(leaf, imported_jax().core.Tracer):
-        raise UsageError(
-            f"leaf {path!r} is being traced, and has no value. Call psvar outside jit and grad."
-        )
-    check_convertible(leaf, f"leaf {path!r}", keeps_labels=True)
+    if not (of_torch := is_tensor(leaf)):
+        if not is_jax_array(leaf):
+            check_convertible(leaf, f"leaf {path!r}", keeps_labels=True)
+        elif isinstance(leaf, imported_jax().core.Tracer):
+            raise UsageError(
+                f"leaf {path!r} is being traced, and has no value. Call psvar outside jit and grad."
+            )
     try:
-        array: Array = _of_tensor(leaf) if is_tensor(leaf) else np.asanyarray(leaf)
+        array: Array = _of_tensor(leaf) if of_torch else np.asanyarray(leaf)
     except (TypeError, RuntimeError) as error:  # a random key, a donated array, a sparse tensor
         raise UsageError(f"leaf {path!r} cannot be read: {error}") from None
     return array
@@ -74,9 +73,13 @@ def _of_tensor(tensor: Any) -> Array:
 
 def like(leaf: Any, array: Array) -> Any:
     """A leaf of the same kind and on the same device. It may keep the array."""
+    if type(leaf) is np.ndarray:
+        return array
     if is_tensor(leaf):
-        dtype = leaf.dtype if leaf.is_floating_point() else None
-        return sys.modules["torch"].from_numpy(array).to(leaf.device, dtype)
+        tensor = sys.modules["torch"].from_numpy(array)
+        if leaf.is_cpu and tensor.dtype is leaf.dtype:
+            return tensor
+        return tensor.to(leaf.device, leaf.dtype if leaf.is_floating_point() else None)
     if is_jax_array(leaf):
         _refuse_narrowing(array)
         values = (
@@ -108,12 +111,15 @@ def write(leaf: Any, array: Array) -> None:
         leaf[...] = array
 
 
-def is_in(leaf: Any, array: Array) -> bool:
-    """Whether `read` has given the memory of this ndarray or tensor, and no copy."""
-    if is_tensor(leaf):
-        is_lazy = leaf.is_conj() or leaf.is_neg()
-        return bool(leaf.is_cpu and not is_lazy and leaf.element_size() == array.itemsize)
-    return True
+def can_hold_mean(leaf: Any, array: Array) -> bool:
+    return is_inexact(array.dtype) and (isinstance(leaf, np.ndarray) or is_tensor(leaf))
+
+
+def lies_in(leaf: Any, array: Array) -> bool:
+    """Whether an array that was made of this ndarray or tensor is its memory, and no copy."""
+    if isinstance(leaf, np.ndarray):
+        return np.may_share_memory(leaf, array)
+    return bool(leaf.is_cpu and leaf.data_ptr() == array.ctypes.data)
 
 
 def refuse_overlap(places: Iterable[tuple[str, int, int]]) -> None:

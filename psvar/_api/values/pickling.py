@@ -1,43 +1,51 @@
-"""Packs any value into flat arrays of bytes, for `broadcast` and `allgather`."""
+"""Packs any value into a short message and large parts, for `broadcast` and `allgather`."""
 
 import io
 import pickle
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from psvar._api.values import leaves
 from psvar._data.dtypes import Array, DType
 from psvar._errors import UsageError
 
-# Up to this size, a value travels with the barrier's own messages.
-SMALL = 4 << 10
+_SMALL = 4 << 10  # bytes, up to which a pickle or an array stays in the message
+_PLAIN_DTYPES = {np.dtype(char) for char in "?bBhHiIlLefdFD"}
 
 
-def pack(x: Any) -> list[memoryview]:
-    """The pickle, and then the bytes of each array that is not small."""
-    structure, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+def pack(x: Any, detaches: bool = False) -> tuple[bytes, list[Array]]:
+    """The message is a pickle of the parts' sizes, a few bytes, and a lone array's form."""
+    if type(x) is np.ndarray and x.nbytes <= _SMALL and x.dtype in _PLAIN_DTYPES:
+        return pickle.dumps(((), bytearray(x.data), x.dtype.char, x.shape), 5), []
+    x = x.detach() if detaches and leaves.is_tensor(x) else x
+    file, parts = io.BytesIO(), list[Array]()
 
     def is_kept_inside(buffer: pickle.PickleBuffer) -> bool:
-        if is_large := buffer.raw().nbytes > SMALL:
-            buffers.append(buffer)
+        if is_large := buffer.raw().nbytes > _SMALL:
+            parts.append(np.frombuffer(buffer.raw(), np.uint8))
         return not is_large
 
     try:
-        _Pickler(structure, 5, buffer_callback=is_kept_inside).dump(x)
+        _Pickler(file, 5, buffer_callback=is_kept_inside).dump(x)
     except Exception as error:  # a class's own methods may raise anything
         raise UsageError(
             f"x cannot be sent, as it does not pickle: {error}. Pass the data that it is made of."
         ) from None
-    return [structure.getbuffer(), *map(pickle.PickleBuffer.raw, buffers)]
+    is_inside = is_kept_inside(pickle.PickleBuffer(file.getbuffer()))
+    sizes = [len(part) for part in parts]
+    return pickle.dumps((sizes, file.getvalue() if is_inside else None, None, None), 5), parts
 
 
-def unpack(parts: Iterable[Any], sender: int) -> Any:
-    """The result may keep the parts, which are writable."""
-    structure, *buffers = parts
+def unpack(message: tuple[Any, ...], parts: Sequence[Array], sender: int) -> Any:
+    """Takes the message as it unpickles. The result may keep the parts, which are writable."""
+    _, data, dtype, shape = message
+    if dtype:
+        return np.ndarray(shape, dtype, data)
     try:
-        return pickle.loads(structure, buffers=buffers)
+        return pickle.loads(data or parts[-1].data, buffers=parts)
     except (AttributeError, ImportError) as error:
         raise UsageError(
             f"the value of worker {sender} cannot be rebuilt here: {error}. Define its class on "

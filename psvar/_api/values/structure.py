@@ -1,4 +1,8 @@
-"""Takes a tree apart into leaves that are named by their paths, and puts it together again."""
+"""The one walk over trees: takes them apart into leaves, names those, and builds them again.
+
+A tree's form is hashable, and has all that the plan of a call depends on: its containers with their
+keys, and each leaf's type, dtype and shape. It keeps no leaf alive.
+"""
 
 import collections
 import contextlib
@@ -7,7 +11,7 @@ import enum
 import functools
 import numbers
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +23,14 @@ Rebuild = Callable[[dict[str, Any]], Any]  # makes a tree of leaves that are giv
 IsLeaf = Callable[[Any], bool]
 
 _STANDARD = (dict, list, tuple, collections.OrderedDict, collections.defaultdict)
+_NUMBERS = {float, int}
+_UNFIT, _CYCLE = object(), object()  # forms, for which `paths` raises
+
+
+class _Node(tuple[type, Sequence[Any], tuple[Any, ...]]):
+    """The form of a container: its type, its keys and its children's forms."""
+
+    join: Callable[[list[Any]], Any] | None = None  # unless the type makes one of its children
 
 
 class _Split(NamedTuple):
@@ -39,37 +51,103 @@ def is_jax_array(leaf: Any) -> bool:
     return imported_jax() is not None and isinstance(leaf, imported_jax().Array)
 
 
+def is_tensor(leaf: Any) -> bool:
+    """If the program has not imported torch, it has no tensors."""
+    return isinstance(leaf, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def is_leaf(node: Any) -> bool:
     return isinstance(node, np.ndarray | np.generic | int | float | complex) or is_jax_array(node)
 
 
-def flatten(tree: Any, name: str, ends: IsLeaf = is_leaf) -> tuple[dict[str, Any], Rebuild]:
-    """The leaves by path, and a way to make the same tree of other leaves that keeps none alive."""
-    leaves: dict[str, Any] = {}
-    return leaves, _collect(tree, name, leaves, (), ends)
-
-
-def _collect(
-    node: Any, path: str, leaves: dict[str, Any], ancestors: tuple[int, ...], ends: IsLeaf
-) -> Rebuild:
+def walk(node: Any, found: list[Any], ends: IsLeaf, ancestors: tuple[int, ...] = ()) -> Any:
+    """Returns the tree's form, and adds its leaves to `found`."""
+    kind, split = type(node), None
+    if kind in _NUMBERS:
+        found.append(node)
+        return kind
+    if kind is np.ndarray:
+        found.append(node)
+        return kind, node.dtype, node.shape
     if node is None:
-        return lambda _: None
-    if ends(node):
-        if path in leaves:
-            raise UsageError(f"two leaves would both be named {path!r}. Rename a key.")
-        leaves[path] = node
-        return lambda by_path: by_path[path]
+        return None
+    keys: Sequence[Any]
+    if kind is dict:
+        keys, children = tuple(node), node.values()
+    elif ends(node):
+        found.append(node)
+        return _form_of_leaf(node)
+    elif kind is list or kind is tuple:
+        keys, children = range(len(node)), node
+    elif split := _split(node):
+        keys, children = tuple(split.keys), split.children
+    else:
+        found.append(node)
+        return _UNFIT
     if id(node) in ancestors:
+        return _CYCLE
+    ancestors += (id(node),)
+    form = _Node((kind, keys, tuple([walk(child, found, ends, ancestors) for child in children])))
+    if split:
+        form.join = split.join
+    return form
+
+
+def _form_of_leaf(leaf: Any) -> Any:
+    kind = type(leaf)
+    if is_tensor(leaf):
+        return kind, leaf.dtype, None if leaf.is_nested else leaf.shape
+    if is_jax_array(leaf):
+        return kind, leaf.dtype, leaf.shape
+    if kind is list or kind is tuple:  # of numbers
+        return kind, *map(type, leaf)
+    # Only reading it tells what any other is, so it equals none.
+    return kind if isinstance(leaf, np.generic | numbers.Number) else object()
+
+
+def paths(form: Any, found: list[Any], name: str) -> list[str]:
+    """Those of the leaves, in their order. It refuses what is no tree."""
+    named: dict[str, None] = {}
+    _add_paths(form, found, name, named)
+    return list(named)
+
+
+def _add_paths(form: Any, found: list[Any], path: str, named: dict[str, None]) -> None:
+    if type(form) is _Node:
+        for key, child in zip(form[1], form[2], strict=True):
+            _add_paths(child, found, f"{path}/{_key_text(key, path)}", named)
+    elif form is _CYCLE:
         raise UsageError(f"{path!r} contains itself, so it is no tree.")
-    keys, children, join, _ = _split(node, path)
-    parts = [
-        _collect(child, f"{path}/{_key_text(key, path)}", leaves, (*ancestors, id(node)), ends)
-        for key, child in zip(keys, children, strict=True)
+    elif form is _UNFIT:
+        raise _refusal(found[len(named)], path)
+    elif form is not None:
+        if path in named:
+            raise UsageError(f"two leaves would both be named {path!r}. Rename a key.")
+        named[path] = None
+
+
+def build(form: Any, made: list[Any]) -> Any:
+    """A tree of this form, with these leaves."""
+    return _build(form, iter(made)) if type(form) is _Node else made[0] if made else None
+
+
+def _build(form: Any, made: Iterator[Any]) -> Any:
+    kind, keys, forms = form
+    children = [
+        _build(each, made) if type(each) is _Node else None if each is None else next(made)
+        for each in forms
     ]
-    return lambda by_path: join([part(by_path) for part in parts])
+    return dict(zip(keys, children, strict=True)) if kind is dict else (form.join or kind)(children)
 
 
-def _split(node: Any, path: str) -> _Split:
+def flatten(tree: Any, name: str, ends: IsLeaf = is_leaf) -> tuple[dict[str, Any], Rebuild]:
+    """The leaves by path, and a way to make the same tree of others."""
+    found: list[Any] = []
+    named = paths(form := walk(tree, found, ends), found, name)
+    return dict(zip(named, found, strict=True)), lambda new: build(form, [new[p] for p in named])
+
+
+def _split(node: Any) -> _Split | None:
     registered = split_by_jax(node)
     if isinstance(node, dict | list | tuple):
         # Its own keys name the leaves wherever they can, whether or not JAX knows the class.
@@ -77,18 +155,20 @@ def _split(node: Any, path: str) -> _Split:
             plain = _split_plainly(node)
             if type(node) in _STANDARD or _loses_nothing(plain, registered):
                 return plain
-        if registered is None:
-            raise UsageError(
-                f"{path!r} is a {type(node).__name__}, which psvar cannot build anew from its "
-                "items. Use a plain dict, list or tuple, or register the class with JAX."
-            )
-    if registered is None:
-        refuse_cuda_array(node, repr(path))
-        raise UsageError(
-            f"{path!r} is a {type(node).__name__}, which cannot be shared. A tree holds arrays, "
-            "numbers and None, in dicts, lists, tuples and classes registered with JAX."
-        )
     return registered
+
+
+def _refusal(node: Any, path: str) -> UsageError:
+    if isinstance(node, dict | list | tuple):
+        return UsageError(
+            f"{path!r} is a {type(node).__name__}, which psvar cannot build anew from its "
+            "items. Use a plain dict, list or tuple, or register the class with JAX."
+        )
+    refuse_cuda_array(node, repr(path))
+    return UsageError(
+        f"{path!r} is a {type(node).__name__}, which cannot be shared. A tree holds arrays, "
+        "numbers and None, in dicts, lists, tuples and classes registered with JAX."
+    )
 
 
 def _split_plainly(node: Any) -> _Split:

@@ -5,6 +5,7 @@ from psvar._api.context import Context, OfJob, exclusive
 from psvar._api.variables import checks
 from psvar._api.variables.device_syncing import DeviceSync
 from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
+from psvar._engine.replay import Replay
 from psvar._errors import UsageError
 from psvar._runtime.interfaces import Label
 
@@ -42,37 +43,6 @@ def merge_now(_owner: OfJob) -> None:
     """A call that does nothing else."""
 
 
-def sync_or_replay(
-    owner: OfJob, names: tuple[str, ...], weight: float | None, barrier: bool, wait: bool
-) -> PendingSync | None:
-    context = owner._context
-    if (replay := context.replays.get(names)) and wait is True and barrier is False:
-        is_plain = weight is None or (
-            arguments.is_plain_weight(weight) and (replay.takes_weight or weight == 1)
-        )
-        if is_plain and _is_routine(context, names) and context.replay(replay, None, weight or 1.0):
-            return None
-    return _sync_alone(owner, names, weight, barrier, wait)
-
-
-def _is_routine(context: Context, names: tuple[str, ...]) -> bool:
-    declared = context.declared
-    if context.rebound or context.split or declared.hooks or declared.waiting:
-        return False
-    if not (declared.optimizers or context.checks_changes):
-        return True
-    declared.refuse_changed_optimizer()
-    _prepare(context, selection := declared.select(names))
-    return not context.session.worker.unchanged(selection)
-
-
-@exclusive
-def _sync_alone(
-    owner: OfJob, names: tuple[str, ...], weight: float | None, barrier: bool, wait: bool
-) -> PendingSync | None:
-    return sync(owner._context, names, weight, barrier, wait)
-
-
 def sync(
     context: Context, names: tuple[str, ...] | None, given: float | None, barrier: bool, wait: bool
 ) -> PendingSync | None:
@@ -88,8 +58,10 @@ def sync(
         declared.after_pull(selection)
         return None if wait else PendingSync(context)
     weight = 1.0 if given is None else arguments.weight(given)
-    declared.refuse_changed_optimizer()
-    context.refuse_split_update()
+    if declared.optimizers:
+        declared.refuse_changed_optimizer()
+    if context.split:
+        context.refuse_split_update()
     if not selection.mask and any(each.weighted_by == weight for each in declared.waiting.values()):
         weight = given = 1.0
     for copy, check in declared.sync_checks.items():
@@ -100,7 +72,7 @@ def sync(
     needs_checks = session.options.check_finite or selection.narrow
     if needs_checks or declared.hooks or context.rebound:
         _prepare(context, on_device.rest if on_device else selection)
-    if weight != 1:
+    if weight != 1 and not (weight and session.options.mode == "sync"):
         _check_weight(context, weight, selection)
     if declared.waiting:
         is_ended = _push_waiting_rows(context, weight, is_closing=barrier and not given)
@@ -117,14 +89,32 @@ def sync(
         context.overlap = selection
         return handle
     checksum = idle_syncs.before_sync(session, selection) if idle_syncs.is_looking else None
-    operation = session.worker.sync(selection, None if given is None else weight, barrier)
-    session.run(operation, Label("sync", selection.names))
-    declared.after_pull(selection)
+    is_plain = weight and not (barrier or on_device)
+    replay, label = context.plans.get(selection) or _plan(context, selection, bool(is_plain))
+    if not (
+        replay
+        and is_plain
+        and (weight == 1 or replay.takes_weight)
+        and not (declared.optimizers and session.worker.unchanged(selection))
+        and session.replay(replay, None, weight, label)
+    ):
+        session.run(
+            session.worker.sync(selection, None if given is None else weight, barrier), label
+        )
+    if declared.hooks:
+        declared.after_pull(selection)
     if checksum is not None:
         idle_syncs.after_sync(session, selection, checksum)
-    if names is not None and not (barrier or idle_syncs.is_looking):
-        context.remember(names, lambda: session.worker.replay_of_sync(selection))
     return None
+
+
+def _plan(context: Context, selection: Selection, is_plain: bool) -> tuple[Replay | None, Label]:
+    label = Label("sync", selection.names)
+    if not is_plain:
+        return None, label
+    return context.plans.keep(
+        selection, (context.session.worker.replay_of_sync(selection), label), 1
+    )
 
 
 def _narrow(context: Context, selection: Selection) -> list[LocalCopy]:

@@ -87,6 +87,7 @@ class SharedVariable(NDArrayOperatorsMixin):
     def dtype(self) -> DType:
         return self._value.dtype
 
+    @exclusive
     def sync(self, *, weight: float | None = None, barrier: bool = False) -> None:
         """The same as `psvar.sync(self)`, which describes `weight` and `barrier`.
 
@@ -94,7 +95,7 @@ class SharedVariable(NDArrayOperatorsMixin):
         >>> W += 1
         >>> W.sync()
         """
-        syncing.sync_or_replay(self, (self._name,), weight, barrier, True)
+        syncing.sync(self._context, (self._name,), weight, barrier, True)
 
     @exclusive
     def push(self, delta: ArrayLike | None = None, *, grad: ArrayLike | None = None) -> None:

@@ -6,11 +6,8 @@ import torch
 
 from psvar._api.collectives import averaging
 from psvar._api.collectives.device_averaging import DeviceLeaves
-from psvar._api.values import leaves
 from psvar._data.dtypes import Array
-from psvar._data.tasks import Operands
-from psvar._engine.state import Average
-from psvar._protocol.calls import ArraySpec, Call, Peers
+from psvar._protocol.calls import Call, Peers
 from psvar._runtime.locks import new_lock
 from psvar.torch._c10d.progress import Progress, Steps, Task
 from psvar.torch._c10d.tensors import Staging
@@ -28,7 +25,7 @@ class Sums:
             taken = DeviceLeaves.of(session, {"tensor": tensor}, True, waits, call.op == "mean")
         if taken:
             task = self._task(call, taken, waits, staging)
-            task.hand_back = lambda: taken.results(has_weight=True)
+            task.hand_back = lambda: taken.get(None, None, has_weight=True)
         else:
             wider = torch.float32 if tensor.dtype == torch.bfloat16 else None  # which numpy lacks
             array = staging.bytes_of(tensor, dtype=wider).view("f4" if wider else call.dtype)
@@ -39,11 +36,11 @@ class Sums:
 
     def _task(self, call: Call, array: Array | DeviceLeaves, waits: bool, staging: Staging) -> Task:
         def steps() -> Steps:
-            yield lambda: not begun or averages.done > begun.number
+            yield lambda: averages.done > begun.number
             staging.copy_back()
 
         def finish() -> None:
-            if begun and averages.done <= begun.number:
+            if averages.done <= begun.number:
                 with self._turn:
                     averaging.finish(progress.job, begun)
 
@@ -51,23 +48,9 @@ class Sums:
         averages = progress.rank.protocol.averages
         progress.count("executor")
         with self._turn:
-            begun = self._submit(call, array, waits)
+            begun = averaging.reduce_in_place(progress.job, call, array, waits)
         task = Task(steps(), lambda: (0, Peers(str(call), ranks)))
         task.finish = finish
         if not waits:
             self.under_way = [*itertools.filterfalse(progress.is_summed, self.under_way), task]
         return task
-
-    def _submit(self, call: Call, array: Array | DeviceLeaves, waits: bool) -> Average | None:
-        """Returns None if it was replayed, and so has ended."""
-        job = self._progress.job
-        if not waits or isinstance(array, DeviceLeaves):
-            return averaging.reduce_in_place(job, call, array, waits)
-        context = job._context
-        replay = context.replays.get(call)
-        if replay and context.replay(replay, Operands({0: array}, {0: array})) is not False:
-            return None
-        begun = averaging.reduce_in_place(job, call, array, True)
-        specs = (ArraySpec(array.size, leaves.dtype_name(array.dtype)),)
-        context.remember(call, lambda: context.session.averages.replay_of(call, specs))
-        return begun
