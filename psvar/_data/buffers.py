@@ -2,13 +2,12 @@
 
 import bisect
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from psvar._data import arithmetic
 from psvar._data.codecs import codec_for
-from psvar._data.dtypes import Array, DType, as_real, dtype_named
+from psvar._data.dtypes import Array, as_real, dtype_named
 from psvar._data.feedback import Feedback
 from psvar._data.kernels import Kernels
 from psvar._data.memory import Allocator, private
@@ -111,12 +110,6 @@ class FlatBuffer:
             self.extreme(new, value, out=value)
         else:
             arithmetic.rebase(value, old, new)
-
-    def received(self, buffer: Any, size: int, dtype: DType) -> Array:
-        """A change that another rank has sent."""
-        if self.feedback:
-            return self.feedback.codec.decode(buffer, size, dtype)
-        return np.frombuffer(buffer, dtype)
 
     def apply(self, start: int, total: Array, divisor: float, counts: bool = True) -> None:
         """Updates the values with the combined pushes. The rest of earlier ones does not count.

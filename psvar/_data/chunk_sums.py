@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from psvar._data import patches
 from psvar._data.barrier import Contribution
 from psvar._data.dtypes import Array, DType
-from psvar._data.network import Pending
+from psvar._data.network import Arriving
 from psvar._data.pieces import Arrays, Piece, VariablePiece
 from psvar._data.tables.server import RowServer
 from psvar._protocol.chunks import aligned
 
 OWN_GROUP = -1
-# The order of a sum: OWN_GROUP, the rank that sends a partial sum, or a tuple of orders.
+OWN_PARTIAL = -2  # the partial sum that this rank has made, and is sending
+# The order of a sum: one of those, the rank that sends a partial sum, or a tuple of orders.
 Order = int | tuple[Any, ...]
 
 
@@ -55,9 +57,15 @@ def _ranks_in(order: Order | None) -> Iterable[int]:
 
 
 class ChunkSum:
-    """`rooms` are the bytes for the partial sum from each child, and for this rank's own."""
+    """`rooms` are the bytes for the partial sum from each child, and for this rank's own.
 
-    fills = True  # whether each message is as long as the room for it
+    A partial sum travels as a patch where it can, and only then may its result be one too. So
+    dense data is never compared with a base, and lands in its final place.
+    """
+
+    fills = True  # whether each message is as long as the room for it, unless it is a patch
+    spare: Array  # for the result's base on the owner, and else for a result that may be a patch
+    patch_room: Array
 
     def __init__(
         self,
@@ -85,11 +93,10 @@ class ChunkSum:
             self.result = result_room[:end]
             self.packed = [(place, p.result) for place, p in zip(places, pieces, strict=True)]
         self.made = self.result if route.parent is None else self.partials[OWN_GROUP]  # to be sent
-        self.awaited: Sequence[Pending] = ()
-
-    @property
-    def needs_unpacking(self) -> bool:
-        return bool(self.packed)
+        self.peers = route.children if route.parent is None else (route.parent,)
+        self.has_base = bool(pieces) and isinstance(pieces[0], VariablePiece)
+        self.awaited: Sequence[Arriving] = ()
+        self._patched: list[int] = []  # the peers to or from which a partial sum was
 
     def make_partial(self, inputs: Inputs) -> None:
         for place, own in enumerate(self.sums[OWN_GROUP]) if self.route.order is not None else ():
@@ -103,6 +110,45 @@ class ChunkSum:
             )
         for packed, result in self.packed if self.route.children else ():
             packed[...] = result
+
+    def messages(self) -> list[tuple[int, Array]]:
+        """What to send to each peer.
+
+        A group has the base once any of its workers has declared the variable, which fetches it.
+        """
+        made, is_owner, length = self.made, self.route.parent is None, 0
+        if self._patched if is_owner else self.fills:
+            base = self.spare[: len(made)] if is_owner and self.has_base else None
+            length = patches.write(self.patch_room, made, base, None)
+        if not (is_owner and length):
+            self._patched = list(self.peers) if length else []
+        patch = self.patch_room[:length] if length else made
+        return [(peer, patch if peer in self._patched else made) for peer in self.peers]
+
+    def rooms(self) -> list[tuple[int, Array]]:
+        """For each peer's data. Of a result, once the partial sum has been sent."""
+        if self.route.parent is None:
+            return [(child, self.partials[child]) for child in self.peers]
+        return [(self.peers[0], self.spare[: len(self.result)] if self._patched else self.result)]
+
+    def take_patches(self) -> None:
+        """Once all that has come, and the group's workers have staged this round."""
+        rooms, is_owner = self.rooms(), self.route.parent is None
+        lengths = [each.length for each in self.awaited] if self.fills else []
+        short = [(*each, n) for each, n in zip(rooms, lengths, strict=False) if n < len(each[1])]
+        if is_owner:
+            self._patched = [peer for peer, _, _ in short]
+        for packed, result in self.packed if self._patched and self.has_base else ():
+            packed[...] = result
+        for _, room, length in short:
+            if is_owner:
+                patches.expand(room, length)
+            else:
+                patches.read(self.result, room[:length], self.has_base, None)
+        if self._patched and is_owner:
+            self.spare[: len(self.result)] = self.result
+        elif self._patched and not short:
+            self.result[...] = rooms[0][1]
 
     def take_result(self) -> None:
         """Once `result` has been received."""
@@ -118,8 +164,9 @@ class ChunkSum:
             assert order is not None
             return self.sums[order][place]
         total = self._total(order[0], place, inputs)
-        if order[0] == OWN_GROUP and total is not (own := self.sums[OWN_GROUP][place]):
-            own[...], total = total, own  # a lone contribution must not be written to
+        own = self.sums[OWN_GROUP][place]
+        if order[0] in (OWN_GROUP, OWN_PARTIAL) and total is not own:
+            own[...], total = total, own  # which alone may be written to
         for later in order[1:]:
             piece.combine(total, self._total(later, place, inputs))
         return total
@@ -202,7 +249,8 @@ class CompressedChunkSum(ChunkSum):
         assert order is not None
         if not len(data := self._received[order][place]):
             return -np.zeros(len(piece.result), sum_dtype)
-        return piece.buffer.received(data, len(piece.result), sum_dtype)
+        assert piece.buffer.feedback
+        return piece.buffer.feedback.codec.decode(data, len(piece.result), sum_dtype)
 
 
 def _pack(arrays: Sequence[Array], room: Array) -> Array:

@@ -1,7 +1,7 @@
 """Writes plans as the words that the compiled core reads.
 
-It takes plain sums and means of floats and complex numbers, and bytes that are copied or joined.
-Other tasks stay with numpy. The words hold addresses, so a program keeps its plan's tasks alive.
+It takes sums, means of floats, minima, maxima, and bytes that are copied or joined. Other tasks
+stay with numpy. The words hold addresses, so a program keeps its plan's tasks alive.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,11 +11,12 @@ import numpy as np
 
 from psvar import _native
 from psvar._data import tasks, tree_tasks
+from psvar._data.arithmetic import EXTREMES
 from psvar._data.barrier import Barrier
 from psvar._data.chunk_sums import OWN_GROUP, ChunkSum, Order
 from psvar._data.dtypes import Array, DType
 from psvar._data.errors import DataError
-from psvar._data.pieces import CollectivePiece, Piece, VariablePiece
+from psvar._data.pieces import Piece, VariablePiece
 from psvar._data.store import Store
 from psvar._data.tasks import Copy, Operands, Run, Task
 
@@ -24,14 +25,15 @@ AT_END, BLOCKED, LOST, UNDEFINED = range(4)
 
 _IN_PYTHON, _STAGE, _COUNT_VOTES, _AWAIT_VERDICT, _SUM, _UNPACK, _POST_REDUCED, _COPY_OUT = range(8)
 _SEND, _RECEIVE, _AWAIT_RECEIVES, _AWAIT_SENDS = range(8, 12)
-_POST_RECEIVES, _AWAIT_ROOM, _RECEIVE_FROM_TREE, _SEND_ON_TREE = range(12, 16)
-_DROP_STALE = 16
-_BYTES, _FLOAT32, _FLOAT64, _FLOAT16, _BFLOAT16, _BITS = range(6)
+_LISTEN, _AWAIT_ROOM, _RECEIVE_FROM_TREE, _SEND_ON_TREE = range(12, 16)
+_BYTES, _FLOAT32, _FLOAT64, _FLOAT16, _BFLOAT16, _INT32, _INT64 = range(7)
 _KINDS = {
     "float32": _FLOAT32, "complex64": _FLOAT32, "float64": _FLOAT64, "complex128": _FLOAT64,
     "float16": _FLOAT16, "bfloat16": _BFLOAT16,
 }  # fmt: skip
-_IS_VARIABLE, _IS_MEAN = 1, 2
+_FOLDED_KINDS = {"float32": _FLOAT32, "float64": _FLOAT64, "int32": _INT32, "int64": _INT64}
+_IS_VARIABLE = 1
+_OPS = {"sum": 0, "mean": 2, "min": 4, "max": 8, "or": 16, "copy": 16}
 _OWN_GROUP, _ADD_TOP_TWO = 0, -1
 _ABSENT, _STREAMS, _IS_BUFFERED = range(3)
 
@@ -79,6 +81,7 @@ class Program:
         self._bound: Operands | None = None
         self._table = ArrayTable()
         self._written_back: set[tuple[int, int]] = set()  # by a sum, in the same pass
+        self._chunks: dict[ChunkSum, Array] = {}  # the words that C keeps each one's state in
         words: list[int] = []
         starts = []
         for task in plan:
@@ -130,9 +133,7 @@ class Program:
                 words = (word for place in pieces for word in self._piece(task, place))
                 return [_SUM, task.round, task.is_final, len(pieces), *words]
             case tasks.Unpack() if type(task.chunk_sum) is ChunkSum:
-                pairs = task.chunk_sum.packed
-                copies = ((self._address(to), self._address(of), of.nbytes) for of, to in pairs)
-                return [_UNPACK, len(pairs), *(word for copy in copies for word in copy)]
+                return [_UNPACK, *self._packed(task.chunk_sum)]
             case tasks.PostReduced():
                 return [_POST_REDUCED, task.rounds]
             case tasks.CopyOut():
@@ -148,34 +149,50 @@ class Program:
 
     def _network_words(self, task: Task) -> list[int] | None:
         match task:
-            case tasks.Send() if task.chunk_sum.fills:
-                sends = [(rank, task.chunk_sum.made) for rank in task.receivers()]
-                return [_SEND, 0, task.chunk_tag, *self._places(sends)]
-            case tasks.Receive() if task.chunk_sum.fills:
-                return [_RECEIVE, id(task.chunk_sum), task.chunk_tag, *self._places(task.rooms())]
-            case tasks.AwaitReceives() if task.chunk_sum.fills:
-                return [_AWAIT_RECEIVES, id(task.chunk_sum)]
+            case tasks.OnNetwork() if task.chunk_sum.fills:
+                chunk = self._chunk(task.chunk_sum)
+                if isinstance(task, tasks.AwaitReceives):
+                    return [_AWAIT_RECEIVES, chunk, task.round, *self._packed(task.chunk_sum)]
+                return [_SEND if isinstance(task, tasks.Send) else _RECEIVE, chunk, task.chunk_tag]
             case tasks.AwaitSends(compressed=False):
                 return [_AWAIT_SENDS]
-            case tree_tasks.Listening():
-                links = self._places([(link.sender, link.room) for link in task.senders])
-                if isinstance(task, tree_tasks.ReceiveFromTree):
-                    return [_RECEIVE_FROM_TREE, task.adds, *links]
-                if isinstance(task, tree_tasks.DropStale):
-                    return [_DROP_STALE, *links]
-                return [
-                    _POST_RECEIVES if isinstance(task, tree_tasks.PostReceives) else _AWAIT_ROOM,
-                    *links,
-                ]
+            case tree_tasks.ReceiveFromTree():
+                links = self._links(task.links, task.senders)
+                return [_RECEIVE_FROM_TREE, task.own_place, len(task.senders), *links]
+            case tree_tasks.Listen() | tree_tasks.AwaitRoom():
+                kind = _LISTEN if isinstance(task, tree_tasks.Listen) else _AWAIT_ROOM
+                return [kind, *self._links(task.links, ())]
             case tree_tasks.SendOnTree():
-                data, ranks = (self._address(task.data), len(task.data)), task.receivers
-                return [_SEND_ON_TREE, task.is_partial, task.has_heard, *data, len(ranks), *ranks]
+                rooms = self._address(task.room), task.size, self._address(task.patch_room)
+                return [
+                    _SEND_ON_TREE,
+                    task.is_partial,
+                    *rooms,
+                    len(task.receivers),
+                    *task.receivers,
+                ]
         return None
 
-    def _places(self, pairs: Sequence[tuple[int, Array]]) -> Iterator[int]:
-        yield len(pairs)
-        for rank, data in pairs:
-            yield from (rank, self._address(data), len(data))
+    def _links(self, links: tree_tasks.TreeLinks, first: Sequence[int]) -> Iterator[int]:
+        yield len(links.rooms)
+        for rank in dict.fromkeys([*first, *links.rooms]):
+            yield from (rank, self._address(links.rooms[rank]), len(links.rooms[rank]))
+
+    def _chunk(self, chunk_sum: ChunkSum) -> int:
+        """The address of a `Chunk`."""
+        address, result, partial = self._address, chunk_sum.result, chunk_sum.partials[OWN_GROUP]
+        words = [
+            chunk_sum.route.parent is None, chunk_sum.has_base,
+            address(result), len(result), address(partial), len(partial),
+            address(chunk_sum.spare), address(chunk_sum.patch_room), 0, len(chunk_sum.peers),
+            *(word for r, room in chunk_sum.rooms() for word in (r, address(room), len(room), 0)),
+        ]  # fmt: skip
+        return int(address(self._chunks.setdefault(chunk_sum, np.array(words, np.int64))))
+
+    def _packed(self, chunk_sum: ChunkSum) -> Iterator[int]:
+        yield len(chunk_sum.packed)
+        for packed, result in chunk_sum.packed:
+            yield from (self._address(result), self._address(packed), packed.nbytes)
 
     def _copies(self, copies: Sequence[Copy]) -> Iterator[int]:
         yield len(copies)
@@ -186,7 +203,7 @@ class Program:
 
     def _piece(self, task: tasks.Sum, place: int) -> Iterable[int]:
         chunk_sum, address = task.chunk_sum, self._address
-        piece, out, own, root = chunk_sum.pieces[place], 0, (-1, 0, 0), None
+        piece, out, own = chunk_sum.pieces[place], 0, (-1, 0, 0)
         if not task.is_final:
             out = address(chunk_sum.sums[OWN_GROUP][place])
         elif chunk_sum.packed and chunk_sum.route.children:
@@ -198,16 +215,14 @@ class Program:
                 *self._table.locate(number, part, piece.result.itemsize),
             )
             self._written_back.update([(number, part.start)] if task.is_final else [])
+        flags, buffered = _OPS[piece.op], piece.slots
         if isinstance(piece, VariablePiece):
-            flags, buffered = _IS_VARIABLE | _IS_MEAN * piece.buffer.mean, piece.buffered
-        else:
-            assert isinstance(piece, CollectivePiece)
-            flags, buffered, root = _IS_MEAN * (piece.op == "mean"), piece.slots, piece.root
+            flags, buffered = flags | _IS_VARIABLE, piece.buffered
         order = list(self._postfix(chunk_sum, chunk_sum.route.order, place))
         return [
             _kind(piece) or _BYTES, real_size(piece.result), flags,
             address(piece.result), out, *own,
-            *(address(piece.slots[rank]) * (root in (None, rank)) for rank in self._workers),
+            *(address(piece.slots[rank]) * (piece.root in (None, rank)) for rank in self._workers),
             *(address(buffered[rank]) for rank in self._workers),
             len(order), *order,
         ]  # fmt: skip
@@ -222,14 +237,14 @@ class Program:
 
 
 def _kind(piece: Piece) -> int | None:
-    dtype = piece.result.dtype
-    if piece.push_set:  # the compiled core knows one set of contributions
-        return None
-    if isinstance(piece, VariablePiece):
-        return float_kind(dtype) if piece.buffer.is_plain else None
-    assert isinstance(piece, CollectivePiece)
-    if piece.op in ("copy", "or"):
-        return None if dtype != np.uint8 else _BITS
+    dtype, op = piece.result.dtype, piece.op
+    is_variable = isinstance(piece, VariablePiece)
+    if piece.push_set or (isinstance(piece, VariablePiece) and piece.buffer.has_optimizer):
+        return None  # the compiled core knows one set of contributions
+    if op in ("copy", "or"):
+        return _BYTES if dtype == np.uint8 else None
+    if op in EXTREMES or (op == "sum" and dtype.kind == "i" and (is_variable or dtype == np.int64)):
+        return _FOLDED_KINDS.get(dtype.name)
     # numpy divides a complex number in another way than its parts.
-    is_plain = piece.op == "sum" or (piece.op == "mean" and dtype.kind != "c")
+    is_plain = op == "sum" or (op == "mean" and (is_variable or dtype.kind != "c"))
     return float_kind(dtype) if is_plain else None

@@ -35,7 +35,7 @@ from psvar._data.tables.client import RowClient
 from psvar._data.tables.server import RowServer
 from psvar._data.tasks import Operands, Run
 from psvar._data.transfers import Transfers
-from psvar._data.tree_tasks import TreeLinks
+from psvar._data.tree_round import TreeRound
 from psvar._data.workspace import Workspace
 from psvar._protocol.calls import ArraySpec, Path
 from psvar._protocol.events import EndStep, Enter, ExchangeDone, Proposal, VoteLost
@@ -59,12 +59,12 @@ class Executor:
         self.deposits = Deposits()
         self._lost = 0  # with a bit for each rank
         self.rings = Rings(store, self.outcomes)
-        links = None
-        if not membership.is_one_group and rank == store.group[0] and membership.has_workers(rank):
-            below = list(filter(membership.has_workers, membership.child_leaders(rank)))
-            links = TreeLinks(transport, workspace, membership.parent.get(rank), below)
+        is_on_tree = rank == store.group[0] and membership.has_workers(rank)
+        tree = None
+        if is_on_tree and not membership.is_one_group:
+            tree = TreeRound(membership, rank, transport, workspace)
         network = transport.compiled(store.core) if store.core else None
-        self.planner = Planner(store, workspace, self.barrier, self.row_server, links, network)
+        self.planner = Planner(store, workspace, self.barrier, self.row_server, tree, network)
         self.handlers: dict[type, Callable[[int, Any, Sequence[Buffer]], None]] = {
             Request: self.server.on_request,
             RowRequest: self.server.on_request,

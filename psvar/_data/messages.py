@@ -18,6 +18,8 @@ IN_FULL = 64
 PEEK, DELETE = 128, 256
 # Read, or replace, all that a table's shard holds. It travels in the place of the keys.
 DUMP, RESTORE = 512, 1024
+# With GET, for variables: keep a record of the answer; send a patch against the last such record.
+KEEP, SINCE = 1 << 20, 1 << 21
 
 
 class Request(NamedTuple):
@@ -71,10 +73,11 @@ class FetchVersion(NamedTuple):
     """Fetcher to publisher."""
 
     name: str
+    has: int  # the newest version on its host
 
 
 class Sending(NamedTuple):
-    """Publisher to fetcher: which version the data is that goes with this."""
+    """Publisher to fetcher: the version's number. Array: its patch, or else it comes as data."""
 
     name: str
     version: int

@@ -16,26 +16,8 @@ class Pending(Protocol):
     def is_done(self) -> bool: ...
 
 
-class Inbound:
-    """Receives again and again into the same room. The data may be shorter than that."""
-
-    def __init__(self, transport: "Transport", rank: int, tag: int, room: Array) -> None:
-        self.room: Any = room
-        self.sender = rank
-        self._transport = transport
-        self._tag = tag
-        self._receive: Pending | None = None
-
-    def listen(self) -> None:
-        """Unless it does already."""
-        if self._receive is None:
-            self._receive = self._transport.receive_data(self.sender, self._tag, self.room, False)
-
-    def is_done(self) -> bool:
-        return self._receive is not None and self._receive.is_done()
-
-    def take(self) -> None:
-        self._receive = None
+class Arriving(Pending, Protocol):
+    length: int  # in bytes, once it is done
 
 
 class Transport:
@@ -55,10 +37,13 @@ class Transport:
         return None
 
     def send_data(self, rank: int, tag: int, data: Array, fills: bool) -> Pending:
-        """Sends bytes to a matching `receive_data`. `fills`: they are as long as its room."""
+        """Sends bytes to a matching `receive_data`.
+
+        `fills`: they are as long as its room, or else a patch, and no others with their tag follow.
+        """
         raise AssertionError(f"a job of one has no rank {rank}")
 
-    def receive_data(self, rank: int, tag: int, room: Array, fills: bool) -> Pending:
+    def receive_data(self, rank: int, tag: int, room: Array, fills: bool) -> Arriving:
         """Receives straight into `room`. Tags are below DATA_TAGS."""
         raise AssertionError(f"a job of one has no rank {rank}")
 

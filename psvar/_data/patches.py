@@ -17,6 +17,9 @@ import numpy as np
 
 from psvar._data.dtypes import Array, DType
 
+# So that it travels as one message. With 256 KiB it has room for a sixth of the words.
+LONGEST_IN_A_REDUCTION = 60 << 10
+
 _ENTRY = np.dtype([("gap", np.uint16), ("bits", np.uint32)])
 _LONGEST_GAP = 1 << 16  # so far apart, a word is listed whether it differs or not
 _BLOCK = 16 * _LONGEST_GAP  # the words that are compared at once
@@ -63,6 +66,11 @@ def read(data: Array, patch: Array, has_base: bool, core: Any) -> None:
     entries = patch[8 : len(patch) - rest].view(_ENTRY)
     words[np.cumsum(entries["gap"] + np.int64(1), dtype=np.int64) - 1] = entries["bits"]
     data[len(data) - rest :] = patch[len(patch) - rest :]
+
+
+def expand(room: Array, length: int) -> None:
+    """Replaces the patch at the start of these bytes by what it stands for."""
+    read(room, room[:length].copy(), False, None)
 
 
 def encode(array: Array, core: Any, base: Array | None = None) -> Array:

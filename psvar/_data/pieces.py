@@ -24,6 +24,8 @@ _UFUNCS: dict[str, np.ufunc] = {
 class Piece(abc.ABC):
     """One span of a chunk, on a rank that sums it."""
 
+    op: str
+    root: int | None = None
     sum_dtype: DType
 
     def __init__(
@@ -74,7 +76,7 @@ class VariablePiece(Piece):
         self.buffered = {
             rank: sent[self.start : stop] for rank, sent in buffer.send_buffers.items()
         }
-        self.sum_dtype = buffer.sum_dtype
+        self.op, self.sum_dtype = buffer.segment.reduce, buffer.sum_dtype
         self._store = store
         self._is_finite: bool | None = None  # of the values, if this step has looked
 

@@ -9,17 +9,17 @@ Every sum has the order of the tree: a host's workers in turn, then each host be
 """
 
 import abc
+import functools
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from psvar._data import patches, routes
 from psvar._data.barrier import Barrier
 from psvar._data.chunk_sums import (
     OWN_GROUP,
     ChunkSum,
     CompressedChunkSum,
-    Order,
-    Route,
     TableUpdate,
     carve,
 )
@@ -33,7 +33,7 @@ from psvar._data.schedule import Round, Schedule
 from psvar._data.store import Store
 from psvar._data.tables.server import RowServer
 from psvar._data.tasks import Task
-from psvar._data.tree_tasks import TreeLinks
+from psvar._data.tree_round import TreeRound
 from psvar._data.workspace import HEADER_BYTES, Workspace
 from psvar._protocol.calls import ArraySpec, Call
 from psvar._protocol.chunks import Chunks, Extents, Span, aligned
@@ -140,7 +140,7 @@ class Planner:
         workspace: Workspace,
         barrier: Barrier,
         rows: RowServer,
-        links: TreeLinks | None,
+        tree: TreeRound | None,
         network: Any,
     ) -> None:
         self._store = store
@@ -149,10 +149,12 @@ class Planner:
         self._workspace = workspace
         self._barrier = barrier
         self._rows = rows
-        self._links = links
+        self._tree = tree
         self._network = network
         self._has_peers = len(store.membership.group_workers(store.rank)) > 1
-        self._routes: dict[tuple[int | None, int | None], Route] = {}
+        self._route = functools.cache(
+            functools.partial(routes.to_owner, store.membership, store.rank)
+        )
 
     def step(self, masks: tuple[int, ...], style: Style) -> Plan:
         plans, key = self._store.plans, (masks, style)
@@ -220,12 +222,12 @@ class Planner:
         first = 0 if membership.is_one_group else 1
         count = max([1 - first, bool(work.tables), *map(len, work.by_owner.values())])
         rounds, reducers = [Round() for _ in range(first + count)], set()
+        on_tree: list[Task] = []
         if first and membership.has_workers(group[0]):
             reducers.add(group[0])
             pieces = self._bind(rounds[0], 0, subject, _Chunk(work.on_tree), None, group[0])
-            if self._rank == group[0]:
-                swaps = style.is_vote and work.can_swap and len(membership.worker_groups) == 2
-                rounds[0].chunk_sums = self._tree_chunk_sums(subject, pieces, swaps)
+            if self._tree:
+                on_tree = [*self._tree.tasks(pieces, subject.root, style.is_vote and work.can_swap)]
         # Each group starts with another server, so that they do not all crowd the same link.
         for owner in sorted(
             work.by_owner, key=lambda owner: (owner - self._rank) % membership.size
@@ -254,9 +256,9 @@ class Planner:
             reducers=barrier.reduced_cells(sorted(reducers)),
             is_reducer=self._rank in reducers,
             leader=barrier.reduced_cells(group[:1]) if first else None,
-            links=self._links,
+            links=self._tree.links if self._tree else None,
+            on_tree=on_tree,
             uses_tree=bool(work.on_tree),
-            has_votes=not membership.dedicated,
         )
         tasks, core, program = list(schedule.tasks()), self._store.core, None
         if style.on_device:
@@ -321,58 +323,13 @@ class Planner:
         if is_compressed:
             variables = [piece for piece in pieces if isinstance(piece, VariablePiece)]
             return CompressedChunkSum(route, variables, rooms, result, style.in_full)
-        return ChunkSum(route, pieces, rooms, None if len(pieces) == 1 else result)
-
-    def _tree_chunk_sums(
-        self, subject: _Subject, pieces: list[Piece], swaps: bool
-    ) -> list[ChunkSum]:
-        route, result = self._route(None, subject.root), self._room("result", None, 0)
-        rooms = {rank: self._room(rank, None, 0) for rank in (OWN_GROUP, *route.children)}
-        if not swaps:
-            return [ChunkSum(route, pieces, rooms, result)]
-        other = route.children[0] if route.parent is None else route.parent
-        order = (OWN_GROUP, other) if route.parent is None else (other, OWN_GROUP)
-        final_rooms = {OWN_GROUP: self._room("swap", None, 0), other: rooms.get(other, result)}
-        return [
-            ChunkSum(Route(other, (), OWN_GROUP), pieces, rooms, result),
-            ChunkSum(Route(None, (), order), pieces, final_rooms, result),
-        ]
+        chunk_sum = ChunkSum(route, pieces, rooms, None if len(pieces) == 1 else result)
+        chunk_sum.spare = self._room("spare", owner, number)
+        chunk_sum.patch_room = self._room("patch", owner, number)[: patches.LONGEST_IN_A_REDUCTION]
+        return chunk_sum
 
     def _room(self, purpose: object, owner: int | None, number: int) -> Array:
         return self._workspace.room(purpose, owner, number)[HEADER_BYTES:]
-
-    def _route(self, owner: int | None, root: int | None) -> Route:
-        if (owner, root) not in self._routes:
-            self._routes[owner, root] = self._find_route(owner, root)
-        return self._routes[owner, root]
-
-    def _find_route(self, owner: int | None, root: int | None) -> Route:
-        membership, rank, group = self._membership, self._rank, self._store.group
-
-        def order_below(leader: int, name: Callable[[int], int]) -> Order | None:
-            adds = membership.group_workers(leader) and root in (None, *membership.group_of[leader])
-            below = (order_below(child, name) for child in membership.child_leaders(leader))
-            return _in_turn([name(leader) if adds else None, *below])
-
-        def sender(leader: int) -> int:
-            if leader in group or owner is None:
-                return OWN_GROUP
-            return membership.reducer(membership.group_of[leader], owner)
-
-        if owner == rank:
-            senders = [sender(other[0]) for other in membership.worker_groups if other != group]
-            return Route(None, tuple(senders), order_below(membership.coordinator, sender))
-        own = OWN_GROUP if membership.group_workers(rank) and root in (None, *group) else None
-        if owner is not None:
-            return Route(owner, (), own)
-        children = list(filter(membership.has_workers, membership.child_leaders(rank)))
-        adders = [None if order_below(child, sender) is None else child for child in children]
-        return Route(membership.parent.get(rank), tuple(children), _in_turn([own, *adders]))
-
-
-def _in_turn(orders: list[Order | None]) -> Order | None:
-    given = tuple(order for order in orders if order is not None)
-    return given if len(given) > 1 else given[0] if given else None
 
 
 def _extend(

@@ -13,15 +13,7 @@ from psvar._data import tasks
 from psvar._data.chunk_sums import ChunkSum
 from psvar._data.deposits import StageDeposits
 from psvar._data.tasks import Copy, Task
-from psvar._data.tree_tasks import (
-    AwaitRoom,
-    DropStale,
-    PostReceives,
-    ReceiveFromTree,
-    SendOnTree,
-    TreeLinks,
-    with_header,
-)
+from psvar._data.tree_tasks import Listen, TreeLinks
 from psvar._data.workspace import Pipeline
 
 
@@ -44,8 +36,8 @@ class Schedule:
     is_reducer: bool
     leader: list[int] | None  # its cell, where there are several groups: round 0 follows the tree
     links: TreeLinks | None  # on that leader
+    on_tree: list[Task]  # that leader's tasks in round 0
     uses_tree: bool  # whether any array does
-    has_votes: bool  # whether the job does
 
     def tasks(self) -> Iterator[Task]:
         count, first = len(self.rounds), 1 if self.leader else 0
@@ -100,25 +92,23 @@ class Schedule:
         for chunk_sum in self.rounds[number].chunk_sums:
             if chunk_sum.route.parent is not None:
                 yield tasks.Sum(chunk_sum, number, is_final=False)
-                yield tasks.Receive(chunk_sum, number, is_result=True)
                 yield tasks.Send(chunk_sum, number, is_result=False)
+                yield tasks.Receive(chunk_sum, number, is_result=True)
 
     def _results(self, number: int) -> Iterator[Task]:
         for chunk_sum in self.rounds[number].chunk_sums:
             if chunk_sum.route.parent is None:
-                yield from [tasks.AwaitReceives(chunk_sum)] if chunk_sum.route.children else ()
+                if chunk_sum.peers:
+                    yield tasks.AwaitReceives(chunk_sum, number, is_result=False)
                 yield tasks.Sum(chunk_sum, number, is_final=True)
-                yield from (
-                    [tasks.Send(chunk_sum, number, is_result=True)]
-                    if chunk_sum.route.children
-                    else ()
-                )
+                if chunk_sum.peers:
+                    yield tasks.Send(chunk_sum, number, is_result=True)
 
     def _finish(self, number: int) -> Iterator[Task]:
         for chunk_sum in self.rounds[number].chunk_sums:
             if chunk_sum.route.parent is not None:
-                yield tasks.AwaitReceives(chunk_sum)
-                yield from [tasks.Unpack(chunk_sum)] if chunk_sum.needs_unpacking else ()
+                yield tasks.AwaitReceives(chunk_sum, number, is_result=True)
+                yield from [tasks.Unpack(chunk_sum)] if chunk_sum.packed else ()
         if self.leader:
             yield from self._post(number)
         yield from self._copy_out(number)
@@ -136,48 +126,11 @@ class Schedule:
         assert self.leader
         if self.is_vote:
             yield tasks.CountVotes()
-        if self.links and (self.is_vote or self.uses_tree):
-            chunk_sums = self.rounds[0].chunk_sums
-            yield from (
-                _swap(chunk_sums, self.links)
-                if chunk_sums[1:]
-                else _up_and_down(chunk_sums[0], self.links)
-            )
+        if self.links:
+            yield Listen(self.links)
+            yield from self.on_tree if self.is_vote or self.uses_tree else ()
         elif self.is_vote:
             yield tasks.AwaitVerdict(self.leader)
-        elif self.links and self.has_votes:
-            yield DropStale(self.links, list(self.links.inbound.values()))
         yield from self._post(0)
         if self.uses_tree:
             yield from self._copy_out(0)
-
-
-def _up_and_down(chunk_sum: ChunkSum, links: TreeLinks) -> Iterator[Task]:
-    children = [links.inbound[child] for child in links.children]
-    everyone = list(links.inbound.values())
-    yield PostReceives(links, everyone)
-    yield ReceiveFromTree(links, children, adds=True)
-    yield AwaitRoom(links, everyone)
-    yield tasks.Sum(chunk_sum, 0, is_final=links.parent is None)
-    if links.parent is not None:
-        yield SendOnTree(
-            links, [links.parent], with_header(links.partial, chunk_sum.made), is_partial=True
-        )
-        yield ReceiveFromTree(links, [links.inbound[links.parent]], adds=False)
-    if children:
-        yield SendOnTree(
-            links, links.children, with_header(links.result, chunk_sum.result), is_partial=False
-        )
-    if links.parent is not None:
-        yield tasks.Unpack(chunk_sum)
-
-
-def _swap(chunk_sums: list[ChunkSum], links: TreeLinks) -> Iterator[Task]:
-    """Halves the latency: each leader sends its partial sum while it waits for the other's."""
-    (partial, final), ((other, link),) = chunk_sums, links.inbound.items()
-    yield PostReceives(links, [link])
-    yield AwaitRoom(links, [link])
-    yield tasks.Sum(partial, 0, is_final=False)
-    yield SendOnTree(links, [other], with_header(links.partial, partial.made), True, False)
-    yield ReceiveFromTree(links, [link], adds=True)
-    yield tasks.Sum(final, 0, is_final=True)

@@ -3,11 +3,16 @@
 from collections import deque
 from collections.abc import Sequence
 
+import numpy as np
+
+from psvar._data import patches
+from psvar._data.dtypes import Array
 from psvar._data.local_pass import needs_last_pull, write
-from psvar._data.messages import ADD, GET, SET, Reply, Request, RowRequest
+from psvar._data.messages import ADD, GET, KEEP, SET, SINCE, Reply, Request, RowRequest
 from psvar._data.network import Buffer, Transport
 from psvar._data.store import Store
 from psvar._data.tables.server import RowServer
+from psvar._protocol.chunks import Chunk
 
 
 class Server:
@@ -19,6 +24,7 @@ class Server:
         self._store = store
         self._transport = transport
         self._rows = rows
+        self._answers: dict[tuple[int, Chunk], list[Array]] = {}  # by worker
 
     def on_request(
         self, worker: int, request: Request | RowRequest, buffers: Sequence[Buffer]
@@ -56,7 +62,12 @@ class Server:
             read = [store.buffers[s].values[start:stop].copy() for s, start, stop in spans]
         finally:
             lock.release()
-        self._transport.send(worker, Reply(), read)
+        earlier = self._answers.pop((worker, spans), []) if read else []
+        if request.action & KEEP:
+            self._answers[worker, spans] = read
+        bases = earlier if request.action & SINCE else [None] * len(read)
+        sent = [patches.encode(new, store.core, old) for new, old in zip(read, bases, strict=True)]
+        self._transport.send(worker, Reply(), sent)
         return True
 
     def _write(self, request: Request, buffers: Sequence[Buffer]) -> None:
@@ -65,5 +76,9 @@ class Server:
         for span, data in zip(spans, buffers, strict=False):
             buffer, size, last_pull = store.buffers[span[0]], span[2] - span[1], None
             if needs_last_pull(store, action, span):
-                last_pull = buffer.received(next(last_pulls), size, buffer.dtype)
-            write(store, action, span, buffer.received(data, size, buffer.dtype), last_pull)
+                last_pull = np.frombuffer(next(last_pulls), buffer.dtype)
+            if buffer.feedback and action & ADD:
+                array = buffer.feedback.codec.decode(data, size, buffer.dtype)
+            else:
+                array = patches.decode(data, size, buffer.dtype, store.core)
+            write(store, action, span, array, last_pull)

@@ -23,7 +23,7 @@ class Slots:
     def __init__(
         self, allocator: Allocator, nbytes: int, neighbours: Sequence[int], rank: int, hosts: int
     ) -> None:
-        """A send to each other host may hold a slot too."""
+        """What was last sent to each other host may hold a slot too."""
         self.lent = Counter[int]()  # to sends, by the writer
         self._memory: Memory = allocator.memory
         self._nbytes = nbytes

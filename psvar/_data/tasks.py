@@ -182,37 +182,30 @@ class OnNetwork(Task):
 
 
 class Receive(OnNetwork):
-    """Posts the receives ahead of their data. A lone piece's result goes to its final place."""
-
-    def rooms(self) -> list[tuple[int, Array]]:
-        chunk_sum, parent = self.chunk_sum, self.chunk_sum.route.parent
-        if self.is_result and parent is not None:
-            return [(parent, chunk_sum.result)]
-        return [(child, chunk_sum.partials[child]) for child in chunk_sum.route.children]
+    """Posts the receives ahead of their data."""
 
     def perform(self, run: Run) -> None:
-        receive, tag, fills = run.transport.receive_data, self.tag(run), self.chunk_sum.fills
-        self.chunk_sum.awaited = [receive(rank, tag, room, fills) for rank, room in self.rooms()]
+        chunk_sum, receive, tag = self.chunk_sum, run.transport.receive_data, self.tag(run)
+        chunk_sum.awaited = [
+            receive(r, tag, room, chunk_sum.fills) for r, room in chunk_sum.rooms()
+        ]
 
 
 class Send(OnNetwork):
-    def receivers(self) -> Sequence[int]:
-        route = self.chunk_sum.route
-        return route.children if route.parent is None else [route.parent]
-
     def perform(self, run: Run) -> None:
         while len(run.sends) > _SENDS_KEPT and run.sends[0].is_done():
             run.sends.popleft()
-        send, tag, chunk_sum = run.transport.send_data, self.tag(run), self.chunk_sum
-        run.sends += [send(rank, tag, chunk_sum.made, chunk_sum.fills) for rank in self.receivers()]
+        send, tag, fills = run.transport.send_data, self.tag(run), self.chunk_sum.fills
+        run.sends += [send(rank, tag, data, fills) for rank, data in self.chunk_sum.messages()]
 
 
-@dataclass
-class AwaitReceives(Task):
-    chunk_sum: ChunkSum
-
+class AwaitReceives(OnNetwork):
     def is_ready(self, run: Run) -> bool:
-        return _are_done(self.chunk_sum.awaited)
+        is_staged = run.barrier.have_staged(run.number, self.round + 1)
+        return _are_done(self.chunk_sum.awaited) and is_staged
+
+    def perform(self, run: Run) -> None:
+        self.chunk_sum.take_patches()
 
 
 @dataclass

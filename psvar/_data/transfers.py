@@ -1,7 +1,8 @@
 """Reads and writes shards apart from the other workers: in stale and async mode, and to set values.
 
 A transfer has the chunks of a reduction, but only one worker takes part. It reaches the shards of
-its own group directly, under a lock, and the others by request.
+its own group directly, under a lock, and the others by request. Both a request and its answer
+may be patches. For that a server keeps its last answer to a worker whose push was one.
 """
 
 import functools
@@ -10,10 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from psvar._data import patches
 from psvar._data.chunk_sums import carve
 from psvar._data.local_pass import LocalPass, Part, TransferPiece, needs_last_pull
 from psvar._data.locking import each_under_lock
-from psvar._data.messages import ADD, GET, IN_FULL, Reply, Request
+from psvar._data.messages import ADD, GET, IN_FULL, KEEP, SINCE, Reply, Request
 from psvar._data.network import Buffer, Transport
 from psvar._data.pieces import Arrays
 from psvar._data.store import Store
@@ -42,6 +46,15 @@ class Transfer:
     chunks_left: int = 1  # the group's part counts as one
 
 
+@dataclass
+class _Errand:
+    transfer: Transfer
+    spans: Chunk
+    pieces: list[TransferPiece]
+    recorded: set[Chunk]
+    has_base: bool = False  # for a patch that answers it
+
+
 class Transfers:
     """What is read goes to each piece's `pulled`, and from there to the destinations."""
 
@@ -57,8 +70,11 @@ class Transfers:
         self._transport = transport
         self._scratch = workspace.room("transfer", store.membership.servers[0], 0)
         self._outcomes = outcomes
+        self._sparse: set[Chunk] = set()  # those whose last push was a patch
+        # By mask: the chunks whose servers have a record of what `pulled` holds.
+        self.recorded: dict[int, set[Chunk]] = {}
         # By server. The first WINDOW of each have been sent.
-        self._queues: dict[int, deque[tuple[Transfer, Chunk, list[TransferPiece]]]] = {}
+        self._queues: dict[int, deque[_Errand]] = {}
 
     def run(self, transfer: Transfer) -> Operation[None]:
         """Ends when the sources are free again. The rest goes on while `under_way`."""
@@ -71,14 +87,18 @@ class Transfers:
             self.held_back |= mask & store.directory.compressed_mask & ~store.nonlinear_mask
         if remote and action != GET:
             self.busy |= mask
+        if remote and action & GET and mask not in self.recorded:
+            self.recorded = {m: of for m, of in self.recorded.items() if not m & mask} | {
+                mask: set()
+            }
         for owner, spans, pieces in remote:
             for piece in pieces if action != GET else ():
                 piece.put_together(transfer.sources, transfer.are_values)
             queue = self._queues.setdefault(owner, deque())
-            queue.append((transfer, spans, pieces))
+            queue.append(_Errand(transfer, spans, pieces, self.recorded.get(mask, set())))
             transfer.chunks_left += 1
             if len(queue) <= WINDOW:
-                self._send(owner, *queue[-1])
+                self._send(owner, queue[-1])
         between_polls = 1 if remote else _CHUNKS_BETWEEN_POLLS
         if action == ADD | GET and transfer.destinations:
             while lock := local.try_sync(transfer.destinations, 0.0, between_polls):
@@ -96,24 +116,33 @@ class Transfers:
 
     def on_reply(self, owner: int, _reply: Reply, buffers: Sequence[Buffer]) -> None:
         queue = self._queues[owner]
-        transfer, _, pieces = queue.popleft()
+        errand = queue.popleft()
         if len(queue) >= WINDOW:
-            self._send(owner, *queue[WINDOW - 1])
-        for piece, data in zip(pieces, buffers, strict=False):
-            piece.pulled[...] = piece.buffer.received(data, len(piece.pulled), piece.buffer.dtype)
-            piece.hand_over(transfer.destinations)
-        self._count_down(transfer)
+            self._send(owner, queue[WINDOW - 1])
+        for piece, buffer in zip(errand.pieces, buffers, strict=False):
+            pulled, data = piece.pulled.view(np.uint8), np.frombuffer(buffer, np.uint8)
+            if len(data) < len(pulled):
+                patches.read(pulled, data, errand.has_base, self._store.core)
+            else:
+                pulled[...] = data
+            piece.hand_over(errand.transfer.destinations)
+        self._count_down(errand.transfer)
 
-    def _send(
-        self, owner: int, transfer: Transfer, spans: Chunk, pieces: list[TransferPiece]
-    ) -> None:
-        action, arrays = transfer.action, []
+    def _send(self, owner: int, errand: _Errand) -> None:
+        action, spans, pieces, arrays = errand.transfer.action, errand.spans, errand.pieces, []
+        if action & ADD:
+            self._sparse.discard(spans)
         for piece in pieces if action != GET else ():
-            feedback = piece.buffer.feedback if action & ADD else None
-            in_full = bool(action & IN_FULL)
-            arrays.append(
-                feedback.push(piece.span[1], piece.change, in_full) if feedback else piece.change
-            )
+            if (feedback := piece.buffer.feedback) and action & ADD:
+                arrays.append(feedback.push(piece.span[1], piece.change, bool(action & IN_FULL)))
+                continue
+            arrays.append(patches.encode(piece.change, self._store.core))
+            if action & ADD and arrays[-1] is not piece.change:
+                self._sparse.add(spans)
+        if action & GET:
+            errand.has_base, keeps = spans in errand.recorded, spans in self._sparse
+            (errand.recorded.add if keeps else errand.recorded.discard)(spans)
+            action |= SINCE * errand.has_base | KEEP * keeps
         arrays += [
             piece.pulled for piece in pieces if needs_last_pull(self._store, action, piece.span)
         ]

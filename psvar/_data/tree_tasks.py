@@ -7,110 +7,106 @@ never runs. A header says which exchange, and which call, it is for.
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from psvar._data.chunk_sums import OWN_GROUP
+from psvar._data import patches
 from psvar._data.dtypes import Array
-from psvar._data.network import Inbound, Pending, Transport
+from psvar._data.network import Pending, Transport
 from psvar._data.tasks import Run, Task
-from psvar._data.workspace import HEADER_BYTES, Workspace
+from psvar._data.workspace import HEADER_BYTES
 
 TREE_TAG = 0
-_HEADER = struct.Struct("=qqd")  # the exchange, the call's signature, and a total weight
+# The exchange, the call's signature, a total weight, the data's length, and that of its patch.
+_HEADER = struct.Struct("=qqdqq")
 
 
 class TreeLinks:
     """A receive stays posted when its vote is lost, and serves the next exchange."""
 
-    def __init__(
-        self, transport: Transport, workspace: Workspace, parent: int | None, children: list[int]
-    ) -> None:
-        self.parent = parent
-        self.children = children
-        self.partial = workspace.room(OWN_GROUP, None, 0)
-        self.result = workspace.room("result", None, 0)
-        rooms = {child: workspace.room(child, None, 0) for child in children}
-        rooms |= {} if parent is None else {parent: self.result}
-        self.inbound = {r: Inbound(transport, r, TREE_TAG, room) for r, room in rooms.items()}
-        self.last_partial: Pending | None = None  # that of a lost vote may still be on its way
+    def __init__(self, transport: Transport, rooms: dict[int, Array]) -> None:
+        self.rooms: dict[int, Any] = rooms  # by sender
+        self.receives: dict[int, Pending] = {}  # until their data is taken
+        self.partials: list[Pending] = []  # those of a lost vote may still be on their way
+        self._transport = transport
+
+    def listen(self, sender: int) -> None:
+        room = self.rooms[sender]
+        self.receives[sender] = self._transport.receive_data(sender, TREE_TAG, room, False)
+
+    def arrived(self) -> dict[int, int]:
+        """The exchange that each sender's data is for."""
+        done = [sender for sender, receive in self.receives.items() if receive.is_done()]
+        return {sender: _HEADER.unpack_from(self.rooms[sender])[0] for sender in done}
+
+    def stale(self, exchange: int) -> list[int]:
+        return [sender for sender, number in self.arrived().items() if number < exchange]
 
 
 @dataclass
-class Listening(Task):
+class Listen(Task):
+    """In every reduction. Or the data of lost votes would pile up, and slow MPI down."""
+
     links: TreeLinks
-    senders: Sequence[Inbound]
-
-    def _stale(self, run: Run) -> Inbound | None:
-        for link in self.senders:
-            if link.is_done() and _HEADER.unpack_from(link.room)[0] < run.number:
-                return link
-        return None
-
-    def _has_discarded(self, run: Run) -> bool:
-        """Drops the data of a lost vote, and has this task run again."""
-        if link := self._stale(run):
-            link.take()
-            link.listen()
-            run.position -= 1
-        return link is not None
-
-
-class PostReceives(Listening):
-    def perform(self, run: Run) -> None:
-        for link in self.senders:
-            link.listen()
-
-
-class DropStale(Listening):
-    """In place of a tree round. Or the data of lost votes would pile up, and slow MPI down."""
 
     def perform(self, run: Run) -> None:
-        for link in self.senders:
-            link.listen()
-        self._has_discarded(run)
-
-
-class AwaitRoom(Listening):
-    """Until the partial sum may be written."""
-
-    def is_ready(self, run: Run) -> bool:
-        last = self.links.last_partial
-        return last is None or last.is_done() or self._must_act(run)
-
-    def perform(self, run: Run) -> None:
-        last = self.links.last_partial
-        if last is not None and not last.is_done():
-            run.is_lost = not self._has_discarded(run)
-
-    def _must_act(self, run: Run) -> bool:
-        return self._stale(run) is not None or run.barrier.is_vetoed(run.number)
+        links = self.links
+        for sender in [*links.stale(run.number), *sorted(links.rooms.keys() - links.receives)]:
+            links.listen(sender)
+        run.barrier.set_total_weight(run.barrier.group_weight(run.number))
 
 
 @dataclass
-class ReceiveFromTree(Listening):
-    """Takes the senders' data, if all of it is for this call, and notes their total weight.
+class AwaitRoom(Task):
+    """Until the partial sum may be written. Others may wait for this rank to drop stale data."""
 
-    With `adds`, that joins this group's own.
-    """
-
-    adds: bool
+    links: TreeLinks
 
     def is_ready(self, run: Run) -> bool:
-        for link in self.senders:
-            if not link.is_done():
-                return run.barrier.is_vetoed(run.number) or self._stale(run) is not None
-        return True
+        number = run.number
+        return self._can_end(run) or run.barrier.is_vetoed(number) or bool(self.links.stale(number))
 
     def perform(self, run: Run) -> None:
-        total = run.barrier.group_weight(run.number) if self.adds else 0.0
-        for link in self.senders:
-            number, signature, weight = _HEADER.unpack_from(link.room)
-            if not link.is_done() or number != run.number:
-                run.is_lost = not self._has_discarded(run)
-                return
-            total += weight
+        if self._can_end(run):
+            self._end(run)
+        elif stale := self.links.stale(run.number):
+            self.links.listen(stale[0])
+            run.position -= 1
+        else:
+            run.is_lost = True
+
+    def _can_end(self, run: Run) -> bool:
+        return all(send.is_done() for send in self.links.partials)
+
+    def _end(self, run: Run) -> None:
+        self.links.partials.clear()
+
+
+@dataclass
+class ReceiveFromTree(AwaitRoom):
+    """Takes the senders' data, if all of it is for this call, and adds up their weights."""
+
+    senders: Sequence[int]
+    own_place: int  # of the weight so far, among theirs. With -1 they have counted it.
+
+    def _can_end(self, run: Run) -> bool:
+        arrived = self.links.arrived()
+        return all(arrived.get(sender) == run.number for sender in self.senders)
+
+    def _end(self, run: Run) -> None:
+        weights, total = [], 0.0
+        for sender in self.senders:
+            del self.links.receives[sender]
+            _, signature, weight, size, length = _HEADER.unpack_from(
+                room := self.links.rooms[sender]
+            )
             run.is_lost |= signature != run.signature
-        for link in self.senders:
-            link.take()
+            weights.append(weight)
+            if length:
+                patches.expand(room[HEADER_BYTES:][:size], length)
+        if self.own_place >= 0:
+            weights.insert(self.own_place, run.barrier.total_weight(run.number))
+        for weight in weights:  # `sum` rounds otherwise in some Pythons
+            total += weight
         run.barrier.set_total_weight(total)
 
 
@@ -120,19 +116,19 @@ class SendOnTree(Task):
 
     links: TreeLinks
     receivers: Sequence[int]
-    data: Array  # with room for the header
+    room: Array  # for the header, and then the data
+    size: int
+    patch_room: Array  # the same, for a patch
     is_partial: bool
-    has_heard: bool = True
 
     def perform(self, run: Run) -> None:
-        barrier, number = run.barrier, run.number
-        weight = barrier.total_weight(number) if self.has_heard else barrier.group_weight(number)
-        _HEADER.pack_into(self.data, 0, number, run.signature, weight)  # type: ignore[arg-type]
-        for rank in self.receivers:
-            run.sends.append(run.transport.send_data(rank, TREE_TAG, self.data, False))
-        if self.is_partial:
-            self.links.last_partial = run.sends[-1]
-
-
-def with_header(room: Array, payload: Array) -> Array:
-    return room[: HEADER_BYTES + len(payload)]
+        data, patch = self.room[HEADER_BYTES:][: self.size], self.patch_room[HEADER_BYTES:]
+        length = patches.write(patch[: patches.LONGEST_IN_A_REDUCTION], data, None, None)
+        sent: Any = (self.patch_room if length else self.room)[
+            : HEADER_BYTES + (length or len(data))
+        ]
+        weight = run.barrier.total_weight(run.number)
+        _HEADER.pack_into(sent, 0, run.number, run.signature, weight, self.size, length)
+        sends = [run.transport.send_data(rank, TREE_TAG, sent, False) for rank in self.receivers]
+        run.sends += sends
+        self.links.partials += sends if self.is_partial else ()

@@ -1,11 +1,16 @@
 """Keeps the published versions on this rank's host, and brings them there from another.
 
 One rank of each host fetches for all of them, straight from the publisher's slot into its own.
+The publisher keeps the version that it last sent there, so that the next can go as a patch.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from psvar._data import patches
 from psvar._data.errors import DataError
 from psvar._data.memory import Allocator, Memory
 from psvar._data.messages import Bring, FetchVersion, Sending
@@ -21,9 +26,17 @@ _TAG = DATA_TAGS - 1
 _FIRST_BYTE = 1 << 46
 
 
+@dataclass
+class _Fetch:
+    slot: int
+    has_base: bool = False  # whether the newest version has been copied there
+    version: int = 0  # of the data, if it comes whole
+    data: Pending | None = None
+
+
 class Versions:
     def __init__(
-        self, rank: int, membership: Membership, memory: Memory, transport: Transport
+        self, rank: int, membership: Membership, memory: Memory, transport: Transport, core: Any
     ) -> None:
         self.slots: dict[str, Slots] = {}
         self._rank = rank
@@ -35,8 +48,10 @@ class Versions:
         self._topics: dict[str, Topic] = {}
         self._sources: dict[str, int] = {}  # the publisher, or its heir
         self._wanted: dict[str, int] = {}  # on the fetcher: the highest version asked for
-        self._arriving: dict[str, tuple[int, Pending]] = {}  # with the slot
-        self._announced: dict[str, int] = {}  # the versions of those
+        self._core = core
+        self._arriving: dict[str, _Fetch] = {}
+        self._patched: set[str] = set()  # the topics whose last version came as a patch
+        self._sent: dict[tuple[str, int], tuple[int, int]] = {}  # by fetcher: a slot, its version
         self._leaving: list[tuple[Slots, int, Pending]] = []
         self.handlers: dict[type, Any] = {
             Bring: self._on_bring,
@@ -72,9 +87,7 @@ class Versions:
             self._transport.send(self._neighbours[0], Bring(name, version))
 
     def can_advance(self) -> bool:
-        arrived = (
-            name in self._announced and p.is_done() for name, (_, p) in self._arriving.items()
-        )
+        arrived = (fetch.data and fetch.data.is_done() for fetch in self._arriving.values())
         return any(arrived) or any(pending.is_done() for _, _, pending in self._leaving)
 
     def advance(self) -> bool:
@@ -84,11 +97,9 @@ class Versions:
         for sent in [each for each in self._leaving if each[2].is_done()]:
             self._leaving.remove(sent)
             sent[0].lent[sent[1]] -= 1
-        for name, (slot, pending) in list(self._arriving.items()):
-            if name in self._announced and pending.is_done():
-                del self._arriving[name]
-                self.slots[name].commit(slot, self._announced.pop(name))
-                self._fetch_if_wanted(name)
+        for name, fetch in list(self._arriving.items()):
+            if fetch.data and fetch.data.is_done():
+                self._commit(name, fetch.version)
         return True
 
     def forget(self, rank: int) -> None:
@@ -102,9 +113,8 @@ class Versions:
         self._fetch_if_wanted(name)
 
     def _stop_fetching(self, name: str) -> None:
-        self._announced.pop(name, None)
-        if arriving := self._arriving.pop(name, None):
-            self.slots[name].lent[arriving[0]] += 1  # MPI may still write to it
+        if (fetch := self._arriving.pop(name, None)) and fetch.data:
+            self.slots[name].lent[fetch.slot] += 1  # MPI may still write to it
 
     def release(self) -> None:
         self.slots.clear()
@@ -126,17 +136,46 @@ class Versions:
                 slot, publisher = slots.take(), self._sources[name]
             except OSError as error:
                 raise self.no_room(topic, error) from None
-            pending = self._transport.receive_data(publisher, _TAG, slots.data(slot), True)
-            self._arriving[name] = slot, pending
-            self._transport.send(publisher, FetchVersion(name))
+            self._arriving[name] = fetch = _Fetch(slot)
+            self._transport.send(publisher, FetchVersion(name, slots.newest))
+            if name in self._patched:  # while the publisher compares
+                self._copy_base(slots, fetch)
 
     def _on_fetch(self, fetcher: int, message: FetchVersion, _arrays: Sequence[Buffer]) -> None:
-        slots = self.slots[message.name]
-        slots.lent[slot := slots.newest_slot] += 1
-        self._transport.send(fetcher, Sending(message.name, slots.newest))
-        pending = self._transport.send_data(fetcher, _TAG, slots.data(slot), True)
-        self._leaving.append((slots, slot, pending))
+        name, slots = message.name, self.slots[message.name]
+        slot, sending = slots.newest_slot, Sending(name, slots.newest)
+        patch = data = slots.data(slot)
+        if earlier := self._sent.get((name, fetcher)):
+            slots.lent[earlier[0]] -= 1
+            if earlier[1] == message.has:
+                patch = patches.encode(data, self._core, slots.data(earlier[0]))
+        self._sent[name, fetcher] = slot, sending.version
+        slots.lent[slot] += 1
+        self._transport.send(fetcher, sending, [] if patch is data else [patch])
+        if patch is data:
+            slots.lent[slot] += 1
+            self._leaving.append(
+                (slots, slot, self._transport.send_data(fetcher, _TAG, data, True))
+            )
 
-    def _on_sending(self, publisher: int, message: Sending, _arrays: Sequence[Buffer]) -> None:
-        if publisher == self._sources[message.name]:
-            self._announced[message.name] = message.version
+    def _on_sending(self, publisher: int, message: Sending, arrays: Sequence[Buffer]) -> None:
+        name, slots = message.name, self.slots[message.name]
+        if publisher != self._sources[name] or not (fetch := self._arriving.get(name)):
+            return
+        if not arrays:
+            self._patched.discard(name)
+            fetch.version = message.version
+            fetch.data = self._transport.receive_data(publisher, _TAG, slots.data(fetch.slot), True)
+            return
+        self._patched.add(name)
+        self._copy_base(slots, fetch)
+        patches.read(slots.data(fetch.slot), np.frombuffer(arrays[0], np.uint8), True, self._core)
+        self._commit(name, message.version)
+
+    def _copy_base(self, slots: Slots, fetch: _Fetch) -> None:
+        if not fetch.has_base:
+            slots.data(fetch.slot)[...], fetch.has_base = slots.data(slots.newest_slot), True
+
+    def _commit(self, name: str, version: int) -> None:
+        self.slots[name].commit(self._arriving.pop(name).slot, version)
+        self._fetch_if_wanted(name)

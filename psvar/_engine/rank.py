@@ -54,7 +54,7 @@ class Rank:
         self.checkpoints = checkpoints
         self.protocol = Protocol(self.number, self.membership, self.options, store.directory)
         self.executor = Executor(store, transport)
-        self.versions = Versions(self.number, self.membership, host_memory, transport)
+        self.versions = Versions(self.number, self.membership, host_memory, transport, store.core)
         self.worker = WorkerState()
         self.open_step = OpenStep(self.worker, self.protocol)
         self.progress = Progress(surroundings.now())

@@ -317,6 +317,7 @@ class Worker(abc.ABC):
 
     def set_last_pull(self, copy: LocalCopy, values: Array) -> None:
         self.state.unload(1 << copy.number)
+        self._transfers.recorded.clear()
         copy.pulled[...], copy.last = values, copy.pulled
         self.state.aliased &= ~(1 << copy.number)
 

@@ -49,11 +49,38 @@ void send_data(Network *self, word group, int rank, int tag, char *data, size_t 
     self->bytes_sent += self->is_remote[rank] ? (word)size : 0;
 }
 
-void receive_data(Network *self, word group, int rank, int tag, char *room, size_t size) {
-    size_t step = step_of(self, rank, size, 1), done = 0;
+void receive_data(Network *self, word group, int rank, int tag, char *room, size_t size,
+                  word *length) {
+    size_t step = step_of(self, rank, size, 1), done = 0, first = self->count;
     do start(self, 0, group, rank, tag, room + done, size - done < step ? size - done : step);
     while ((done += step) < size);
-    self->bytes_received += self->is_remote[rank] ? (word)size : 0;
+    if (self->error) return;
+    Request *request = self->requests + first;
+    *(request->length = length) = (word)size;
+    request->size = (word)(size < step ? size : step);
+    request->later_parts = (word)(self->count - first - 1);
+    request->is_remote = (int)self->is_remote[rank];
+}
+
+// Of the request that has just ended.
+static int received_bytes(Network *self) {
+    int count = 0;
+    self->error |= self->has_wide_handles ? ((int (*)(void *, void *, int *))self->get_count)(
+                                                self->status, (void *)(intptr_t)self->byte, &count)
+                                          : ((int (*)(void *, int, int *))self->get_count)(
+                                                self->status, (int)self->byte, &count);
+    return count;
+}
+
+// If it is short, it is a patch, and no other part will come.
+static void end_first_part(Network *self, Request *first) {
+    int count = received_bytes(self);
+    for (word part = 1; count < first->size && part <= first->later_parts; part++) {
+        self->error |= self->cancel(&first[part].handle);
+        first[part].is_cancelled = 1;
+    }
+    if (count < first->size) *first->length = count;
+    self->bytes_received += first->is_remote ? *first->length : 0;
 }
 
 int is_done(Network *self, word group) {
@@ -65,6 +92,8 @@ int is_done(Network *self, word group) {
         int has_ended = 0;
         self->error |= self->test(&self->requests[i].handle, &has_ended, self->status);
         if (!has_ended) return 0;
+        self->posted -= self->requests[i].is_cancelled;
+        if (self->requests[i].length) end_first_part(self, self->requests + i);
         memmove(self->requests + i, self->requests + i + 1, (--self->count - i) * sizeof(Request));
     }
     return 1;
@@ -87,12 +116,7 @@ void link_listen(Network *self, int rank, char *room, size_t size) {
 int link_is_done(Network *self, int rank, char *room, size_t size) {
     Link *link = self->links + rank;
     while (link->state == LISTENING && !self->error && is_done(self, group_of(rank))) {
-        int count = 0;
-        self->error |= self->has_wide_handles
-                           ? ((int (*)(void *, void *, int *))self->get_count)(
-                                 self->status, (void *)(intptr_t)self->byte, &count)
-                           : ((int (*)(void *, int, int *))self->get_count)(
-                                 self->status, (int)self->byte, &count);
+        int count = received_bytes(self);
         link->received += (size_t)count;
         self->bytes_received += self->is_remote[rank] ? count : 0;
         if ((size_t)count == step_of(self, rank, size, 0))
@@ -144,12 +168,12 @@ static void destroy(PyObject *object) {
 }
 
 static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(options)) {
-    unsigned long long isend, irecv, test, get_count, comm, byte;
+    unsigned long long isend, irecv, test, get_count, cancel, comm, byte;
     PyObject *is_remote;
     Py_ssize_t eager_part, largest_cut;
     int has_wide_handles;
-    if (!PyArg_ParseTuple(args, "KKKKKKpOnn", &isend, &irecv, &test, &get_count, &comm, &byte,
-                          &has_wide_handles, &is_remote, &eager_part, &largest_cut))
+    if (!PyArg_ParseTuple(args, "KKKKKKKpOnn", &isend, &irecv, &test, &get_count, &cancel, &comm,
+                          &byte, &has_wide_handles, &is_remote, &eager_part, &largest_cut))
         return NULL;
     Network *self = (Network *)PyType_GenericAlloc(type, 0);
     if (!self) return NULL;
@@ -157,6 +181,7 @@ static PyObject *create(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(
     self->irecv = (Function)(uintptr_t)irecv;
     self->get_count = (Function)(uintptr_t)get_count;
     self->test = (int (*)(void *, int *, void *))(uintptr_t)test;
+    self->cancel = (int (*)(void *))(uintptr_t)cancel;
     self->comm = comm;
     self->byte = byte;
     self->has_wide_handles = has_wide_handles;

@@ -16,7 +16,8 @@ typedef struct {
         void *wide;
     } handle;
     word group;
-    int is_send;
+    int is_send, is_remote, is_cancelled;
+    word *length, size, later_parts;  // of the first part of data that may be a patch
 } Request;
 
 // A receive along the tree, which stays posted when its vote is lost.
@@ -28,7 +29,7 @@ typedef struct {
 typedef struct {
     PyObject_HEAD
     Function isend, irecv, get_count;
-    int (*test)(void *, int *, void *);
+    int (*test)(void *, int *, void *), (*cancel)(void *);
     uint64_t comm, byte;
     int has_wide_handles, error;
     word status[16];  // more than any MPI needs
@@ -41,7 +42,9 @@ typedef struct {
 } Network;
 
 void send_data(Network *self, word group, int rank, int tag, char *data, size_t size, int fills);
-void receive_data(Network *self, word group, int rank, int tag, char *room, size_t size);
+// Sets `length` to `size`, and later to that of the data if it is a patch.
+void receive_data(Network *self, word group, int rank, int tag, char *room, size_t size,
+                  word *length);
 int is_done(Network *self, word group);
 void link_listen(Network *self, int rank, char *room, size_t size);
 int link_is_done(Network *self, int rank, char *room, size_t size);

@@ -1,7 +1,8 @@
 // Runs the tasks of a reduction. `_data/tasks.py` and `_data/tree_tasks.py` are the reference, and
 // `_data/compiled.py` writes the words that are read here.
+#include "chunks.h"
 #include "halves.h"
-#include "network.h"
+#include "patches.h"
 
 #include <float.h>
 #include <math.h>
@@ -20,15 +21,14 @@ enum task {
     RECEIVE,
     AWAIT_RECEIVES,
     AWAIT_SENDS,
-    POST_RECEIVES,
+    LISTEN,
     AWAIT_ROOM,
     RECEIVE_FROM_TREE,
     SEND_ON_TREE,
-    DROP_STALE,
 };
 // A rank's cells of the barrier, as in `_data/barrier.py`.
 enum cell { STAGED, REDUCED, VETOED, TOTAL_WEIGHT, PROPOSAL, CELLS = 16, ROUND_BITS = 24 };
-enum flag { IS_VARIABLE = 1, IS_MEAN = 2 };
+enum flag { IS_VARIABLE = 1, IS_MEAN = 2, IS_MIN = 4, IS_MAX = 8, IS_OR = 16 };
 // A sum's order is in postfix form. Any other item is the address of a received sum.
 enum order { OWN_GROUP = 0, ADD_TOP_TWO = -1, DEEPEST_ORDER = 12 };
 enum part { ABSENT, STREAMS, IS_BUFFERED };
@@ -63,6 +63,35 @@ typedef struct {
 #define FABS fabs
 #define LARGEST DBL_MAX
 #include "sums.h"
+
+#define number float
+#define NAME(name) name##_32
+#define LOWEST (-INFINITY)
+#define HIGHEST INFINITY
+#include "folds.h"
+#define number double
+#define NAME(name) name##_64
+#define LOWEST (-INFINITY)
+#define HIGHEST INFINITY
+#include "folds.h"
+#define number int32_t
+#define bits uint32_t
+#define NAME(name) name##_int32
+#define LOWEST INT32_MIN
+#define HIGHEST INT32_MAX
+#include "folds.h"
+#define number int64_t
+#define bits uint64_t
+#define NAME(name) name##_int64
+#define LOWEST INT64_MIN
+#define HIGHEST INT64_MAX
+#include "folds.h"
+#define number int8_t
+#define bits uint8_t
+#define NAME(name) name##_bytes
+#define LOWEST 0
+#define HIGHEST 0
+#include "folds.h"
 
 typedef struct {
     PyObject_HEAD
@@ -180,7 +209,8 @@ static const word *read_piece(Reduction *self, const word *words, Piece *piece) 
     piece->terms = self->terms;
     piece->term_count = piece->out_count = 0;
     for (Py_ssize_t i = 0; i < self->worker_count; i++) {
-        if (self->parts[i] == ABSENT || !slots[i]) continue;  // only the root of a broadcast has a slot
+        if (self->parts[i] == ABSENT || !slots[i])
+            continue;  // only the root of a broadcast has a slot
         int streams = self->parts[i] == STREAMS, is_variable = piece->flags & IS_VARIABLE;
         Term *term = self->terms + piece->term_count++;
         term->data = ADDRESS(streams ? slots[i] : buffered[i]);
@@ -197,24 +227,18 @@ static const word *read_piece(Reduction *self, const word *words, Piece *piece) 
     return piece->order + piece->order_count;
 }
 
-VECTORIZED static void set_bits(char *restrict total, const char *term, size_t size) {
-    for (size_t i = 0; i < size; i++) total[i] |= term[i];
-}
-
-// The bitwise or of bytes, which is the same in any order.
-static void join_bits(const Piece *piece) {
-    _Alignas(64) char total[TILE_BYTES];
-    for (size_t at = 0; at < piece->size; at += TILE_BYTES) {
-        size_t size = piece->size - at < TILE_BYTES ? piece->size - at : TILE_BYTES;
-        memset(total, 0, size);
-        for (const word *item = piece->order; item < piece->order + piece->order_count; item++) {
-            for (int t = 0; *item == OWN_GROUP && t < piece->term_count; t++)
-                set_bits(total, piece->terms[t].data + at, size);
-            if (*item != OWN_GROUP && *item != ADD_TOP_TWO)
-                set_bits(total, ADDRESS(*item) + at, size);
-        }
-        for (int out = 0; out < piece->out_count; out++) memcpy(piece->outs[out] + at, total, size);
-    }
+// Returns 0, or -1 if the sum is undefined.
+static int sum_piece(const Piece *piece) {
+    int is_extreme = piece->flags & (IS_MIN | IS_MAX);
+    if (piece->kind == INT32) return fold_piece_int32(piece);
+    if (piece->kind == INT64) return fold_piece_int64(piece);
+    if (piece->kind == FLOAT64) return is_extreme ? fold_piece_64(piece) : sum_piece_64(piece);
+    if (piece->kind != BYTES) return is_extreme ? fold_piece_32(piece) : sum_piece_32(piece);
+    int is_lone = piece->order_count == 1 && (piece->order[0] || piece->term_count == 1);
+    if (!is_lone) return fold_piece_bytes(piece);
+    const char *from = piece->order[0] ? ADDRESS(piece->order[0]) : piece->terms[0].data;
+    for (int out = 0; out < piece->out_count; out++) memmove(piece->outs[out], from, piece->size);
+    return 0;
 }
 
 static enum ending sum(Reduction *self, const word *words) {
@@ -225,14 +249,7 @@ static enum ending sum(Reduction *self, const word *words) {
     for (word i = 0; i < words[2]; i++) {
         next = read_piece(self, next, &piece);
         self->bytes_done += 8 * piece.size;
-        if (piece.kind == BITS && piece.order_count == 1 &&
-            (piece.order[0] || piece.term_count == 1)) {  // a lone term
-            const char *from = piece.order[0] ? ADDRESS(piece.order[0]) : piece.terms[0].data;
-            for (int out = 0; out < piece.out_count; out++)
-                memmove(piece.outs[out], from, piece.size);
-        } else if (piece.kind == BITS) {
-            join_bits(&piece);
-        } else if ((piece.kind == FLOAT64 ? sum_piece_64(&piece) : sum_piece_32(&piece)) < 0) {
+        if (sum_piece(&piece) < 0) {
             self->has_failed = 1;  // as it is half done, it must not run again
             return UNDEFINED;
         }
@@ -240,78 +257,89 @@ static enum ending sum(Reduction *self, const word *words) {
     return AT_END;
 }
 
-// Words: a group, the tag's part that names the chunk, a count, and each rank, address and length.
-static void exchange_data(Reduction *self, const word *words, int is_send) {
+// Words: a `Chunk`, and the part of the tag that names it.
+static void exchange_chunk(Reduction *self, const word *words, int is_send) {
+    Chunk *chunk = (Chunk *)(void *)ADDRESS(words[0]);
     int tag = (int)(words[1] + 64 * (self->number % 128));
     if (is_send && self->network->count > REQUESTS_KEPT) is_done(self->network, SENDS);
-    for (const word *each = words + 3; each < words + 3 + 3 * words[2]; each += 3) {
-        if (is_send)
-            send_data(self->network, SENDS, (int)each[0], tag, ADDRESS(each[1]), (size_t)each[2],
-                      1);
-        else
-            receive_data(self->network, words[0], (int)each[0], tag, ADDRESS(each[1]),
-                         (size_t)each[2]);
-    }
+    if (is_send)
+        send_chunk(self->network, chunk, tag);
+    else
+        receive_chunk(self->network, chunk, tag);
 }
 
 typedef struct {
     word number, signature;
     double weight;
+    word size, patch_length;
 } Header;
+
+enum { HEADER_BYTES = 64 };
 
 // Words: a count, and for each link its sender, room and size.
 #define FOR_EACH_LINK(link, words) \
     for (const word *link = (words) + 1; link < (words) + 1 + 3 * (words)[0]; link += 3)
 
 // Returns whether this exchange's data has arrived. That of a lost vote is dropped.
-static int has_arrived(Reduction *self, const word *link, Header *header) {
+static int has_arrived(Reduction *self, const word *link) {
     while (link_is_done(self->network, (int)link[0], ADDRESS(link[1]), (size_t)link[2])) {
-        memcpy(header, ADDRESS(link[1]), sizeof *header);
-        if (header->number >= self->number) return 1;
+        if (((const Header *)(void *)ADDRESS(link[1]))->number >= self->number) return 1;
         self->network->links[link[0]].state = IDLE;
         link_listen(self->network, (int)link[0], ADDRESS(link[1]), (size_t)link[2]);
     }
     return 0;
 }
 
-static void drop_stale(Reduction *self, const word *links) {
-    Header header;
+static void listen_to_all(Reduction *self, const word *links) {
     FOR_EACH_LINK (link, links) {
+        has_arrived(self, link);
         link_listen(self->network, (int)link[0], ADDRESS(link[1]), (size_t)link[2]);
-        has_arrived(self, link, &header);
     }
+    store_float(self, TOTAL_WEIGHT, group_weight(self));
 }
 
 static enum ending await_room(Reduction *self, const word *links) {
     if (is_done(self->network, LAST_PARTIAL)) return AT_END;
-    Header header;
-    FOR_EACH_LINK (link, links) has_arrived(self, link, &header);
+    FOR_EACH_LINK (link, links) has_arrived(self, link);
     return is_vetoed(self) ? LOST : BLOCKED;
 }
 
-static enum ending receive_from_tree(Reduction *self, word adds, const word *links) {
-    double total = adds ? group_weight(self) : 0;
-    int have_all = 1, is_agreed = 1;
-    FOR_EACH_LINK (link, links) {
-        Header header = {.signature = self->signature};
-        have_all &= has_arrived(self, link, &header);
-        is_agreed &= header.signature == self->signature;
-        total += header.weight;
+// The first `count` links are the senders.
+static enum ending receive_from_tree(Reduction *self, word own_place, word count,
+                                     const word *links) {
+    word missing = 0, place = 0;
+    FOR_EACH_LINK (link, links)
+        if (place++ < count || missing) missing += !has_arrived(self, link);
+    if (missing) return is_vetoed(self) ? LOST : BLOCKED;
+    double total = 0;
+    int is_agreed = 1;
+    for (place = 0; place <= count; place++) {
+        if (place == own_place) total += load_float(self, TOTAL_WEIGHT);
+        if (place == count) break;
+        const word *link = links + 1 + 3 * place;
+        const Header *header = (const Header *)(void *)ADDRESS(link[1]);
+        self->network->links[link[0]].state = IDLE;
+        is_agreed &= header->signature == self->signature;
+        total += header->weight;
+        if (header->patch_length)
+            expand_patch(ADDRESS(link[1]) + HEADER_BYTES, (size_t)header->size,
+                         (size_t)header->patch_length);
     }
-    if (!have_all) return is_vetoed(self) ? LOST : BLOCKED;
-    FOR_EACH_LINK (link, links) self->network->links[link[0]].state = IDLE;
     store_float(self, TOTAL_WEIGHT, total);
     return is_agreed ? AT_END : LOST;
 }
 
-// Words: is it a partial sum, has it heard, the data's address and length, a count, and ranks.
+// Words: is it a partial sum, its room and size, the room for a patch, a count, and ranks.
 static void send_on_tree(Reduction *self, const word *words) {
-    Header header = {self->number, self->signature,
-                     words[1] ? load_float(self, TOTAL_WEIGHT) : group_weight(self)};
-    memcpy(ADDRESS(words[2]), &header, sizeof header);
+    size_t size = (size_t)words[2],
+           length = write_patch(ADDRESS(words[3]) + HEADER_BYTES, LONGEST_PATCH,
+                                ADDRESS(words[1]) + HEADER_BYTES, NULL, size);
+    Header header = {self->number, self->signature, load_float(self, TOTAL_WEIGHT), words[2],
+                     (word)length};
+    char *sent = memcpy(ADDRESS(words[length ? 3 : 1]), &header, sizeof header);
     for (const word *rank = words + 5; rank < words + 5 + words[4]; rank++)
-        send_data(self->network, words[0] ? LAST_PARTIAL : SENDS, (int)*rank, TREE_TAG,
-                  ADDRESS(words[2]), (size_t)words[3], 0);
+        send_data(self->network, words[0] ? LAST_PARTIAL : SENDS, (int)*rank, TREE_TAG, sent,
+                  HEADER_BYTES + (length ? length : size), 0);
     self->has_told_partial |= (int)words[0];
 }
 
@@ -326,23 +354,22 @@ static enum ending try_task(Reduction *self, const word *words) {
     switch (*words++) {
         case SEND:
         case RECEIVE:
-            exchange_data(self, words, words[-1] == SEND);
+            exchange_chunk(self, words, words[-1] == SEND);
             break;
         case AWAIT_RECEIVES:
-            return is_done(self->network, words[0]) ? AT_END : BLOCKED;
+            if (!is_done(self->network, words[0]) || !have_staged(self, words[1] + 1))
+                return BLOCKED;
+            take_chunk((Chunk *)(void *)ADDRESS(words[0]), words + 2);
+            break;
         case AWAIT_SENDS:
             return await_sends(self);
-        case POST_RECEIVES:
-            FOR_EACH_LINK (link, words)
-                link_listen(self->network, (int)link[0], ADDRESS(link[1]), (size_t)link[2]);
-            break;
-        case DROP_STALE:
-            drop_stale(self, words);
+        case LISTEN:
+            listen_to_all(self, words);
             break;
         case AWAIT_ROOM:
             return await_room(self, words);
         case RECEIVE_FROM_TREE:
-            return receive_from_tree(self, words[0], words + 1);
+            return receive_from_tree(self, words[0], words[1], words + 2);
         case SEND_ON_TREE:
             send_on_tree(self, words);
             break;
@@ -356,8 +383,7 @@ static enum ending try_task(Reduction *self, const word *words) {
         case SUM:
             return sum(self, words);
         case UNPACK:
-            for (const word *copy = words + 1; copy < words + 1 + 3 * words[0]; copy += 3)
-                memcpy(ADDRESS(copy[0]), ADDRESS(copy[1]), (size_t)copy[2]);
+            copy_pieces(words, 0);
             break;
         case POST_REDUCED:
             store(self, REDUCED, count_of(self, words[0]));

@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from psvar._data import messages as data_messages
 from psvar._data.dtypes import Array
-from psvar._data.network import Delivery, Pending, Transport
+from psvar._data.network import Arriving, Delivery, Pending, Transport
 from psvar._protocol import messages as control_messages
 from psvar._transport import frames
 
@@ -34,7 +34,7 @@ _MESSAGE_TYPES: list[Any] = [
 ]
 _TYPE_CODES = {kind: code for code, kind in enumerate(_MESSAGE_TYPES)}
 _FRAME_TAG, _PART_TAG, _FIRST_DATA_TAG = 0, 1, 2
-_COMPILED_CALLS = "Isend", "Irecv", "Test", "Get_count"
+_COMPILED_CALLS = "Isend", "Irecv", "Test", "Get_count", "Cancel"
 _ANY = MPI.ANY_SOURCE
 _FRAMES, _DATA = 0, 1  # what is counted, so that closing can wait for all of it
 
@@ -73,24 +73,38 @@ class _Requests:
         return True
 
 
-class _OpenEnded(_Requests):
-    """A receive of unknown length, which goes on for as long as its parts arrive full."""
+class _Arriving(_Requests):
+    """A receive in parts, which ends with the first that is not full.
 
-    def __init__(self, transport: "MpiTransport", rank: int, tag: int, room: Array) -> None:
+    With `fills` all are posted at once, and else each when the last has come.
+    """
+
+    def __init__(
+        self, transport: "MpiTransport", rank: int, tag: int, room: Array, fills: bool
+    ) -> None:
         self._transport, self._rank, self._tag, self._room = transport, rank, tag, room
-        self._step = transport.open_step(rank)
-        super().__init__([transport.post(rank, tag, room[: self._step])], transport.receives)
+        self._step = 0 if fills else transport.open_step(rank)
+        parts = transport._parts(room, rank) if fills else [room[: self._step]]
+        self._full = len(parts[0])
+        self.length = 0
+        super().__init__([transport.post(rank, tag, part) for part in parts], transport.receives)
 
     def is_done(self) -> bool:
         requests, transport = self.requests, self._transport
         while requests:
             if not requests[0].Test(transport.status):
                 return False
-            requests.clear()
+            del requests[0]
+            if transport.status.Is_cancelled():
+                transport._received[_DATA] -= 1
+                continue
             transport.count_received(self._rank, nbytes := transport.status.count)
-            if nbytes == self._step:
-                self._room = self._room[nbytes:]
-                requests.append(transport.post(self._rank, self._tag, self._room[:nbytes]))
+            self.length += nbytes
+            for request in requests if nbytes < self._full else ():
+                request.Cancel()
+            if self._step and nbytes == self._step:
+                part = self._room[self.length :][:nbytes]
+                requests.append(transport.post(self._rank, self._tag, part))
         return super().is_done()
 
 
@@ -253,12 +267,8 @@ class MpiTransport(Transport):
         send, tag = self._comm.Isend, tag + _FIRST_DATA_TAG
         return _Requests([send(part, rank, tag) for part in parts], self._data_sends)
 
-    def receive_data(self, rank: int, tag: int, room: Array, fills: bool) -> Pending:
-        if not fills:
-            return _OpenEnded(self, rank, tag, room)
-        self.count_received(rank, len(room))
-        parts = self._parts(room, rank)
-        return _Requests([self.post(rank, tag, part) for part in parts], self.receives)
+    def receive_data(self, rank: int, tag: int, room: Array, fills: bool) -> Arriving:
+        return _Arriving(self, rank, tag, room, fills)
 
     def compiled(self, core: Any) -> Any:
         library = ctypes.CDLL(MPI.__file__)

@@ -41,6 +41,10 @@ class _Request:
         self.abandon()
         return self._sends
 
+    def Cancel(self) -> None:
+        if self._request:
+            self._request.Cancel()
+
     def abandon(self) -> None:
         if self._request:
             _failed_requests.append(self._request)

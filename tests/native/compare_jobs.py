@@ -45,6 +45,7 @@ class Case(NamedTuple):
     weights: list
     is_compiled: list  # for each rank
     has_specials: bool
+    is_sparse: bool
     seed: int
 
 
@@ -55,10 +56,10 @@ def for_each_rank(strategy):
 variables = st.builds(
     Variable,
     shape=st.tuples(st.integers(1, 5), st.sampled_from([1, 3, 7, 8, 33, 257, 513, 1031])),
-    dtype=st.sampled_from([*HALVES, *FLOATS]),
+    dtype=st.sampled_from([*HALVES, *FLOATS, "int32", "int64"]),
     layout=st.sampled_from(["plain", *LAYOUTS]),
-    reduce=st.sampled_from(["sum", "mean"]),
-)
+    reduce=st.sampled_from(["sum", "mean", "sum", "mean", "min", "max"]),
+).filter(lambda each: np.dtype(each.dtype).kind != "c" or each.reduce in ("sum", "mean"))
 cases = st.builds(
     Case,
     ranks=st.integers(2, WORLD.size),
@@ -68,6 +69,7 @@ cases = st.builds(
     weights=st.just([1] * WORLD.size) | for_each_rank(st.sampled_from([1, 0.3, 7])),
     is_compiled=st.just([True] * WORLD.size) | for_each_rank(st.booleans()),
     has_specials=st.booleans(),
+    is_sparse=st.booleans(),
     seed=st.integers(0, 2**32),
 )
 
@@ -82,7 +84,12 @@ def barrier(comm):
 def draw(case, rng, variable):
     """With one kind of infinity, as its opposite would end the job."""
     special = [np.nan, np.inf] if case.has_specials else [1.0]
-    return random_rows(rng, *variable.shape, variable.dtype, special)
+    if np.dtype(variable.dtype).kind == "i":
+        rows = rng.integers(-1000, 1000, variable.shape).astype(variable.dtype)
+    else:
+        rows = random_rows(rng, *variable.shape, variable.dtype, special)
+    rows[rng.random(variable.shape) < 0.97 * case.is_sparse] = 0
+    return rows
 
 
 def train(case, comm):
@@ -108,7 +115,8 @@ def train(case, comm):
         for _ in range(STEPS):
             own = LAYOUTS[each.layout](draw(case, rng, each))
             seen.append(bits(psvar.allreduce(own, each.reduce)))
-            seen.append(bits(psvar.average(own, weight=case.weights[comm.rank])))
+            if own.dtype.kind != "i":
+                seen.append(bits(psvar.average(own, weight=case.weights[comm.rank])))
         seen.append(bits(psvar.broadcast(own, comm.size - 1)))
     return seen
 

@@ -17,7 +17,10 @@ from simulator.violation import Violation
 def make_ledger(scenario, model, name, row_name=None, factors=None):
     kind = SyncLedger if scenario.mode == "sync" else LooseLedger
     variable = scenario.variables[name]
-    ledger = kind(model, row_name or name, variable, list(factors or range(1, variable.size + 2)))
+    factors = factors or range(1, variable.size + 2)
+    if variable.is_sparse:
+        factors = [factor * (factor % 16 == 1) for factor in factors]
+    ledger = kind(model, row_name or name, variable, list(factors))
     ledger.may_skip = bool(scenario.devices) and not variable.table
     return ledger
 
@@ -210,7 +213,8 @@ class LooseLedger(_Ledger):
         return {tuple(d for w, d in digits if w not in self._model.lost) for digits in all_digits}
 
     def _levels(self, first, values):
-        return {value / self._factors[index] for index, value in enumerate(values, first)}
+        pairs = zip(values, self._factors[first:], strict=False)
+        return {value / factor if factor else 0.5 for value, factor in pairs if value or factor}
 
     def _digits_before(self, position):
         pushed = [sum(p.amount for p in pushes if p.step < position) for pushes in self._pushes]

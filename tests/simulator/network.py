@@ -154,10 +154,11 @@ class SimulatedTransport(Transport):
             return
         receive, content = _pop(self._receives, key), _pop(self._unexpected, key)
         if len(content) > len(receive.array) or (
-            receive.fills and len(content) < len(receive.array)
+            receive.fills and len(receive.array) // 2 < len(content) < len(receive.array)
         ):
             raise Violation(f"rank {self._rank} got {len(content)} bytes for {len(receive.array)}")
         receive.array[: len(content)] = np.frombuffer(content, np.uint8)
+        receive.length = len(content)
         receive.end()
         self._network.post_data(self._rank, sender, Received(tag))
         if tag % 2 and tag < DATA_TAGS - 1:

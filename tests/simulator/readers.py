@@ -48,7 +48,10 @@ class Records:
 
 
 class Reader:
-    """A version's two bytes hold its number, and another rank can get between them."""
+    """A version's ends hold its number, and another rank can get between them.
+
+    Its middle never changes. Those of x are so long that they travel as patches.
+    """
 
     def __init__(self, rank, worker, oracle):
         self._versions, self._tasks = VersionWorker(rank), TaskWorker(rank, worker)
@@ -60,11 +63,11 @@ class Reader:
         number = records.published[op.topic] + 1
 
         def write(raw):
-            raw[0] = number
+            raw[0], raw[len(raw) // 2] = number, 7
             yield None
-            raw[1] = number
+            raw[-1] = number
 
-        topic = yield from self._versions.claim(Claim(op.topic, 2))
+        topic = yield from self._versions.claim(Claim(op.topic, 64 if op.topic == "x" else 3))
         if (version := (yield from self._versions.publish(topic, write))) != number:
             raise Violation(f"publish gave {version} for version {number}")
         records.published[op.topic] = number
@@ -77,7 +80,7 @@ class Reader:
         def read(raw):
             got.append(int(raw[0]))
             yield None
-            got.append(int(raw[1]))
+            got.extend([int(raw[-1]), int(raw[len(raw) // 2])])
 
         topic = yield from self._versions.find(op.topic, after, None if op.amount else lambda: True)
         is_orphan = records.publisher.get(op.topic) in self._oracle.dead
@@ -89,7 +92,7 @@ class Reader:
                 raise Violation(f"{op} gave None, although a version above {after} comes")
             return
         version = self._seen[op.topic] = yield from self._versions.read(topic, read)
-        if got != [version] * 2:
+        if got != [version, version, 7]:
             raise Violation(f"a read of version {version} is mixed: {got}")
         if version <= after or version < max(seen, least):
             raise Violation(f"{op} gave the old version {version}, after {max(seen, least, after)}")

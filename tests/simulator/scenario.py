@@ -26,6 +26,7 @@ class Variable(NamedTuple):
     table: str = ""  # "fixed", "array" (fixed, and streamed in) or "open"
     rows: int = 0  # how many of a table's rows the programs use
     policy: Policy | None = None
+    is_sparse: bool = False  # most of its elements stay 0, so that it travels as patches
 
 
 # What kinds of op have in common. `docs/verification.md` says how to add one.

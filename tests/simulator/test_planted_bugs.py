@@ -288,17 +288,16 @@ def ring_slot_is_reused_too_soon(patch):
 
 def data_of_lost_vote_is_believed(patch):
     def hear(shipped, task, run):
-        for link in task.senders:
-            link.room[:16].view("int64")[:] = run.number, run.signature
+        for sender in task.links.stale(run.number):
+            task.links.rooms[sender][:16].view("int64")[:] = run.number, run.signature
         shipped(task, run)
 
-    patch.setattr(tree_tasks.Listening, "_stale", lambda task, run: None)
-    wrap(patch, tree_tasks.ReceiveFromTree, "perform", hear)
+    for task in tree_tasks.Listen, tree_tasks.AwaitRoom:
+        wrap(patch, task, "perform", hear)
 
 
 def data_of_lost_vote_is_overwritten(patch):
-    patch.setattr(tree_tasks.AwaitRoom, "is_ready", tasks.Task.is_ready)
-    patch.setattr(tree_tasks.AwaitRoom, "perform", tasks.Task.perform)
+    patch.setattr(tree_tasks.AwaitRoom, "_can_end", lambda task, run: True)
 
 
 def window_is_ignored(patch):

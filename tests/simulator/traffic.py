@@ -84,7 +84,7 @@ class _Receive:
     def is_done(self) -> bool:
         if self._room is not None and self._post.data[self._key]:
             data = self._post.data[self._key].popleft()
-            self._room[: len(data)], self._room = data, None
+            self._room[: len(data)], self._room, self.length = data, None, len(data)
         return self._room is None
 
 
