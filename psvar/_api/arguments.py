@@ -57,12 +57,12 @@ def fitting(x: Any, shape: tuple[int, ...], dtype: DType, what: str, label: str)
     if array.dtype == dtype or not array.size:
         return array
     source = np.dtype(np.float32) if array.dtype.name == "bfloat16" else array.dtype
-    if not np.can_cast(source, dtype, "same_kind"):
+    if not (np.can_cast(source, dtype, "same_kind") or source.kind + dtype.kind == "iu"):
         raise UsageError(
             f"{what} has dtype {array.dtype}, which does not fit {label} of dtype {dtype}. "
             "Convert it with .astype(), or declare another dtype."
         )
-    if dtype.kind == "i" and not np.can_cast(source, dtype):
+    if dtype.kind in "iu" and not np.can_cast(source, dtype):
         limits = np.iinfo(dtype)
         if int(array.min()) < limits.min or int(array.max()) > limits.max:
             raise UsageError(
@@ -111,7 +111,7 @@ def with_optimizer(spec: Spec, optimizer: Any, registry: Registry) -> Spec:
             f"optimizer={optimizer!r} is not a psvar optimizer. Pass an instance, such as "
             "psvar.optim.SGD(0.1)."
         )
-    if spec.dtype.startswith("int"):
+    if "int" in spec.dtype:
         raise UsageError(f"an optimizer needs a float dtype, but {spec.label} is {spec.dtype}.")
     if spec.is_table and isinstance(optimizer, DelayCompensation):
         raise UsageError(f"DelayCompensation is for variables. Give {spec.label} its inner rule.")

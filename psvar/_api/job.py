@@ -280,7 +280,8 @@ class Job:
             dtype: The type of the elements. The default is float32.
             init: A number, `psvar.normal(...)` or `psvar.uniform(...)`. A table of n rows also
                 takes an array or memmap.
-            reduce: "sum" to add the workers' changes, or "mean" to average them.
+            reduce: "sum" to add the workers' changes, or "mean" to average them. With "min" or
+                "max", each element keeps the lowest or highest value that is pushed.
             optimizer: One of `psvar.optim`, which keeps a state for each row.
             max_rows: The most rows that an open table keeps. With it, pulls make no rows.
             evict: Which go beyond that: those pushed least recently ("lru") or least often ("lfu").

@@ -28,7 +28,6 @@ from psvar._checkpoint.manifest import (
 from psvar._checkpoint.source import ShardReader, Source, read_manifest
 from psvar._data.dtypes import dtype_named
 from psvar._data.network import Buffer
-from psvar._data.tables.row_kernels import servers_of
 from psvar._errors import CheckpointError
 from psvar._protocol import wording
 
@@ -117,7 +116,7 @@ class Load:
                 reader.read_into(piece.arrays[role].offset + start * array.shape[1], array)
             keys = arrays[roles.index(KEYS)].view(np.uint64).reshape(-1)
             reader.check_keys(entry, keys)
-            places = servers_of(keys, np.uint64(table.servers), table.is_open).view(np.int64)
+            places = table.servers_of(keys).view(np.int64)
             for place in np.flatnonzero(np.bincount(places)).tolist():
                 rows = np.flatnonzero(places == place)
                 theirs = [a if len(rows) == len(a) else a.take(rows, axis=0) for a in arrays]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psvar._checkpoint import nodes
-from psvar._data.dtypes import SUPPORTED
+from psvar._data.dtypes import OF_TABLES
 from psvar._errors import CheckpointError
 
 NAME = "manifest.json"
@@ -27,7 +27,7 @@ OWN_FILE = re.compile(r"psvar-([0-9a-f]{32})(-[0-9]{5,}\.safetensors|\.pending)"
 
 VARIABLE, TABLE, OPEN_TABLE = "variable", "table", "open table"
 ARRAY = "array"  # of a loop's state
-ARRAY_DTYPES = (*SUPPORTED, "bool", "int8", "int16", "uint8", "uint16", "uint32", "uint64")
+ARRAY_DTYPES = (*OF_TABLES, "bool")
 VALUES, KEYS, COUNTS, SCORES = "values", "keys", "counts", "scores"
 # Of the keys that a table has not admitted yet: their pushes, and when the last one came.
 CANDIDATE_COLUMNS = {COUNTS: ("int64", 1), SCORES: ("int64", 1), KEYS: ("uint64", 1)}
@@ -293,7 +293,7 @@ def _is_whole_loop(loop: Loop, workers: int) -> bool:
 
 
 def _is_known(entry: Entry) -> bool:
-    dtypes = ARRAY_DTYPES if entry.kind == ARRAY else SUPPORTED
+    dtypes = ARRAY_DTYPES if entry.kind == ARRAY else OF_TABLES
     return (
         isinstance(entry.name, str)
         and (entry.kind in (VARIABLE, ARRAY) or (entry.is_table and entry.width > 0))

@@ -14,6 +14,7 @@ DType = np.dtype[Any]
 SUPPORTED = (
     "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "int32", "int64"
 )  # fmt: skip
+OF_TABLES = (*SUPPORTED, "int8", "int16", "uint8", "uint16", "uint32", "uint64")
 
 
 def dtype_named(name: str) -> DType:

@@ -6,8 +6,8 @@ class DataError(Exception):
 
 
 def undefined_sum(label: str, dtype: str) -> DataError:
-    if dtype == "int32":
-        return DataError(f"{label} would wrap, as a sum does not fit int32. Declare it as int64.")
+    if "int" in dtype:
+        return DataError(f"{label} would wrap, as a sum does not fit {dtype}. Declare it as int64.")
     return DataError(
         f"{label} would become NaN, as an infinity was replaced or met its opposite, and no change "
         "can express that. Set it with assign. In sync mode, a variable with reduce='mean' and no "

@@ -3,14 +3,13 @@
 The data of a reduction needs no message of this kind: both sides know its plan.
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from psvar._protocol.chunks import Chunk
 
 # What a request asks for. ADD | GET adds and then reads, in one round trip.
 ADD, SET, GET = 1, 2, 4
-# For tables only: keep rows until the step closes; list the keys; count rows and bytes.
+# For tables only: with ADD, SET or DELETE, wait until the step closes; list the keys; count rows.
 STAGE, KEYS, CENSUS = 8, 16, 32
 # With ADD: send what compression has held back too, and hold nothing back.
 IN_FULL = 64
@@ -35,10 +34,9 @@ class Reply(NamedTuple):
 
 
 class RowRequest(NamedTuple):
-    """Worker to server, about tables. Arrays, for each part: distinct keys, and rows to write."""
+    """Worker to server, about tables. Arrays: those of each part."""
 
-    # Each has an action, the numbers of a bundle of tables, and how many of the keys each has.
-    parts: tuple[tuple[int, tuple[int, ...], Sequence[int]], ...]
+    parts: tuple[tuple[Any, ...], ...]  # from `Part.pack`
     version: int
     min_clock: int  # the steps that the server must have closed first
 

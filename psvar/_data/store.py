@@ -9,12 +9,12 @@ import numpy as np
 
 from psvar import _native
 from psvar._data.buffers import FlatBuffer
-from psvar._data.dtypes import dtype_named
 from psvar._data.errors import DataError, undefined_sum
 from psvar._data.kernels import Kernels
 from psvar._data.memory import Allocator, Lock, Memory
 from psvar._data.plan_cache import PlanCache
 from psvar._data.registry import Registry
+from psvar._data.tables.layout import working_dtype
 from psvar._data.tables.table import StoredTable
 from psvar._data.updates import Update
 from psvar._protocol import wording
@@ -90,7 +90,7 @@ class Store:
         if spec.optimizer is None and not spec.is_table:
             return
         optimizer = self.registry.build(spec.optimizer)
-        update = Update(dtype_named(spec.dtype), spec.reduce, self.kernels, optimizer, self.core)
+        update = Update(working_dtype(spec), spec.reduce, self.kernels, optimizer, self.core)
         self.updates[placed.number] = update
         self.nonlinear_mask |= (not update.is_linear) << placed.number
         if not spec.is_table:

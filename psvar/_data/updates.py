@@ -16,7 +16,7 @@ def state_dtypes(dtype: DType, mean: bool, slots: int | None) -> list[DType]:
     """The arrays kept beside the values: an optimizer's `slots`, or an integer mean's remainder."""
     if slots is not None:
         return [sum_dtype(dtype, mean)] * slots
-    return [np.dtype(np.float64)] if mean and dtype.kind == "i" else []
+    return [np.dtype(np.float64)] if mean and dtype.kind in "iu" else []
 
 
 class Update:

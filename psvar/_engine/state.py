@@ -36,7 +36,9 @@ class WorkerState:
     steps: int = 0  # unlike the clock, not raised by a barrier
     bytes_pushed: int = 0
     bytes_pulled: int = 0
-    pushed: int = 0  # in the open step
+    pushed: int = 0  # in the open step, and
+    put: int = 0  # those of them that it has overwritten, and
+    only_put: int = 0  # done nothing else to
     declared: int = 0
     passes_begun: int = 0  # of its resumable loop, or 0 once it has no further gap
     version_waits: int = 0  # how many have begun
@@ -57,6 +59,11 @@ class WorkerState:
     to_pull: int = 0  # the call under way ends by pulling these
     missed_weight: int = 0  # the means whose step another call has ended since the last sync
 
+    @property
+    def weighed(self) -> int:
+        """The pushes that a weight is for."""
+        return self.pushed & ~self.only_put
+
     def among(self, mask: int) -> list[LocalCopy]:
         return [self.copies[number] for number in numbers_in(mask)]
 
@@ -65,6 +72,7 @@ class WorkerState:
         self.steps += 1
         self.in_earlier_steps |= self.in_last_step
         self.in_last_step, self.pushed = self.pushed, 0
+        self.put = self.only_put = 0
 
     def count_sync(self, selection: Selection) -> None:
         self.pushed = selection.mask

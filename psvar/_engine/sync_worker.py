@@ -124,10 +124,10 @@ class SyncWorker(Worker):
 
     def _has_change(self, selection: Selection, mask: int) -> bool:
         copies = self.state.among(selection.mask & mask)
-        return bool(self.state.pushed & mask) or any(copy.has_changed for copy in copies)
+        return bool(self.state.weighed & mask) or any(copy.has_changed for copy in copies)
 
     def _step_without_sync(self, then_waits: bool = False) -> EndStep:
-        self.state.missed_weight |= self.state.pushed & self._directory.mean_mask
+        self.state.missed_weight |= self.state.weighed & self._directory.mean_mask
         return EndStep(0, 1.0, then_waits=then_waits)
 
     def _close_step(
@@ -144,10 +144,11 @@ class SyncWorker(Worker):
         self, step: EndStep, to_pull: Selection, operands: Operands = NO_OPERANDS
     ) -> None:
         state = self.state
-        pushed = state.pushed if step.weight else state.pushed & ~self._directory.mean_mask
+        pushed = state.weighed if step.weight else state.weighed & ~self._directory.mean_mask
+        step = step._replace(mask=pushed, streams=bool(operands.sources), put=state.put & ~pushed)
         state.step_operands, state.to_pull = operands, to_pull.mask
         self._count_step()
-        self._rank.tell(Submit(EndStep(pushed, step.weight, bool(operands.sources), *step[3:])))
+        self._rank.tell(Submit(step))
 
     def _buffer_changes(self, selection: Selection) -> None:
         """Adds each variable's change since its last pull to its send buffer."""

@@ -1,16 +1,21 @@
 """A worker's calls on tables. Arguments arrive checked: uint64 keys, and contiguous 2-D rows."""
 
+import copy
+import math
 import zlib
+from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
 
 from psvar._data.dtypes import Array
-from psvar._data.messages import ADD, SET
+from psvar._data.messages import ADD, RESTORE, SET
 from psvar._data.tables.bundles import Bundle
 from psvar._data.tables.client import Fetch
+from psvar._data.tables.layout import Columns, Keys
+from psvar._data.tables.parts import Part
 from psvar._data.tables.row_kernels import Totals
-from psvar._data.tables.table import StoredTable
+from psvar._data.tables.table import Route, StoredTable
 from psvar._engine.rank import Rank
 from psvar._engine.worker import Worker
 from psvar._protocol.calls import Block, Call, Operation
@@ -20,10 +25,14 @@ from psvar._protocol.specs import Spec
 # For the regions of the group's other ranks: half of what Linux allows a process by default.
 _MOST_MAPPINGS = 1 << 15
 
-_Keys = tuple[StoredTable, Array]
+_Keys = tuple[StoredTable, Keys]
 Push = tuple[StoredTable, Array, Array]  # keys and their changes
 # For each bundle: its fetch, and the places and sizes of the call's pulls that it holds.
 Pulls = list[tuple[Fetch, list[int], list[int]]]
+
+
+def _joined(keys: Sequence[Keys]) -> Keys:
+    return keys[0] if len(keys) == 1 else np.concatenate(keys)
 
 
 class TableWorker:
@@ -33,9 +42,11 @@ class TableWorker:
         self._rows = rank.executor.rows
         self._is_sync = rank.options.mode == "sync"
         self._mappings_left = _MOST_MAPPINGS
+        self._walks: Counter[int] = Counter()  # by table: the loops over `local` under way, and
+        self._deferred: dict[int, list[Operation[None]]] = {}  # the writes that await their end
 
     def declare(
-        self, spec: Spec, blocks: Iterable[tuple[Array, Array]] = ()
+        self, spec: Spec, blocks: Iterable[tuple[Keys, Array]] = ()
     ) -> Operation[StoredTable]:
         """`blocks` are the (keys, rows) of a table that starts from an array."""
         rank = self._rank
@@ -57,15 +68,22 @@ class TableWorker:
         self._worker.note_declared(number)
         return table
 
-    def start_pulls(self, pulls: Sequence[_Keys], create: bool) -> Operation[Pulls]:
+    def start_pulls(
+        self, pulls: Sequence[_Keys], create: bool, columns: Columns = None
+    ) -> Operation[Pulls]:
+        """Only a lone pull may have `columns`, or a range of keys. See `StoredTable.route`."""
         self._rank.open_step.is_hurried = False  # this read would have ended the step anyway
         for table, _ in pulls if self._worker.state.pushed else ():
             yield from self._end_step_to_read(table)
         create = create and not self._rank.membership.is_observer(self._rank.number)
+        if create and self._deferred and any(table.number in self._deferred for table, _ in pulls):
+            others = [pull for pull in pulls if pull[0].number not in self._deferred]
+            yield from self.pull_many(others)  # which makes their rows
+            create = False
         started, fetches = [], []
         for bundle, places, sizes in self._bundled(pulls):
             keys = [pulls[place][1] for place in places]
-            route = bundle.like.route(keys[0] if len(keys) == 1 else np.concatenate(keys), sizes)
+            route = bundle.like.route(_joined(keys), sizes, columns)
             fetches.append(fetch := Fetch(bundle, route))
             started.append((fetch, places, list(map(len, keys))))
             self._worker.state.bytes_pulled += fetch.nbytes
@@ -86,8 +104,10 @@ class TableWorker:
                 pulled[place] = rows[start : (start := start + size)]
         return [pulled[place] for place in range(len(pulled))]
 
-    def pull_many(self, pulls: Sequence[_Keys], create: bool = True) -> Operation[list[Array]]:
-        return (yield from self.finish_pulls((yield from self.start_pulls(pulls, create))))
+    def pull_many(
+        self, pulls: Sequence[_Keys], create: bool = True, columns: Columns = None
+    ) -> Operation[list[Array]]:
+        return (yield from self.finish_pulls((yield from self.start_pulls(pulls, create, columns))))
 
     def ask_servers(self, table: StoredTable, action: int) -> Operation[list[Array]]:
         """Each server's answer to KEYS, CENSUS or DUMP. It counts as a pull."""
@@ -98,33 +118,80 @@ class TableWorker:
         self._rank.progress.note_read(table.number, summary)
         return answers
 
+    def ask_server(
+        self, table: StoredTable, place: int, action: int, slots: range
+    ) -> Operation[Array]:
+        asking = self._rows.ask_servers([(table, place)], action, self._min_clock(), slots)
+        return (yield from asking)[0]
+
+    def tell_server(self, place: int, part: Part) -> Operation[None]:
+        yield from self._rows.tell_server(place, part, self._min_clock())
+        self._rank.progress.writes.count += 1
+        yield Block(self._rows.is_idle)
+
     def replace_shard(self, table: StoredTable, place: int, words: Array) -> Operation[None]:
         """At once, with no barrier, but after this worker's pushes."""
         yield from self._end_step_to_read(table)
-        yield from self._rows.replace_shard(table, place, words, self._min_clock())
-        self._rank.progress.writes.count += 1
-        yield Block(self._rows.is_idle)
+        yield from self.tell_server(place, Part(RESTORE, (table.number,), (), words))
 
     def push_many(self, pushes: Sequence[Push]) -> Operation[None]:
         """Those to one table count as one push."""
         writes = []
         for bundle, places, sizes in self._bundled(pushes):
             like, dtype = bundle.like, bundle.like.update.sum_dtype
-            own = [(pushes[n][1], pushes[n][2].astype(dtype, copy=False)) for n in places]
-            route, totals = like.merge(own, sizes)
-            nbytes = len(route.keys) * like.width * like.dtype.itemsize
-            for number in bundle.numbers:
+            route = like.route(_joined([pushes[n][1] for n in places]), sizes)
+            parts = [pushes[n][2].astype(dtype, copy=False) for n in places]
+            writes.append((bundle, route, like.totals(route, parts)))
+        yield from self.push_routed(writes)
+
+    def push(
+        self, table: StoredTable, keys: Keys, rows: Array, columns: Columns = None
+    ) -> Operation[None]:
+        route = table.route(keys, [], columns)
+        totals = table.totals(route, [rows.astype(table.update.sum_dtype, copy=False)])
+        yield from self.push_routed([(self._rows.bundle((table.number,)), route, totals)])
+
+    def push_routed(
+        self, writes: Iterable[tuple[Bundle, Route, Totals]], rate: float | None = None
+    ) -> Operation[None]:
+        at_once = []
+        for bundle, route, totals in writes:
+            like, numbers = bundle.like, bundle.numbers
+            if self._deferred and not self._deferred.keys().isdisjoint(numbers):
+                yield from self._defer_frozen(bundle, route, like.kernels.joined(totals), rate)
+                continue
+            nbytes = math.prod(route.shape(like)) * like.dtype.itemsize
+            for number in numbers:
                 self._worker.note_push(number, nbytes)
                 nbytes = 0
             if self._is_sync:
-                self._rows.held.push(bundle, route, totals)
+                self._rows.held.push(bundle, route, totals, rate)
             else:
-                writes.append((bundle, route, totals))
-        if writes:
-            yield from self._rows.write(ADD, writes, 0)
+                at_once.append((bundle, route, totals))
+        if at_once:
+            yield from self._rows.write(ADD, at_once, 0, rate)
+
+    def put(
+        self, table: StoredTable, keys: Keys, rows: Array, columns: Columns = None
+    ) -> Operation[None]:
+        if table.number in self._deferred:
+            later = self.put(table, copy.copy(keys), rows.copy(), columns)
+            self._deferred[table.number].append(later)
+            return
+        route = table.route(keys, [], columns)
+        rows = table.last_of([rows], route)
+        self._worker.note_push(table.number, rows.nbytes, is_put=True)
+        if self._is_sync:
+            self._rows.held.put(table, route, rows)
+        else:
+            write = self._rows.bundle((table.number,)), route, Totals((rows,))
+            yield from self._rows.write(SET, [write], 0)
 
     def delete(self, table: StoredTable, keys: Array) -> Operation[None]:
         """In every mode it waits for the step's end, and so comes after the step's pushes."""
+        if table.number in self._deferred:
+            self._deferred[table.number].append(self.delete(table, keys.copy()))
+            return
         self._worker.note_push(table.number, 0)
         self._rows.held.delete(table.number, keys)
         yield from ()
@@ -138,6 +205,16 @@ class TableWorker:
         checksum = zlib.crc32(np.unique(keys).data) if keys is not None and len(keys) else None
         return self._worker.set_by_root(call, write, checksum)
 
+    def freeze(self, table: StoredTable) -> None:
+        """Until `thaw`, this worker's writes to it wait, and its pulls make no rows."""
+        self._walks[table.number] += 1
+        self._deferred.setdefault(table.number, [])
+
+    def thaw(self, table: StoredTable) -> Operation[None]:
+        self._walks[table.number] -= 1
+        for write in () if self._walks[table.number] else self._deferred.pop(table.number):
+            yield from write
+
     def _end_step_to_read(self, table: StoredTable) -> Operation[None]:
         open_step = self._rank.open_step
         open_step.awaited = self._worker.state.pushed & open_step.tables
@@ -145,13 +222,24 @@ class TableWorker:
         yield from self._worker.end_step_if_pushed(table.number)
         open_step.awaited = 0
 
-    def _set(self, table: StoredTable, keys: Array, rows: Array) -> Operation[None]:
-        route = table.route(keys)
-        last = np.zeros(len(route.keys), np.intp)  # of a repeated row, the last value counts
-        np.maximum.at(last, route.places, np.arange(len(keys)))
-        values = Totals((rows.take(last, axis=0),))
+    def _defer_frozen(
+        self, bundle: Bundle, route: Route, rows: Array, rate: float | None
+    ) -> Operation[None]:
+        if len(bundle.tables) == 1:
+            later = self.push_routed([(bundle, route, Totals((rows,)))], rate)
+            self._deferred[bundle.like.number].append(later)
+            return
+        for table, keys, own in bundle.split(route.sizes, route.keys, rows):
+            totals = table.totals(its_route := table.route(keys), [own])
+            yield from self.push_routed(
+                [(self._rows.bundle((table.number,)), its_route, totals)], rate
+            )
+
+    def _set(self, table: StoredTable, keys: Keys, rows: Array) -> Operation[None]:
+        values = Totals((table.last_of([rows], route := table.route(keys)),))
         write = self._rows.bundle((table.number,)), route, values
-        yield from self._rows.write(SET, [write], self._min_clock())
+        # A rank that set rows directly would map all its group's shards as it streams a table in.
+        yield from self._rows.write(SET, [write], self._min_clock(), by_server=True)
 
     def _bundled(self, calls: Sequence[_Keys | Push]) -> list[tuple[Bundle, list[int], list[int]]]:
         """Each bundle, the places of its calls table by table, and how many keys each table has."""

@@ -313,7 +313,7 @@ class Worker(abc.ABC):
         if (state := self.state).declared & self._directory.mean_mask:
             return 0
         changed = (1 << copy.number for copy in selection.copies if copy.has_changed)
-        return state.pushed or (next(changed, 0) if may_be_idle else selection.mask)
+        return state.weighed or (next(changed, 0) if may_be_idle else selection.mask)
 
     def set_last_pull(self, copy: LocalCopy, values: Array) -> None:
         self.state.unload(1 << copy.number)
@@ -321,9 +321,14 @@ class Worker(abc.ABC):
         copy.pulled[...], copy.last = values, copy.pulled
         self.state.aliased &= ~(1 << copy.number)
 
-    def note_push(self, number: int, nbytes: int) -> None:
-        self.state.pushed |= 1 << number
-        self.state.bytes_pushed += nbytes
+    def note_push(self, number: int, nbytes: int, is_put: bool = False) -> None:
+        state, bit = self.state, 1 << number
+        if is_put:
+            state.put, state.only_put = state.put | bit, state.only_put | bit & ~state.pushed
+        else:
+            state.only_put &= ~bit
+        state.pushed |= bit
+        state.bytes_pushed += nbytes
         self._rank.open_step.note_push()
         self._rank.progress.writes.count += 1
 

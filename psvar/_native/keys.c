@@ -13,8 +13,9 @@ static inline uint64_t mix(uint64_t key) {
     return key ^ key >> 31;
 }
 
-static inline uint64_t server_of(uint64_t key, uint64_t count, int is_open) {
+static inline uint64_t server_of(uint64_t key, uint64_t count, int is_open, int shift) {
     if (is_open) return (mix(key) >> 32) * count >> 32;
+    key >>= shift;
     if (count & (count - 1)) return (key + (mix(key / count) >> 32)) % count;
     return (key + (mix(key >> __builtin_ctzll(count)) >> 32)) & (count - 1);
 }
@@ -84,9 +85,9 @@ static int add_up_to(Words sizes, size_t total) {
 
 static PyObject *arrange(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *given[6];
-    int is_open;
-    if (!PyArg_ParseTuple(args, "OOpOOOO", given, given + 1, &is_open, given + 2, given + 3,
-                          given + 4, given + 5))
+    int is_open, shift = 0;
+    if (!PyArg_ParseTuple(args, "OOpOOOO|i", given, given + 1, &is_open, given + 2, given + 3,
+                          given + 4, given + 5, &shift))
         return NULL;
     Call call = {0};
     Words keys = take_words(&call, given[0], READS), sizes = take_words(&call, given[1], READS);
@@ -96,6 +97,7 @@ static PyObject *arrange(PyObject *Py_UNUSED(module), PyObject *args) {
     require(distinct.count == keys.count && first.count == keys.count && places.count == keys.count,
             "the results need as much room as the keys");
     require(keys.count < UINT32_MAX, "there are too many keys");
+    require(0 <= shift && shift < 64, "the shift is not valid");
     require(add_up_to(sizes, keys.count), "the tables' sizes do not add up to the keys");
     size_t servers = sizes.count ? ends.count / sizes.count : 0;
     require(0 < servers && servers < UINT32_MAX && servers * sizes.count == ends.count,
@@ -111,7 +113,7 @@ static PyObject *arrange(PyObject *Py_UNUSED(module), PyObject *args) {
             seen.count = number_keys(keys, start, start + sizes.at[table], seen, places);
             for (; ends.count > 1 && number <= seen.count; number++)
                 seen.places[number] =
-                    server_of(seen.keys[number], servers, is_open) * sizes.count + table;
+                    server_of(seen.keys[number], servers, is_open, shift) * sizes.count + table;
         }
         group_keys(seen, distinct, first, ends);
         for (size_t i = 0; i < keys.count; i++) places.at[i] = seen.places[places.at[i]];
@@ -256,7 +258,8 @@ static PyObject *remove_keys(PyObject *Py_UNUSED(module), PyObject *args) {
 
 PyMethodDef key_functions[] = {
     {"arrange", arrange, METH_VARARGS,
-     "arrange(keys, sizes, is_open, distinct, first, places, ends) -> how many keys are distinct"},
+     "arrange(keys, sizes, is_open, distinct, first, places, ends, shift=0) -> how many keys are "
+     "distinct"},
     {"find_keys", find_keys, METH_VARARGS,
      "find_keys([(cells, stored, size), ...], keys, slots) -> how many are missing"},
     {"insert_keys", insert_keys, METH_VARARGS, "insert_keys(cells, keys, slots), for new keys"},

@@ -15,11 +15,13 @@ class EndStep(NamedTuple):
     unchanged: int = 0  # the variables with an optimizer that it syncs, but has not changed
     is_idle: bool = False  # whether it only closes its loop, and has nothing for any mean
     unweighted: int = 0  # where it has changes that its weight does not reach
+    put: int = 0  # the tables that it has overwritten, and counts in no mean of
 
     @property
     def is_plain(self) -> bool:
         """Whether the coordinator has nothing to compare, if all workers end their steps so."""
-        return not (self.then_waits or self.unchanged or (self.unweighted and self.weight != 1))
+        has_lost_weight = self.unweighted and self.weight != 1
+        return not (self.then_waits or self.unchanged or self.put or has_lost_weight)
 
 
 class Enter(NamedTuple):

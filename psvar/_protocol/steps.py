@@ -53,12 +53,14 @@ class Steps:
 
     def on_end_step(self, rank: int, step: EndStep) -> None:
         push_sets = ((step.mask, step.weight),) if step.mask else ()
+        busy_sets = _within(push_sets, ~self._directory.mean_mask if step.is_idle else -1)
+        put_sets = ((step.put, 0.0),) if step.put else ()
         self._reports[rank] = Report(
             1 << rank,
-            push_sets,
+            push_sets + put_sets,
             step.streams,
-            changed=step.mask & ~step.unchanged,
-            busy_sets=_within(push_sets, ~self._directory.mean_mask if step.is_idle else -1),
+            changed=step.mask & ~step.unchanged | step.put,
+            busy_sets=busy_sets + put_sets,
             goes_on=not step.then_waits,
             unweighted=((step.weight, rank, step.unweighted),) if step.unweighted else (),
         )

@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_array_equal
 
 import psvar
@@ -166,10 +167,20 @@ MISTAKES = [
     (lambda E: E.push(np.ones(3), ONES), r"rows\[0\] = 1.0 is not an integer"),
     (lambda E: E.pull(np.ones(10, bool)), "flatnonzero"),
     (lambda E: E.pull(["a"]), "'a' is not an integer"),
-    (lambda E: E.pull(slice(3)), "slice.* is not an integer"),
+    (lambda E: E.pull(slice(1.5)), r"rows=slice\(None, 1.5, None\) is not valid"),
+    (lambda E: E.pull(1, slice(0, 2, 0)), "columns=.*zero"),
+    (lambda E: E.put(1, 0, [0, 1]), r"columns=\[0, 1\] is no slice"),
+    (lambda E: E.pull_at(1, slice(1)), "is a patch"),
+    (lambda E: E.push_at([1, 2], [0, 2], 1), r"columns\[1\] = 2 .*0 to 1"),
+    (lambda E: E.push_at([1, 2], [0, -1], 1), r"columns\[1\] = -1 "),
+    (lambda E: E.pull_at([1, 2], [0, 0.5]), r"columns\[1\] = 0.5 is not an integer"),
+    (lambda E: E.pull_at([1, 2, 3], [0, 1]), "do not pair up"),
+    (lambda E: E.push_at([1, 2], [0, 1], [1, 2, 3]), r"\(3,\).*\(2,\)"),
+    (lambda E: E.put([1, 2], ONES), r"values has shape \(3, 2\)"),
+    (lambda E: E.put(1, 2**24 + 1), "float32 by default"),
     (lambda E: E.pull([1, [2, 3]]), "rows for table 'E'"),
     (lambda E: E.push([1, 2], ONES), r"\(3, 2\).*\(2, 2\)"),
-    (lambda E: E.push([1, 2, 3], 1.0), "shape"),
+    (lambda E: E.push([1, 2, 3], [1.0, 2, 3]), "shape"),
     (lambda E: E.push([1, 2, 3], ONES * 1j), "complex"),
     (lambda E: E.push([1, 2, 3]), "either delta or grad"),
     (lambda E: E.push([1, 2, 3], ONES, grad=ONES), "either delta or grad"),
@@ -277,3 +288,66 @@ def test_keys_and_rows_may_have_any_strides_and_alignment(monkeypatch, mode, fas
             table.push(form(keys), form(START))
             np.add.at(expected, form(keys), form(START))
             assert_array_equal(table.pull(form(keys)), expected[form(keys)])
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint8", "uint16", "uint32", "uint64"])
+def test_every_integer_type_counts_up_and_down_is_saved_and_never_wraps(tmp_path, dtype, mode):
+    psvar.init(mode=mode)
+    table, top = psvar.table("E", (2, 2), dtype, init=3), np.iinfo(dtype).max
+    table.put(1, np.array(top, dtype))
+    table.push_at([0, 0, 0, 1], [0, 0, 0, 1], [100, 100, -203, -1])
+    psvar.step()
+    psvar.save(tmp_path / "c")
+    table.put(slice(None), 0)
+    psvar.load(tmp_path / "c")
+    assert table.pull().dtype == dtype
+    assert table.pull().tolist() == [[0, 3], [top, top - 1]]
+    with pytest.raises(psvar.UsageError, match=r"range|does not fit"):
+        table.push(0, 2.0**64 if dtype == "uint64" else 2 * int(top) + 2)
+    with pytest.raises(psvar.Error, match=f"'E' would wrap.*{dtype}"):
+        table.push(*((0, -1) if dtype[0] == "u" else (1, 1)))
+        table.pull()
+
+
+def test_the_lowest_bound_wins_from_an_infinity():
+    for dtype in ("float32", "uint8"):
+        best = psvar.table(dtype, (None,), dtype, init=np.inf, reduce="min")
+        for bound in (11, 10, 12):
+            best.push([0, 0], [bound, 50])
+        assert best.pull([0, 1]).tolist() == [10, 255 if dtype == "uint8" else np.inf]
+
+
+def test_a_put_is_exact_and_takes_a_row_from_the_optimizer():
+    table = psvar.table("E", (3, 2), optimizer=psvar.optim.Adam(0.1))
+    table.push([0, 1], grad=np.ones((2, 2)))
+    table.pull()
+    table.push([0, 1], grad=np.ones((2, 2)))
+    table.put(0, odd := np.array([0x7FC01234, 0x80000000], np.uint32).view(np.float32))
+    assert table.pull(0).tobytes() == odd.tobytes()
+    assert table.pull(1) == pytest.approx(-0.2, rel=1e-4)
+    for call in (lambda: table.push(0, 1, slice(1)), lambda: table.push_at(0, 0, 1)):
+        with pytest.raises(psvar.UsageError, match="updates whole rows"):
+            call()
+
+
+def test_a_sparse_push_is_its_dense_one_to_an_optimizer_and_to_an_open_table():
+    matrix = scipy.sparse.coo_matrix(([1.0, 2.0], ([0, 0], [1, 1])), (2, 3))
+    for name, rule in [("plain", None), ("trained", psvar.optim.Adagrad(0.1))]:
+        ours, dense = (psvar.table(name + n, (None, 3), optimizer=rule) for n in "ab")
+        ours.push([5, 7], matrix)
+        psvar.push_many([(dense, [5, 7], matrix)])
+        assert ours.keys().tolist() == [5, 7]
+        assert_array_equal(ours.pull(), dense.pull())
+        with pytest.raises(psvar.UsageError, match=r"\(2, 3\).*\(1, 3\)"):
+            ours.push([5], matrix)
+    with pytest.raises(psvar.UsageError, match="has no end"):
+        ours.pull(slice(None))
+
+
+def test_a_block_of_local_that_is_kept_outlives_the_tables_growth():
+    table = psvar.table("E", (None, 4), init=2)
+    table.pull(range(10))
+    ((_, kept),) = table.local()
+    table.pull(range(200_000))
+    assert_array_equal(kept, np.full((10, 4), 2))

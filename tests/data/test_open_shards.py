@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from shard_model import ShardModel
 
+from psvar._data.messages import ADD
 from psvar._data.store import Store
 from psvar._data.tables import eviction, key_index, row_kernels
 from psvar._data.tables.bundles import Bundle
 from psvar._data.tables.key_index import KeyIndex
-from psvar._data.tables.outbox import Staged
+from psvar._data.tables.parts import Part
+from psvar._data.tables.row_kernels import Totals
 from psvar._protocol.membership import Membership
 from psvar._protocol.options import Options
 from psvar._protocol.specs import Spec
@@ -30,9 +32,9 @@ def two_views(**policy):
 
 def apply_step(table, pushes):
     bundle = Bundle([table])
-    staged = [Staged(bundle.numbers, [len(keys)], keys, rows) for keys, rows in pushes]
-    sizes, keys, totals, counts = bundle.merge_for_shard(staged)
-    bundle.at(0).apply(sizes, keys, totals, 1, counts)
+    staged = [Part(ADD, (0,), [len(keys)], keys, None, Totals((rows,))) for keys, rows in pushes]
+    push, counts = bundle.merge_for_shard(staged, 0)
+    bundle.at(0).apply(push, 1, counts)
 
 
 def read(shard, keys):

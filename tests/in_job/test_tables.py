@@ -224,7 +224,7 @@ def test_many_open_tables_go_by_messages_before_the_mappings_run_out(setup, monk
             assert_rows([table], setup.workers)
             added = mappings() - before
             psvar.barrier()
-        assert added <= 5, "its own index, keys and rows, the headers, and the outboxes' notes"
+        assert added <= 6, "its own index, keys, marks and rows, the headers, the outboxes' notes"
 
     setup.run(main)
 

@@ -214,7 +214,7 @@ def test_a_rule_updates_rows_as_numpy_does(name, data, rng, width, dtype, mean, 
     for size in rng.integers(40, size=4):
         push = rng.integers(30, size=size).astype(np.uint64), random_rows(rng, size, width, dtype)
         for table in tables:
-            route, totals = table.merge([push])
+            totals = table.totals(route := table.route(push[0]), [push[1]])
             table.shards[0].apply(route.keys, totals, divisor)
     for arrays in zip(ours.shards[0].arrays, theirs.shards[0].arrays, strict=True):
         assert_same_bits(*arrays)

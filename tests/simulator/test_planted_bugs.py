@@ -434,7 +434,7 @@ def delete_does_not_wait_for_the_steps_end(patch):
 
 
 def key_counts_once_for_a_step(patch):
-    wrap(patch, Bundle, "merge_for_shard", lambda merge, *args: (*merge(*args)[:3], None))
+    wrap(patch, Bundle, "merge_for_shard", lambda merge, *args: (merge(*args)[0], None))
 
 
 def new_key_inherits_the_evicted_row(patch):

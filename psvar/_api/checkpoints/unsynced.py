@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from psvar._api.context import Context
+from psvar._data.tables import merging
+from psvar._data.tables.table import StoredTable
 
 
 def capture(context: Context) -> dict[str, Any]:
@@ -29,13 +31,29 @@ def capture(context: Context) -> dict[str, Any]:
     held = session.rank.executor.rows.held
     for name, table in declared.tables.items():
         if session.worker.has_pushed(table.number):
-            found[name] = {"pushes": list(map(list, held.pushes_to(table.number)))}
+            puts, pushes = ([_plain(table, w) for w in each] for each in held.writes_to(table))
+            found[name] = {"pushes": pushes} | ({"puts": puts} if puts else {})
             if table.number in held.deleted:
                 found[name]["deleted"] = held.deleted[table.number]
     for name, waiting in declared.waiting.items():
         if gradients := waiting.capture():
             found.setdefault(name, {})["waiting"] = gradients
     return {name: own for name, own in found.items() if own}
+
+
+def _plain(table: StoredTable, write: merging.Write) -> list[Any]:
+    """Its keys and rows, and its columns unless it has all."""
+    keys, columns, rows = write
+    if rows.dtype == np.longdouble:  # they are integers, and no file holds that type
+        rows = rows.astype(np.int64 if (rows < 0).any() else np.uint64)
+    if isinstance(columns, np.ndarray):
+        keys, columns = merging.elements(table, write)
+        return [keys, rows, columns]
+    return [keys, rows] + ([[columns.start, columns.stop, columns.step]] if columns else [])
+
+
+def _columns(saved: list[Any]) -> Any:
+    return None if len(saved) == 2 else range(*saved[2]) if isinstance(saved[2], list) else saved[2]
 
 
 def watch(context: Context) -> Callable[[], set[str]]:
@@ -69,14 +87,18 @@ def restore(context: Context, saved: dict[str, Any], growth: float | None) -> No
         elif "last" in own and not growth:
             worker.set_last_pull(copy := declared.copies[name], own["last"])
             copy.value[...] = own.get("value", own["last"])
+        for put in own.get("puts", ()):
+            operation = session.tables.put(declared.tables[name], put[0], put[1], _columns(put))
+            context.run(operation, "push", name)
         for push in own.get("pushes", ()):
             rows = push[1] if name in declared.tables else push
             # Their step ends at once, and a worker with no push counts in no mean.
             rows = (rows * scale).astype(rows.dtype) if scale and scale < 1 else rows
             if name in declared.tables:
-                context.run(
-                    session.tables.push_many([(declared.tables[name], push[0], rows)]), "push", name
+                operation = session.tables.push(
+                    declared.tables[name], push[0], rows, _columns(push)
                 )
+                context.run(operation, "push", name)
             else:
                 context.run(worker.push(declared.copies[name], rows), "push", name)
         for keys in own.get("deleted", ()):

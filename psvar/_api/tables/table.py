@@ -1,7 +1,7 @@
 """The table, as users hold it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,19 +10,22 @@ from numpy.typing import ArrayLike, DTypeLike
 from psvar._api import arguments
 from psvar._api.context import Context, exclusive
 from psvar._api.refusals import refusing_on_all
-from psvar._api.tables import table_arguments
-from psvar._api.values import labels
+from psvar._api.tables import table_arguments, table_values
+from psvar._api.tables.table_arguments import Named
 from psvar._api.variables import checks
 from psvar._data.dtypes import Array, DType, check_key_dtype, dtype_named
 from psvar._data.messages import CENSUS, KEYS
 from psvar._data.tables.table import StoredTable
+from psvar._engine.local_walk import LocalWalk
 from psvar._engine.table_worker import Pulls, Push
 from psvar._errors import UsageError
+from psvar._protocol.calls import Operation, Result
 from psvar._protocol.specs import Spec
 from psvar._runtime import sites
 
 _BLOCK_BYTES = 16 << 20
-_HUGE_BYTES = 1 << 30
+
+Rows = ArrayLike | slice
 
 
 class Prefetch:
@@ -60,10 +63,21 @@ class Prefetch:
         return context.run(context.session.tables.finish_pulls(pulls), "pull", self._name)[0]
 
 
+class _Blocks:
+    """Only the loop holds the iterator, and so a `break` ends it."""
+
+    def __init__(self, walk: Callable[[], Iterator[Any]]) -> None:
+        self._walk = walk
+
+    def __iter__(self) -> Iterator[tuple[Array, Array]]:
+        next(blocks := self._walk())  # a `zip` may never ask a worker without rows for a block
+        return blocks
+
+
 class Table:
     """Rows that live only on the servers. Made by `psvar.table`.
 
-    `rows` is an integer, or a list, range or integer array of any shape.
+    `rows` is an integer, a slice, or a list, range or integer array of any shape.
 
     >>> E = psvar.table("E", (10, 4))
     >>> E.pull([[1, 2, 3], [4, 5, 6]]).shape
@@ -92,43 +106,65 @@ class Table:
     def dtype(self) -> DType:
         return self._dtype
 
-    def pull(self, rows: ArrayLike | None = None, *, create: bool = True) -> Array:
+    def pull(
+        self, rows: Rows | None = None, columns: slice | None = None, *, create: bool = True
+    ) -> Array:
         """A new array of these `rows`. With no rows: all, in the order of `keys()`.
 
         If this worker has pushed the table in the open step, this first ends the step. With
         `create=False`, a row that an open table lacks reads as its starting value, and is not made.
+        With `columns`, only those along each row's first axis travel.
 
         >>> E = psvar.table("E", (3,), init=[10, 11, 12])
         >>> E.pull([2, 0, 2])
         array([12., 10., 12.], dtype=float32)
         """
-        return self._pull_all() if rows is None else self._pull(rows, create)
+        return self._pull_all(columns) if rows is None else self._pull_patch(rows, columns, create)
 
     @exclusive
-    def prefetch(self, rows: ArrayLike, *, create: bool = True) -> Prefetch:
+    def pull_at(self, rows: Rows, columns: ArrayLike, *, create: bool = True) -> Array:
+        """Single elements, as `a[rows, columns]` gives them. Otherwise it is like `pull`.
+
+        >>> E = psvar.table("E", (2, 2), init=[[1, 2], [3, 4]])
+        >>> E.pull_at([0, 1], [1, 0])
+        array([2., 3.], dtype=float32)
+        """
+        return self._pull(table_arguments.elements(rows, columns, self._spec), create)
+
+    @exclusive
+    def prefetch(
+        self, rows: Rows, columns: slice | None = None, *, create: bool = True
+    ) -> Prefetch:
         """Starts a pull of these `rows`, which goes on while this worker computes.
 
-        `create` is as for `pull`.
+        `columns` and `create` are as for `pull`.
 
         >>> E = psvar.table("E", (10, 2))
         >>> coming = E.prefetch([3])
         >>> coming.result()
         array([[0., 0.]], dtype=float32)
         """
-        context, (keys, shape) = self._context, self._keys(rows)
+        context, (keys, within, shape, _) = self._context, self._patch(rows, columns)
         context.refuse_split_update()
-        operation = context.session.tables.start_pulls([(self._stored, keys)], bool(create))
+        operation = context.session.tables.start_pulls([(self._stored, keys)], bool(create), within)
         return Prefetch(context, self.name, context.run(operation, "pull", self.name), shape)
 
     @exclusive
     def push(
-        self, rows: ArrayLike, delta: ArrayLike | None = None, *, grad: ArrayLike | None = None
+        self,
+        rows: Rows,
+        delta: ArrayLike | None = None,
+        columns: slice | None = None,
+        *,
+        grad: ArrayLike | None = None,
     ) -> None:
         """Sends a change of some rows to the servers. It ends no step.
 
         Args:
             rows: The rows to change. A repeated row's values are summed first.
-            delta: What to add, in the shape that `pull(rows)` returns.
+            delta: What to add, which broadcasts to the shape of `pull(rows, columns)`. It may be a
+                scipy sparse array with a row for each of `rows`.
+            columns: Those to change, along a row's first axis. An optimizer needs them all.
             grad: In place of `delta`, a gradient for the table's optimizer.
 
         >>> E = psvar.table("E", (10, 2))
@@ -136,11 +172,58 @@ class Table:
         >>> E.pull(3)
         array([11., 22.], dtype=float32)
         """
-        context, push = self._context, self._change(rows, delta, grad)
-        context.run(context.session.tables.push_many([push]), "push", self.name)
+        is_plain = self._spec.optimizer is None
+        by_element = is_plain and len(self.shape) == 2 and table_values.is_sparse(delta)
+        named = table_arguments.patch(rows, columns, self._spec, is_plain and not by_element)
+        if by_element and all(named.shape):
+            named, delta = table_values.stored_elements(self._stored, named, delta)
+        self._push(named, delta, grad)
 
     @exclusive
-    def delete(self, rows: ArrayLike) -> None:
+    def push_at(self, rows: Rows, columns: ArrayLike, delta: ArrayLike) -> None:
+        """Changes single elements, as `np.add.at(a, (rows, columns), delta)` does.
+
+        >>> E = psvar.table("E", (2, 2), "int16")
+        >>> E.push_at([0, 0, 1], [1, 1, 0], 1)
+        >>> E.pull().tolist()
+        [[0, 2], [1, 0]]
+        """
+        self._push(table_arguments.elements(rows, columns, self._spec), delta, None)
+
+    @exclusive
+    def put(self, rows: Rows, values: ArrayLike, columns: slice | None = None) -> None:
+        """Overwrites `rows`, or their `columns`, with no barrier. Of repeats, the last counts.
+
+        It opens a step as a push does, but counts in no mean and runs no optimizer. It cancels
+        this worker's earlier pushes to those elements. In sync mode a step's puts apply before its
+        pushes, in the order of the workers.
+
+        >>> E = psvar.table("E", (4,), init=1)
+        >>> E.put(slice(2), 5)
+        >>> E.pull()
+        array([5., 5., 1., 1.], dtype=float32)
+        """
+        context, named = self._context, self._patch(rows, columns)
+        new = self._new_values(named, values, "values")
+        operation = context.session.tables.put(self._stored, named.keys, new, named.columns)
+        context.run(operation, "push", self.name)
+
+    def local(self, write: bool = False) -> Iterable[tuple[Array, Array]]:
+        """For a loop on all workers: this one's share of the rows, in blocks of (keys, values).
+
+        The loop begins and ends with a barrier. Where the host holds those rows, `values` is their
+        own memory, so use it only until the next block. With `write=True`, writes to it are kept.
+        The loop's pushes, puts and deletes to this table apply when it ends.
+
+        >>> E = psvar.table("E", (3, 2), init=2)
+        >>> psvar.allreduce(sum(float((values**2).sum()) for _, values in E.local()))
+        24.0
+        """
+        self._context.refuse_on_observer("local")
+        return _Blocks(lambda: self._walk(bool(write)))
+
+    @exclusive
+    def delete(self, rows: Rows) -> None:
         """Removes rows of an open table, with their optimizer state. A missing row is no error.
 
         It counts as a push, and applies when the step ends, after the step's other pushes.
@@ -160,7 +243,7 @@ class Table:
         context.run(context.session.tables.delete(self._stored, keys), "push", self.name)
 
     @exclusive
-    def assign(self, rows: ArrayLike | None, x: ArrayLike | None, root: int = 0) -> None:
+    def assign(self, rows: Rows | None, x: ArrayLike | None, root: int = 0) -> None:
         """A barrier that sets `rows` to the `x` of worker `root`.
 
         The other workers name the same rows, or pass None for both.
@@ -175,10 +258,8 @@ class Table:
             root = arguments.root(root, len(session.membership.workers))
             if root == session.worker.id:
                 keys, shape = self._keys(rows)
-                new = self._as_rows(arguments.fitting(x, shape, self._dtype, "x", self._spec.label))
-                self._check_labels(rows, x)
-                if self._has_default_dtype and (given := np.asarray(x)).dtype.kind in "iu":
-                    table_arguments.refuse_rounding(given, self._spec)
+                arguments.fitting(x, shape, self._dtype, "x", self._spec.label)
+                new = self._new_values(Named(keys, None, shape, rows), x, "x")
             elif rows is not None:
                 with contextlib.suppress(UsageError):  # a placeholder names no rows
                     keys, _ = self._keys(rows)
@@ -222,41 +303,44 @@ class Table:
 
     def _keys(self, rows: Any) -> tuple[Array, tuple[int, ...]]:
         """The flat keys, and the shape of their rows."""
-        keys = table_arguments.keys(rows, self._spec)
-        if (nbytes := keys.size * self._row_bytes) > _HUGE_BYTES:
-            np.empty(nbytes, np.uint8)  # fails here, where that does not end the job
-        return keys.reshape(-1), keys.shape + self._spec.shape[1:]
+        keys, _, shape, _ = table_arguments.patch(rows, None, self._spec, may_be_span=False)
+        return np.asarray(keys), shape
+
+    def _patch(self, rows: Any, columns: Any) -> Named:
+        return table_arguments.patch(rows, columns, self._spec)
 
     def _change(self, rows: Any, delta: Any, grad: Any) -> Push:
-        session, (keys, shape) = self._context.session, self._keys(rows)
-        change = self._as_rows(arguments.change(delta, grad, shape, self._dtype, self._spec))
-        if type(given := grad if delta is None else delta) is not np.ndarray:
-            self._check_labels(rows, given)
-        if session.options.check_finite:
-            checks.check_finite(session, self._spec, [change])
-        return self._stored, keys, change
+        named, table = table_arguments.patch(rows, None, self._spec, False), self._stored
+        change = table_values.change(self._context, table, named, delta, grad)
+        return table, np.asarray(named.keys), change
 
-    def _check_labels(self, rows: Any, x: Any) -> None:
-        labels.check_rows(self._spec, rows, x)
-        labels.check(self._context, self._spec, x)
+    def _push(self, named: Named, delta: Any, grad: Any) -> None:
+        if named.columns is not None and self._spec.optimizer is not None:
+            raise UsageError(
+                f"{self._spec.label} has an optimizer, which updates whole rows. Push those, with "
+                "zeros in the other columns, or overwrite some columns with put."
+            )
+        context, table = self._context, self._stored
+        change = table_values.change(context, table, named, delta, grad)
+        operation = context.session.tables.push(table, named.keys, change, named.columns)
+        context.run(operation, "push", self.name)
 
-    def _as_rows(self, array: Array) -> Array:
-        if array.dtype != self._dtype:
-            if self._dtype == np.float16:
-                checks.refuse_overflow(array, self._spec)
-            with np.errstate(all="ignore"):
-                array = array.astype(self._dtype, order="C")
-        return np.ascontiguousarray(array).reshape(-1, self._spec.width)
+    def _new_values(self, named: Named, x: Any, what: str) -> Array:
+        is_default = self._has_default_dtype
+        return table_values.new_values(self._context, self._stored, named, x, what, is_default)
 
     @property
     def _stored(self) -> StoredTable:
         return self._context.declared.tables[self._spec.name]
 
     @exclusive
-    def _pull(self, rows: ArrayLike, create: bool) -> Array:
-        context, (keys, shape) = self._context, self._keys(rows)
+    def _pull_patch(self, rows: Rows, columns: slice | None, create: bool) -> Array:
+        return self._pull(self._patch(rows, columns), create)
+
+    def _pull(self, named: Named, create: bool) -> Array:
+        context, (keys, columns, shape, _) = self._context, named
         context.refuse_split_update()
-        operation = context.session.tables.pull_many([(self._stored, keys)], bool(create))
+        operation = context.session.tables.pull_many([(self._stored, keys)], bool(create), columns)
         return context.run(operation, "pull", self.name)[0].reshape(shape)
 
     @exclusive
@@ -271,14 +355,36 @@ class Table:
             )
         return answers
 
-    def _pull_all(self) -> Array:
+    def _pull_all(self, columns: slice | None) -> Array:
         keys = self.keys() if self._spec.open else range(len(self))
-        out = np.empty((len(keys), *self._spec.shape[1:]), self._dtype)
-        for block in self._blocks(len(keys)):
-            out[block] = self.pull(keys[block], create=False)
+        step = max(_BLOCK_BYTES // (self._row_bytes + 32), 1)
+        if len(keys) <= step or (isinstance(keys, range) and self._is_on_this_host()):
+            return self.pull(keys, columns, create=False)
+        out = np.empty((len(keys), *self._patch([], columns).shape[1:]), self._dtype)
+        for start in range(0, len(keys), step):
+            out[start : start + step] = self.pull(keys[start : start + step], columns, create=False)
         return out
 
-    def _blocks(self, rows: int) -> Iterator[slice]:
-        """At least one, as a pull of no rows still ends a step."""
-        step = max(_BLOCK_BYTES // (self._row_bytes + 32), 1)
-        return (slice(start, start + step) for start in range(0, max(rows, 1), step))
+    def _is_on_this_host(self) -> bool:
+        return self._context.is_live and len(self._stored.shards) == self._stored.servers
+
+    def _walk(self, write: bool) -> Iterator[Any]:
+        session = self._context.session
+        walk = LocalWalk(session.rank, session.worker, session.tables, self._stored, write)
+        self._run_walk(walk.begin())
+        try:
+            yield None
+            while block := self._run_walk(walk.advance()):
+                values = block[1].reshape(-1, *self._spec.shape[1:])
+                values.flags.writeable = write
+                try:
+                    yield block[0].view(np.int64), values
+                finally:
+                    values.flags.writeable = False  # a later write might not be kept
+        except GeneratorExit:
+            if self._context.is_live and session.is_healthy:
+                self._run_walk(walk.advance(stops=True))
+
+    @exclusive
+    def _run_walk(self, operation: Operation[Result]) -> Result:
+        return self._context.run(operation, "local", self.name)

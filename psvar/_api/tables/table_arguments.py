@@ -6,17 +6,20 @@ import mmap
 import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from psvar._api import arguments
-from psvar._data.dtypes import SUPPORTED, Array, DType, dtype_named
+from psvar._data.dtypes import OF_TABLES, Array, DType, dtype_named
+from psvar._data.tables.layout import Columns, Keys
 from psvar._errors import UsageError
 from psvar._protocol.specs import Spec
 from psvar._runtime.options import is_integer
 
 _STREAM_BYTES = 4 << 20
+_HUGE_BYTES = 1 << 30
+_LEAST_SPAN = 256  # for fewer rows, keys are as fast
 
 
 @dataclass(frozen=True)
@@ -82,27 +85,30 @@ def dtype(value: Any) -> DType:
         name = (
             "bfloat16" if isinstance(value, str) and value == "bfloat16" else np.dtype(value).name
         )
-        if name in SUPPORTED:
+        if name in OF_TABLES:
             return dtype_named(name)
     except TypeError:
         pass
     except ImportError:
         raise UsageError("dtype='bfloat16' needs ml_dtypes: pip install ml_dtypes") from None
-    raise UsageError(f"dtype={value!r} cannot be shared. Use one of {', '.join(SUPPORTED)}.")
+    raise UsageError(f"dtype={value!r} cannot be shared. Use one of {', '.join(OF_TABLES)}.")
 
 
 def init(value: Any, spec: Spec) -> tuple[tuple[Any, ...], Array | None]:
     """The form that workers compare, and the array to stream in, if it is one."""
     kind = dtype_named(spec.dtype)
     if isinstance(value, Distribution):
-        if kind.kind == "i":
+        if kind.kind in "iu":
             raise UsageError(f"init={value._kind} needs a float dtype, but {spec.label} is {kind}.")
         digest = hashlib.blake2b(spec.name.encode(errors="surrogatepass"), digest_size=8).digest()
         seed = int.from_bytes(digest, "little") if value._seed is None else value._seed
         return (value._kind, *value._parameters, seed), None
     if isinstance(value, numbers.Number | np.generic):
-        if kind.kind == "i" and isinstance(value, float) and value.is_integer():
-            value = int(value)
+        if kind.kind in "iu" and isinstance(value, float):
+            if math.isinf(value) and spec.reduce in ("min", "max"):
+                value = np.iinfo(kind).max if value > 0 else np.iinfo(kind).min
+            elif value.is_integer():
+                value = int(value)
         number = arguments.fitting(value, (), kind, "init", spec.label).item()
         if number != number:
             raise UsageError("init is NaN, which no push could change. Pass a number.")
@@ -156,11 +162,11 @@ def refuse_rounding(init: Any, spec: Spec) -> None:
             )
 
 
-def stream(array: Array, spec: Spec) -> Iterator[tuple[Array, Array]]:
+def stream(array: Array, spec: Spec) -> Iterator[tuple[range, Array]]:
     """The array in blocks of (keys, rows)."""
     for start, block in _blocks(array):
         rows = np.array(block, dtype_named(spec.dtype), order="C")
-        yield np.arange(start, start + len(rows), dtype=np.uint64), rows.reshape(-1, spec.width)
+        yield range(start, start + len(rows)), rows.reshape(-1, spec.width)
 
 
 def _blocks(array: Array) -> Iterator[tuple[int, Array]]:
@@ -173,9 +179,94 @@ def _blocks(array: Array) -> Iterator[tuple[int, Array]]:
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
+class Named(NamedTuple):
+    """What a call names, as `StoredTable.route` takes it."""
+
+    keys: Keys
+    columns: Columns
+    shape: tuple[int, ...]  # of its values
+    rows: Any  # as given, unless it names elements
+
+
+def patch(rows: Any, columns: Any, spec: Spec, may_be_span: bool = True) -> Named:
+    """A span is many neighbours in a fixed table, which need no keys."""
+    named = _as_range(rows, spec) if type(rows) is slice else rows
+    is_span = may_be_span and type(named) is range and named.step == 1
+    if is_span and named.start >= 0 and named.start + _LEAST_SPAN <= named.stop <= spec.shape[0]:
+        shape: tuple[int, ...] = (len(named),)
+    else:
+        array = keys(named, spec)
+        shape, named = array.shape, array.reshape(-1)
+    if columns is None or (within := _columns(columns, spec)) == range(spec.shape[1]):
+        return Named(named, None, _fitting_memory(shape + spec.shape[1:], spec), rows)
+    shape = _fitting_memory((*shape, len(within), *spec.shape[2:]), spec)
+    return Named(named, within, shape, rows) if within else Named(keys([], spec), None, shape, None)
+
+
+def _fitting_memory(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
+    if (nbytes := math.prod(shape) * spec.itemsize) > _HUGE_BYTES:
+        np.empty(nbytes, np.uint8)  # fails here, where that does not end the job
+    return shape
+
+
+def _columns(value: Any, spec: Spec) -> range:
+    if not isinstance(value, slice):
+        raise UsageError(
+            f"columns={value!r} is no slice. Pass one such as slice(2, 5). For single elements, "
+            "there are pull_at and push_at."
+        )
+    return _sliced(value, _column_count(spec), "columns")
+
+
+def elements(rows: Any, columns: Any, spec: Spec) -> Named:
+    count, named = _column_count(spec), keys(rows, spec)
+    if isinstance(columns, slice):
+        raise UsageError("a slice of columns is a patch. Give it to pull or push as columns=.")
+    within = _integers(columns, spec, "columns")
+    if within.size and not 0 <= int(within.min()) <= int(within.max()) < count:
+        bad = _offender(within, (within < 0) | (within > count - 1), "columns")
+        raise UsageError(f"{bad} is outside {spec.label}: its columns are 0 to {count - 1}.")
+    try:
+        named, within = np.broadcast_arrays(named, within.astype(np.int64, copy=False))
+    except ValueError:
+        raise UsageError(
+            f"rows of shape {named.shape} and columns of shape {within.shape} do not pair up. "
+            "For these columns of every row, pass rows[:, None]."
+        ) from None
+    shape = _fitting_memory(named.shape + spec.shape[2:], spec)
+    return Named(np.ravel(named), np.ravel(within), shape, None)
+
+
+def _column_count(spec: Spec) -> int:
+    if len(spec.shape) == 1:
+        raise UsageError(
+            f"{spec.label} has one number in each row, and no columns. Name only rows."
+        )
+    return spec.shape[1]
+
+
+def _sliced(chosen: slice, count: int, what: str) -> range:
+    try:
+        return range(count)[chosen]
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"{what}={chosen!r} is not valid: {error}.") from None
+
+
+def _as_range(rows: slice, spec: Spec) -> range:
+    if not spec.open:
+        return _sliced(rows, spec.shape[0], "rows")
+    ends = rows.start or 0, rows.stop
+    if not all(is_integer(end) and end >= 0 for end in ends):
+        raise UsageError(
+            f"the open {spec.label} has no end to count rows={rows!r} from. Pass a slice with a "
+            "start and a stop of 0 or more, a range, or its keys()."
+        )
+    return _sliced(rows, max(map(int, ends)) + 1, "rows")
+
+
 def keys(rows: Any, spec: Spec) -> Array:
     """The rows as contiguous uint64, in their own shape. A negative key keeps its 64 bits."""
-    array = _integers(rows, spec)
+    array = _integers(_as_range(rows, spec) if type(rows) is slice else rows, spec)
     low, high = (-(2**63), 2**64 - 1) if spec.open else (0, spec.shape[0] - 1)
     if not array.dtype.hasobject:
         is_alike = array.dtype == np.int64 and array.flags.c_contiguous
@@ -189,12 +280,12 @@ def keys(rows: Any, spec: Spec) -> Array:
     return np.array([int(key) % 2**64 for key in array.flat], np.uint64).reshape(array.shape)
 
 
-def _integers(rows: Any, spec: Spec) -> Array:
+def _integers(rows: Any, spec: Spec, what: str = "rows") -> Array:
     if type(rows) is np.ndarray and rows.dtype.kind in "iu":
         return rows
     if isinstance(rows, range) and max(abs(rows.start), abs(rows.stop), abs(rows.step)) < 2**53:
         return np.arange(rows.start, rows.stop, rows.step)
-    array = arguments.as_array(rows, f"rows for {spec.label}")
+    array = arguments.as_array(rows, f"{what} for {spec.label}")
     if array.dtype.kind in "iu":
         return array
     if not array.size:
@@ -207,15 +298,15 @@ def _integers(rows: Any, spec: Spec) -> Array:
         is_bad = ~np.vectorize(is_integer, otypes=[bool])(array)
     if is_bad.any():
         raise UsageError(
-            f"{_offender(array, is_bad)} is not an integer, as rows of {spec.label} must be. "
-            "Convert numbers with .astype(np.int64), a mask with np.flatnonzero, and "
+            f"{_offender(array, is_bad, what)} is not an integer, as {what} of {spec.label} must "
+            "be. Convert numbers with .astype(np.int64), a mask with np.flatnonzero, and "
             "strings with psvar.hash_keys."
         )
     return array
 
 
-def _offender(array: Array, is_bad: Any) -> str:
+def _offender(array: Array, is_bad: Any, what: str = "rows") -> str:
     position = np.unravel_index(np.argmax(is_bad), array.shape)
     where = f"[{', '.join(str(int(index)) for index in position)}]" if position else ""
     value = array[position]
-    return f"rows{where} = {value.item() if isinstance(value, np.generic) else value!r}"
+    return f"{what}{where} = {value.item() if isinstance(value, np.generic) else value!r}"

@@ -10,7 +10,6 @@ from psvar._api.tables.table import Table
 from psvar._data.dtypes import Array, DType
 from psvar._data.messages import CENSUS, DUMP
 from psvar._data.tables import shard_state
-from psvar._data.tables.row_kernels import servers_of
 from psvar._errors import UsageError
 from psvar._protocol import wording
 from psvar._transport import free_memory
@@ -78,10 +77,7 @@ def write(table: Table, state: Mapping[str, Array]) -> None:
     keys = state.get("keys", np.arange(len(state["weight"]))).astype(_INT).view(np.uint64)
     candidates = state.get("candidates", np.empty((0, 3), _INT))
     updates = int(state["updates"][0]) if "updates" in state else 0
-    owners = [
-        servers_of(each, np.uint64(stored.servers), stored.is_open)
-        for each in (keys, candidates[:, 0].copy().view(np.uint64))
-    ]
+    owners = [stored.servers_of(each) for each in (keys, candidates[:, 0].copy().view(np.uint64))]
     for place in range(stored.servers):
         rows, waiting = (np.flatnonzero(each == place) for each in owners)
         words, shard = shard_state.empty(stored, updates, len(waiting), len(rows))

@@ -7,11 +7,14 @@ import numpy as np
 
 from psvar._data.dtypes import Array
 from psvar._data.errors import undefined_sum
+from psvar._data.messages import ADD
+from psvar._data.tables import merging
 from psvar._data.tables.locks import ShardLock
 from psvar._data.tables.marked_rows import MarkedRows
+from psvar._data.tables.merging import Write
 from psvar._data.tables.open_shard import OpenShard
-from psvar._data.tables.outbox import Staged
-from psvar._data.tables.row_kernels import EMPTY, Totals, slots_of
+from psvar._data.tables.parts import Part
+from psvar._data.tables.row_kernels import EMPTY, Totals
 from psvar._data.tables.shards import Shard
 from psvar._data.tables.table import Route, StoredTable
 
@@ -42,34 +45,65 @@ class Bundle:
             own = np.flatnonzero(owners == order)
             yield table, keys.take(own), rows.take(own, axis=0)
 
-    def merge_for_shard(
-        self, pushes: Sequence[Staged]
-    ) -> tuple[Sequence[int], Array, Totals, Array | None]:
+    def part(
+        self,
+        action: int,
+        route: Route,
+        place: int,
+        totals: Totals | None = None,
+        rate: float | None = None,
+    ) -> Part:
+        own, sizes, columns = route.parts[place], route.sizes[place], route.columns
+        keys = self.like.shares(route.span)[place].slots if route.span else route.keys[own]
+        if isinstance(columns, np.ndarray):
+            start = sum(size for (size,) in route.sizes[:place])
+            keys = route.keys[start : start + sizes[0]]
+            columns = columns[own] - start * self.like.column_count
+        return Part(action, self.numbers, sizes, keys, columns, totals, rate)
+
+    def merge_for_shard(self, pushes: Sequence[Part], place: int) -> tuple[Part, Array | None]:
         """Sums the workers' pushes to one server, from first to last, for `BundledShards.apply`."""
         like = self.like
         if not pushes:
-            nothing = np.empty((0, like.width), like.update.sum_dtype)
-            return [0] * len(self.tables), np.empty(0, np.uint64), Totals((nothing,)), None
+            nothing = Totals((np.empty((0, like.width), like.update.sum_dtype),))
+            sizes = [0] * len(self.tables)
+            return Part(ADD, self.numbers, sizes, np.empty(0, np.uint64), None, nothing), None
         if len(pushes) == 1:
-            return pushes[0].sizes, pushes[0].keys, Totals((pushes[0].rows,)), None
-        _, their_sizes, their_keys, parts = zip(*pushes, strict=True)
-        route = self.route_of_runs(their_sizes, their_keys, servers=1)
-        counts = np.bincount(route.places) if self._has_policy else None
-        totals = like.sum_rows(parts, route.first, route.places)
-        return route.sizes[0], route.keys, totals, counts
+            return pushes[0], None
+        *_, keys, columns, _, rates = zip(*pushes, strict=True)
+        are_ranges = all(isinstance(each, range) for each in keys)
+        if are_ranges and len(set(keys)) == 1 and merging.are_alike(columns):
+            total = like.sum_arrays([push.rows for push in pushes])
+            return pushes[0]._replace(totals=Totals((total,))), None
+        keys = tuple(like.ranges.rows_at(place, k) if isinstance(k, range) else k for k in keys)
+        writes = [Write(k, push.columns, push.rows) for k, push in zip(keys, pushes, strict=True)]
+        route, totals = self.merge([push.sizes for push in pushes], writes, 1)
+        counts = None
+        if self._has_policy and isinstance(route.columns, np.ndarray):
+            distinct, counts = np.unique(np.concatenate(keys), return_counts=True)
+            counts = counts.take(distinct.searchsorted(route.keys))
+        elif self._has_policy:
+            counts = np.bincount(route.places)
+        rate = next((each for each in reversed(rates) if each is not None), None)
+        return self.part(ADD, route, 0, totals, rate), counts
 
-    def route_of_runs(
-        self, sizes: Sequence[Sequence[int]], keys: Sequence[Array], servers: int
-    ) -> Route:
-        """For keys that go through the tables several times, with a list of `sizes` for each."""
-        joined = np.concatenate(keys)
+    def merge(
+        self, sizes: Sequence[Sequence[int]], pushes: Sequence[Write], servers: int
+    ) -> tuple[Route, Totals]:
+        """Their keys go through the tables several times, with a list of `sizes` for each."""
+        like = self.like
         if len(self.tables) == 1:
-            return self.like.arrange(joined, servers, ())
-        by_table = _owners(sizes).argsort(kind="stable")
-        route = self.like.arrange(joined.take(by_table), servers, np.sum(sizes, axis=0).tolist())
+            route, parts = merging.join(like, merging.widened_if_cheaper(like, pushes), servers)
+            return route, like.totals(route, parts)
+        keys, by_table = (
+            np.concatenate([p.keys for p in pushes]),
+            _owners(sizes).argsort(kind="stable"),
+        )
+        route = like.arrange(keys.take(by_table), servers, np.sum(sizes, axis=0).tolist())
         places = np.empty_like(route.places)
         places[by_table] = route.places
-        return route._replace(first=by_table.take(route.first), places=places)
+        route = route._replace(first=by_table.take(route.first), places=places)
+        return route, like.totals(route, [push.rows for push in pushes])
 
     def at(self, place: int) -> "BundledShards":
         if (shards := self._shards.get(place)) is None:
@@ -115,19 +149,20 @@ class BundledShards:
                     out, positions[part][is_new[part]], keys[part][is_new[part]]
                 )
 
-    def apply(
-        self,
-        sizes: Sequence[int],
-        keys: Array,
-        totals: Totals,
-        divisor: float,
-        pushes: Array | None = None,
-    ) -> None:
+    def apply(self, push: Part, divisor: float, pushes: Array | None = None) -> None:
         """One update of each table. `pushes` counts each key's workers, where that matters."""
-        like, update = self._like, self._like.update
+        like, update, (_, _, sizes, keys, columns, totals, rate) = (
+            self._like,
+            self._like.update,
+            push,
+        )
+        assert totals
+        for table in () if rate is None else self._tables:
+            table.update.set_rate(rate)
         if len(self._shards) == 1:
-            self._shards[0].apply(keys, totals, divisor, 1 if pushes is None else pushes)
+            self._shards[0].apply(keys, totals, divisor, 1 if pushes is None else pushes, columns)
             return
+        assert not isinstance(keys, range)
         if not (self._are_one and self._can_update_as_one(divisor if update.mean else 1)):
             for shard, part in self._parts(sizes):
                 shard.apply(keys[part], totals.cut(part), divisor, _cut(pushes, part))
@@ -175,7 +210,7 @@ class BundledShards:
         """
         kept: Array | slice = slice(None)
         if not self._like.is_open:
-            slots, missing = slots_of(keys, self._like.servers), False
+            slots, missing = self._like.slots_of(keys), False
         elif not (missing := changes_scores):
             indexes = list(map(OpenShard.index_for, self._open_shards, sizes))
             slots, missing = self._like.kernels.find_in_tables(indexes, keys)

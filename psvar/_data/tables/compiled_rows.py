@@ -23,15 +23,15 @@ class CompiledRows:
         self.mark_rows = core.mark_rows
 
     def arrange(
-        self, keys: Array, servers: int, is_open: bool, sizes: Sequence[int] = ()
+        self, keys: Array, servers: int, is_open: bool, sizes: Sequence[int] = (), shift: int = 0
     ) -> tuple[Array, Array, Array, Array]:
         """A server's keys stay in the order of the call."""
         if (size := len(keys)) > _MOST_KEYS:
-            return row_kernels.arrange(keys, servers, is_open, sizes)
+            return row_kernels.arrange(keys, servers, is_open, sizes, shift)
         of_tables = np.array(sizes or [size], np.int64)
         distinct, ends = np.empty(size, np.uint64), np.empty(servers * len(of_tables), np.int64)
         first, places = np.empty(size, np.int64), np.empty(size, np.int64)
-        count = self._core.arrange(keys, of_tables, is_open, distinct, first, places, ends)
+        count = self._core.arrange(keys, of_tables, is_open, distinct, first, places, ends, shift)
         if 2 * count < size:  # a step may keep them
             return distinct[:count].copy(), first[:count].copy(), places, ends
         return distinct[:count], first[:count], places, ends

@@ -13,7 +13,7 @@ _MOST_SPARE_BYTES = 256 << 20
 
 
 class GrowingArray:
-    """This one lies in the rank's own memory. No view of `array` may outlive a call."""
+    """This one lies in the rank's own memory."""
 
     def __init__(self, memory: Memory, row_shape: tuple[int, ...], dtype: DType) -> None:
         self.array: Array = np.zeros((0, *row_shape), dtype)
@@ -39,7 +39,11 @@ class GrowingArray:
             self.array.fill(0)
             return
         # In place, where the allocator can: a copy would double the peak.
-        self.array.resize((rows, *self.array.shape[1:]), refcheck=False)
+        try:
+            self.array.resize((rows, *self.array.shape[1:]))
+        except ValueError:  # a user has kept a block of `local`
+            new = np.zeros((rows - len(self.array), *self.array.shape[1:]), self.array.dtype)
+            self.array = np.concatenate([self.array, new])
 
 
 class SharedGrowingArray(GrowingArray):

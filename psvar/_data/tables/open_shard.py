@@ -10,7 +10,7 @@ from psvar._data.errors import DataError
 from psvar._data.memory import Memory
 from psvar._data.tables.growing import Space
 from psvar._data.tables.keyed_rows import ROWS_WORDS, KeyedRows, ScoredRows
-from psvar._data.tables.layout import TableLayout
+from psvar._data.tables.layout import TableLayout, as_slice
 from psvar._data.tables.locks import ShardLock
 from psvar._data.tables.regions import REGION_BYTES, Region
 from psvar._data.tables.row_kernels import EMPTY
@@ -84,9 +84,9 @@ class OpenShard(Shard):
         counts = self._header[_ADMITTED : _EVICTED + 1].tolist()
         return Census(self.size, sum(each.nbytes for each in self._sets), *counts)
 
-    def keys(self) -> Array:
+    def keys(self, slots: range | None = None) -> Array:
         self._follow()
-        return self.rows.keys.copy()
+        return self.rows.keys[slice(None) if slots is None else as_slice(slots)].copy()
 
     # Pulls and pushes
 
@@ -109,14 +109,13 @@ class OpenShard(Shard):
         self._follow()
         return self.rows.index_for(size)
 
-    def overwrite(self, keys: Array, rows: Array) -> None:
+    def _slots_to_overwrite(self, keys: Array, is_whole: bool) -> Array:
         """A key that is assigned needs no earlier pushes."""
         slots, _ = self._find(self.rows, keys)
         self._header[_CLOCK] += 1
         self._remove(self.candidates, keys)
-        self._make(keys, slots, self._rescore(slots, 1), starts=False)
-        self._put_kept(slots, {0: rows})
-        self._reset_state(slots[slots != EMPTY])
+        self._make(keys, slots, self._rescore(slots, 1), starts=not is_whole)
+        return slots
 
     def delete(self, keys: Array) -> None:
         for each in self._sets:

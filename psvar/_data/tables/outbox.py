@@ -4,88 +4,85 @@ No lock is needed. The end of the worker's step vouches for what it has written,
 on a table comes after the group's servers have applied that step.
 """
 
+import marshal
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from psvar._data.dtypes import Array, DType
+from psvar._data.dtypes import Array
+from psvar._data.tables.layout import TableLayout
+from psvar._data.tables.parts import Part, unpack
 from psvar._data.tables.regions import Region
 from psvar._protocol.chunks import aligned
 
 # An outbox keeps its memory until the job ends, so a larger push goes by messages.
 _MOST_BYTES = 8 << 20
-NOTE_WORDS = 4
+NOTE_WORDS = 2
 _BYTE = np.dtype(np.uint8)
-
-
-class Staged(NamedTuple):
-    """One worker's push to one server, in sync mode's open step."""
-
-    numbers: tuple[int, ...]  # of a bundle's tables
-    sizes: Sequence[int]
-    keys: Array
-    rows: Array
 
 
 class Outbox:
     """One worker's, for one table and the bundles that begin with it.
 
-    It holds rows, their keys, the tables' numbers, and each server's count of keys for each table.
+    It holds the rows for all servers, and then for each of the group's the rest of its `Part`.
     """
 
-    def __init__(self, region: Region, notes: Array, width: int, dtype: DType) -> None:
-        """`notes` has for each of the group's servers: the counts of rows and tables, its range."""
+    def __init__(self, region: Region, notes: Array, table: TableLayout) -> None:
+        """`notes` has for each of the group's servers where its part's header begins and ends."""
         self._region = region
         self._notes = notes.reshape(-1, NOTE_WORDS)
-        self._width = width
-        self._dtype = dtype
+        self._table = table
+        self._dtype = table.update.sum_dtype
         self._raw: Array = np.empty(0, _BYTE)
         self._lent: Array | None = None
 
-    def lend(self, count: int, tables: int) -> Array | None:
+    def lend(self, shape: tuple[int, ...]) -> Array | None:
         """Room for the rows of a push, if they fit. `post` then has no need to copy them."""
-        if count * (self._width * self._dtype.itemsize + 8) > _MOST_BYTES:
+        if (nbytes := shape[0] * shape[1] * self._dtype.itemsize) > _MOST_BYTES:
             return None
         try:
-            self._lent = self._arrays(count, tables)[1]
+            self._lent = self._bytes(0, nbytes).view(self._dtype).reshape(shape)
         except OSError:
             return None
         return self._lent
 
-    def post(
-        self,
-        numbers: Sequence[int],
-        keys: Array,
-        rows: Array,
-        shares: Sequence[tuple[slice, Sequence[int]]],
-    ) -> bool:
-        """`shares` are those of the group's servers. Returns False if the rows do not fit."""
+    def post(self, rows: Array, shares: Sequence[tuple[Part, slice]]) -> bool:
+        """For each of the group's servers: its part, and its rows. False if they do not fit."""
         if rows is not self._lent:
-            if (room := self.lend(len(rows), len(numbers))) is None:
+            if (room := self.lend(rows.shape)) is None:
                 return False
             room[...] = rows
-        own_keys, _, labels = self._arrays(len(keys), len(numbers))
-        own_keys[...], labels[...] = keys, [numbers, *(sizes for _, sizes in shares)]
-        self._notes[...] = [(len(keys), len(numbers), part.start, part.stop) for part, _ in shares]
+        end, notes, row_bytes = rows.nbytes, [], rows.shape[1] * rows.itemsize
+        try:
+            for part, own in shares:
+                (header, arrays), spans = part.pack(self._table), []
+                for array in arrays:
+                    spans.append(self._append(end, array))
+                    end = spans[-1][1]
+                spans.append((own.start * row_bytes, own.stop * row_bytes))
+                start, end = self._append(end, np.frombuffer(marshal.dumps((header, spans)), _BYTE))
+                notes.append((start, end) if own.start < own.stop else (0, 0))
+        except OSError:
+            return False
+        self._notes[...] = notes
         return True
 
-    def take(self, order: int) -> Staged | None:
+    def take(self, order: int) -> Part | None:
         """What this one of the group's servers gets. It is valid until its step is over."""
-        count, tables, start, stop = self._notes[order].tolist()
+        start, stop = self._notes[order].tolist()
         if start == stop:
             return None
         self._notes[order] = 0
-        keys, rows, labels = self._arrays(count, tables)
-        numbers, sizes = tuple(labels[0].tolist()), labels[1 + order].tolist()
-        return Staged(numbers, sizes, keys[start:stop], rows[start:stop])
+        header, spans = marshal.loads(self._bytes(start, stop).data)
+        return unpack(header, (self._bytes(*span) for span in spans), self._table)
 
-    def _arrays(self, count: int, tables: int) -> tuple[Array, Array, Array]:
-        row_bytes = count * self._width * self._dtype.itemsize
-        end = (start := aligned(row_bytes)) + 8 * (count + tables * (1 + len(self._notes)))
-        if end > len(self._raw):
-            self._raw = self._region.rows(0, 1, 1 << end.bit_length(), _BYTE)[0]
-            self._region.memory.use_huge_pages(self._raw, 0, end)
-        rows = self._raw[:row_bytes].view(self._dtype).reshape(count, self._width)
-        words = self._raw[start:end].view(np.uint64)
-        return words[:count], rows, words[count:].reshape(-1, tables)
+    def _append(self, end: int, array: Array) -> tuple[int, int]:
+        span = aligned(end), aligned(end) + array.nbytes
+        self._bytes(*span)[...] = array.view(_BYTE)
+        return span
+
+    def _bytes(self, start: int, stop: int) -> Array:
+        if stop > len(self._raw):
+            self._raw = self._region.rows(0, 1, 1 << stop.bit_length(), _BYTE)[0]
+            self._region.memory.use_huge_pages(self._raw, 0, stop)
+        return self._raw[start:stop]

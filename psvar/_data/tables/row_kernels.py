@@ -5,7 +5,7 @@ same bits.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,28 +48,34 @@ def mix(keys: Array) -> Array:
     return mixed
 
 
-def servers_of(keys: Array, count: np.uint64, is_open: bool) -> Array:
+def servers_of(keys: Array, count: np.uint64, is_open: bool, shift: int = 0) -> Array:
     """Each key's server, among `count`.
 
-    A fixed table deals out each run of `count` rows, starting with a server picked by hash. So
-    its shards are equal and dense, and no stride hits one server.
+    A fixed table deals out each round of `count` ranges of 2**shift rows, starting with a server
+    picked by hash, so that no stride hits one server.
     """
     if is_open:
         return ((mix(keys) >> np.uint64(32)) * count) >> np.uint64(32)
-    turned = keys + (mix(keys // count) >> np.uint64(32))
+    ranges = keys >> np.uint64(shift)
+    turned = ranges + (mix(ranges // count) >> np.uint64(32))
     places: Array = turned - turned // count * count  # faster than %
     return places
 
 
-def slots_of(keys: Array, servers: int) -> Array:
+def slots_of(keys: Array, servers: int, shift: int) -> Array:
     """Where a fixed table's rows lie in their shards."""
-    if servers & (servers - 1):
-        return (keys // np.uint64(servers)).view(np.int64)
-    return keys.view(np.int64) >> (servers.bit_length() - 1)
+    rows = keys.view(np.int64)
+    if servers == 1:
+        return rows
+    slots: Array = (keys // np.uint64(servers << shift)).view(np.int64)
+    if shift:
+        slots <<= shift
+        slots |= rows & (1 << shift) - 1
+    return slots
 
 
 def arrange(
-    keys: Array, servers: int, is_open: bool, sizes: Sequence[int] = ()
+    keys: Array, servers: int, is_open: bool, sizes: Sequence[int] = (), shift: int = 0
 ) -> tuple[Array, Array, Array, Array]:
     """Returns the distinct keys, grouped by server; the position where each first comes; each
     position's place among them; and where each server's keys end.
@@ -78,18 +84,20 @@ def arrange(
     table, and each such group has an end.
     """
     if len(sizes) <= 1:
-        return _arrange_one(keys, servers, is_open)
-    distinct, _, places, _ = _arrange_one(keys, servers, is_open)
-    owners = servers_of(keys, np.uint64(servers), is_open).view(np.int64)
+        return _arrange_one(keys, servers, is_open, shift)
+    distinct, _, places, _ = _arrange_one(keys, servers, is_open, shift)
+    owners = servers_of(keys, np.uint64(servers), is_open, shift).view(np.int64)
     groups = owners * len(sizes) + np.arange(len(sizes)).repeat(sizes)
     _, first, places = np.unique(groups * len(distinct) + places, True, True)
     ends = groups.take(first).searchsorted(np.arange(servers * len(sizes)), "right")
     return keys.take(first), first, places, ends
 
 
-def _arrange_one(keys: Array, servers: int, is_open: bool) -> tuple[Array, Array, Array, Array]:
+def _arrange_one(
+    keys: Array, servers: int, is_open: bool, shift: int
+) -> tuple[Array, Array, Array, Array]:
     count = np.uint64(servers)
-    owners = servers_of(keys, count, is_open)
+    owners = servers_of(keys, count, is_open, shift) if servers > 1 else np.zeros_like(keys)
     # Mixing keeps keys apart, and its highest bits choose the server.
     order, is_stable = (
         (mix(keys).argsort(), False) if is_open else _fixed_order(keys, owners, servers)
@@ -127,7 +135,7 @@ def _in_pairs(rows: Array) -> Array:
     return rows.view(rows.dtype.char.upper()) if is_even else rows
 
 
-def sum_rows(parts: Sequence[Array], first: Array, places: Array) -> Totals:
+def sum_rows(parts: Sequence[Array], first: Array, places: Array, add: Any = np.add) -> Totals:
     """Row i of the result is the sum, from first to last, of the rows whose place is i."""
     rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
     sums: Array = rows.take(first, axis=0)
@@ -135,14 +143,16 @@ def sum_rows(parts: Sequence[Array], first: Array, places: Array) -> Totals:
         is_repeat = np.ones(len(places), bool)
         is_repeat[first] = False
         repeats = is_repeat.nonzero()[0]
-        totals, terms = _in_pairs(sums), _in_pairs(rows.take(repeats, axis=0))
+        totals, terms = sums, rows.take(repeats, axis=0)
+        if add is np.add:
+            totals, terms = _in_pairs(totals), _in_pairs(terms)
         # `at` is several times faster on flat indices than on rows.
         flat = (places.take(repeats) * terms.shape[1]).repeat(terms.shape[1]).reshape(terms.shape)
         flat += np.arange(terms.shape[1])
-        if sums.dtype == np.int32:
+        if add is np.add and sums.dtype == np.int32:
             np.add.at(exact := sums.astype(np.int64).reshape(-1), flat, terms.astype(np.int64))
             arithmetic.refuse_wrap(exact)
-        np.add.at(totals.reshape(-1), flat.reshape(-1), terms.reshape(-1))
+        add.at(totals.reshape(-1), flat.reshape(-1), terms.reshape(-1))
     return Totals((sums,))
 
 

@@ -26,11 +26,11 @@ from psvar._data.messages import (
 )
 from psvar._data.network import Buffer, Transport
 from psvar._data.store import Store
-from psvar._data.tables import shard_state
+from psvar._data.tables import merging, shard_state
 from psvar._data.tables.bundles import Bundle
 from psvar._data.tables.locks import ShardLock
 from psvar._data.tables.open_shard import OpenShard
-from psvar._data.tables.outbox import Staged
+from psvar._data.tables.parts import Part, encoded, unpack
 from psvar._data.tables.row_kernels import Totals
 from psvar._data.tables.shards import FixedShard, Shard
 from psvar._data.tables.table import StoredTable
@@ -47,8 +47,7 @@ class RowServer:
         self._store = store
         self._transport = transport
         self._outcomes = outcomes
-        self._staged: list[tuple[int, Staged]] = []  # the open step's weighted rows, by worker
-        self._doomed: dict[int, list[tuple[int, Array]]] = {}  # by table: its deleted keys, alike
+        self._staged: list[tuple[int, Part]] = []  # what the workers have sent in the open step
         self.bundle = functools.lru_cache(maxsize=1024)(self._bundle)
         self._lock = functools.lru_cache(maxsize=1024)(self._lock_for)
 
@@ -84,21 +83,23 @@ class RowServer:
             return False
         given, answers = iter(buffers), []
         try:
-            for action, numbers, sizes in request.parts:
-                like = (bundle := self.bundle(numbers)).like
-                arrays: list[Any] = [np.frombuffer(next(given), np.uint64)]
-                if action & (ADD | SET | STAGE):
-                    dtype = like.dtype if action == SET else like.update.sum_dtype
-                    rows = np.frombuffer(next(given), dtype).reshape(-1, like.width)
-                    arrays.append(Totals((rows,)))
-                answer = self.act(worker, action, bundle, self.place, sizes, *arrays)
-                answers += [] if answer is None else [answer.reshape(-1)]
+            for header in request.parts:
+                like = (bundle := self.bundle(header[1])).like
+                answer = self.act(worker, bundle, self.place, part := unpack(header, given, like))
+                if answer is not None and part.action & GET:
+                    answer = encoded(answer, like, self.is_on_other_host(worker))
+                if answer is not None:  # a view of the shard is read-only
+                    answers.append(answer if answer.flags.writeable else answer.copy())
         except MemoryError:
             raise self._out_of_memory(like, self.place) from None
         finally:
             lock.release()
-        self.send(worker, RowReply(), answers, action)
+        self.send(worker, RowReply(), answers, part.action)
         return True
+
+    def is_on_other_host(self, rank: int) -> bool:
+        host_of = self._store.membership.host_of
+        return host_of[rank] != host_of[self._store.rank]
 
     def send(self, rank: int, message: Any, arrays: Sequence[Array], action: int) -> None:
         """A request or a reply. Asking for stats must not change the traffic that they show."""
@@ -112,89 +113,86 @@ class RowServer:
     def act(
         self,
         worker: int,
-        action: int,
         bundle: Bundle,
         place: int,
-        sizes: Sequence[int],
-        keys: Array,
-        *arrays: Any,
+        part: Part,
+        into: tuple[Array, Array] | None = None,
     ) -> Array | None:
-        """Carries out a request on shards of this group, whose lock the caller holds.
+        """Carries out a part on shards of this group, whose lock the caller holds.
 
-        A GET has an answer, unless it says where its rows go. Only a GET, ADD or STAGE names
-        several tables.
+        A GET has an answer, which may be a view, unless it says where its whole rows go.
         """
-        table, shards = bundle.like, bundle.at(place)
-        if action & GET:
-            if arrays:
-                shards.read_into(sizes, keys, arrays[0], arrays[1], action == GET)
-                return None
-            out = np.empty((len(keys), table.width), table.dtype)
-            shards.read_into(sizes, keys, out, np.arange(len(keys)), action == GET)
-            return out
-        if action == ADD:
-            shards.apply(sizes, keys, arrays[0], self._store.live_workers)
+        table, (action, _, sizes, keys, columns, totals, _) = bundle.like, part
+        shard = table.shards[place]
+        if action & STAGE:
+            joined = totals and Totals((table.kernels.joined(totals),))
+            self._staged.append((worker, part._replace(totals=joined)))
+        elif action == ADD:
+            bundle.at(place).apply(part, self._store.live_workers)
         elif action == SET:
-            table.shards[place].overwrite(keys, table.kernels.joined(arrays[0]))
-        elif action == STAGE:
-            rows = table.kernels.joined(arrays[0])
-            self._staged.append((worker, Staged(bundle.numbers, sizes, keys, rows)))
+            shard.overwrite(keys, table.kernels.joined(totals), columns)
+        elif action & GET and not into and len(sizes) <= 1:
+            return shard.read(keys, columns, action == GET)
+        elif action & GET:
+            assert not isinstance(keys, range)
+            out, places = into or (np.empty(part.shape(table), table.dtype), np.arange(len(keys)))
+            bundle.at(place).read_into(sizes, keys, out, places, action == GET)
+            return None if into else out
         elif action == DUMP:
-            return shard_state.dump(table, table.shards[place])
+            return shard_state.dump(table, shard)
+        elif action == KEYS:
+            return _open(shard).keys(keys if isinstance(keys, range) else None)
+        elif action == CENSUS:
+            return np.array(_open(shard).census(), np.uint64)
         elif action == RESTORE:
-            shard_state.restore(table, table.shards[place], keys)
-        elif action == DELETE and self._store.options.mode == "sync":
-            self._doomed.setdefault(table.number, []).append((worker, keys))
+            shard_state.restore(table, shard, np.asarray(keys))
         else:
-            shard = table.shards[place]
-            assert isinstance(shard, OpenShard)
-            if action != DELETE:
-                return shard.keys() if action == KEYS else np.array(shard.census(), np.uint64)
-            shard.delete(keys)
+            _open(shard).delete(np.asarray(keys))
         return None
 
     def discard_step_of(self, workers: int) -> None:
         """Those that were lost before they ended it, with a bit for each rank."""
-        lists: list[list[Any]] = [self._staged, *self._doomed.values()]
-        for sent in lists:
-            sent[:] = [each for each in sent if not workers >> each[0] & 1]
+        self._staged = [each for each in self._staged if not workers >> each[0] & 1]
 
     def apply_step(self, masks: Sequence[int], weights: Sequence[float]) -> None:
-        """Applies the staged rows of these sets of tables, summed in the order of the workers."""
-        assert self.place is not None
+        """For these sets of tables: the deletes, the puts, and the sum of the pushes.
+
+        Each goes in the order of the workers.
+        """
+        place = self.place
+        assert place is not None
         weight_of = {n: w for mask, w in zip(masks, weights, strict=True) for n in numbers_in(mask)}
         staged, self._staged = self._staged, []
         for number in weight_of:
-            staged += self._posted(self._store.tables[number], self.place)
-        pushes = [push for _, push in sorted(staged, key=lambda each: each[0])]
-        for numbers, its in self._by_bundle(pushes, weight_of).items():
+            staged += self._posted(self._store.tables[number], place)
+        parts = [part for _, part in sorted(staged, key=lambda each: each[0])]
+        for numbers, its in self._by_bundle(parts, weight_of).items():
             bundle = self.bundle(numbers)
             try:
-                if doomed := [keys for _, keys in self._doomed.pop(numbers[0], ())]:
-                    its = _delete(bundle.like.shards[self.place], np.concatenate(doomed), its)
-                sizes, keys, totals, counts = bundle.merge_for_shard(its)
-                bundle.at(self.place).apply(sizes, keys, totals, weight_of[numbers[0]], counts)
+                _apply(bundle, place, its, weight_of[numbers[0]])
             except MemoryError:
-                raise self._out_of_memory(bundle.like, self.place) from None
+                raise self._out_of_memory(bundle.like, place) from None
 
     def _by_bundle(
-        self, pushes: Sequence[Staged], weight_of: Mapping[int, float]
-    ) -> dict[tuple[int, ...], list[Staged]]:
+        self, parts: Sequence[Part], weight_of: Mapping[int, float]
+    ) -> dict[tuple[int, ...], list[Part]]:
         """Each table is in one. A bundle stays whole only if the step treats its tables alike."""
-        whole = {push.numbers for push in pushes if len(push.numbers) > 1}
+        whole = {part.numbers for part in parts if len(part.numbers) > 1}
         if whole:
-            uses = Counter(itertools.chain(self._doomed, *{push.numbers for push in pushes}))
+            uses = Counter(itertools.chain(*{part.numbers for part in parts}))
             kinds = {number: (uses[number], weight) for number, weight in weight_of.items()}
             whole = {b for b in whole if all(kinds[n] == (1, weight_of[b[0]]) for n in b)}
-        found: dict[tuple[int, ...], list[Staged]] = {numbers: [] for numbers in sorted(whole)}
+        found: dict[tuple[int, ...], list[Part]] = {numbers: [] for numbers in sorted(whole)}
         for number in weight_of.keys() - itertools.chain(*whole):
             found[number,] = []
-        for push in pushes:
-            if push.numbers in found:
-                found[push.numbers].append(push)
+        for part in parts:
+            if part.numbers in found:
+                found[part.numbers].append(part)
                 continue
-            for table, keys, rows in self.bundle(push.numbers).split([push.sizes], *push[2:]):
-                found[table.number,].append(Staged((table.number,), [len(keys)], keys, rows))
+            split = self.bundle(part.numbers).split([part.sizes], np.asarray(part.keys), part.rows)
+            for table, keys, rows in split:
+                own = Part(part.action, (table.number,), [len(keys)], keys, None, Totals((rows,)))
+                found[table.number,].append(own._replace(rate=part.rate))
         return found
 
     def _out_of_memory(self, table: StoredTable, place: int) -> DataError:
@@ -205,7 +203,7 @@ class RowServer:
             "use more hosts, or raise ulimit -v."
         )
 
-    def _posted(self, table: StoredTable, place: int) -> list[tuple[int, Staged]]:
+    def _posted(self, table: StoredTable, place: int) -> list[tuple[int, Part]]:
         """What the group's workers have left in their outboxes, by worker."""
         order = table.in_group.index(place)
         try:
@@ -220,12 +218,27 @@ class RowServer:
             ) from None
 
 
-def _delete(shard: Shard, doomed: Array, pushes: Sequence[Staged]) -> list[Staged]:
-    """Returns the pushes to other keys. So a row that is deleted anyway evicts no other."""
+def _apply(bundle: Bundle, place: int, parts: list[Part], weight: float) -> None:
+    table, shard = bundle.like, bundle.like.shards[place]
+    if deleted := [part.keys for part in parts if part.action & DELETE]:
+        # A row that is deleted anyway must evict no other.
+        _open(shard).delete(keys := np.unique(np.concatenate(deleted)))
+        parts = [_without(table, part, keys) for part in parts if part.totals]
+    pushes = [part for part in parts if part.action & ADD]
+    for put in parts if len(pushes) < len(parts) else ():
+        if put.action & SET:
+            shard.overwrite(put.keys, put.rows, put.columns)
+    if weight or pushes or not parts:  # a step of nothing but puts is no update
+        push, counts = bundle.merge_for_shard(pushes, place)
+        bundle.at(place).apply(push, weight, counts)
+
+
+def _without(table: StoredTable, part: Part, deleted: Array) -> Part:
+    write = merging.Write(np.asarray(part.keys), part.columns, part.rows)
+    keys, columns, rows = merging.without_rows(table, write, deleted)
+    return part._replace(sizes=[len(keys)], keys=keys, columns=columns, totals=Totals((rows,)))
+
+
+def _open(shard: Shard) -> OpenShard:
     assert isinstance(shard, OpenShard)
-    shard.delete(np.unique(doomed))
-    kept = [np.flatnonzero(np.isin(push.keys, doomed, invert=True)) for push in pushes]
-    return [
-        Staged(push.numbers, [len(each)], push.keys[each], push.rows[each])
-        for push, each in zip(pushes, kept, strict=True)
-    ]
+    return shard

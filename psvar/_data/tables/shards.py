@@ -2,17 +2,19 @@
 
 import abc
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
+from psvar._data import arithmetic
 from psvar._data.dtypes import Array
 from psvar._data.errors import undefined_sum
 from psvar._data.memory import Memory
 from psvar._data.tables import starting_rows
-from psvar._data.tables.layout import TableLayout
+from psvar._data.tables.layout import Cells, Columns, Keys, TableLayout, as_slice, cells_of
 from psvar._data.tables.locks import ShardLock
 from psvar._data.tables.marked_rows import MarkedRows
-from psvar._data.tables.row_kernels import EMPTY, Totals, row_blocks, slots_of
+from psvar._data.tables.row_kernels import EMPTY, Totals, row_blocks
 
 _FILL_BYTES = 1 << 20
 
@@ -37,9 +39,6 @@ class Shard(abc.ABC):
     def _state(self) -> list[Array]:
         return self.arrays[1 : len(self._table.columns) - bool(self._table.update.optimizer)]
 
-    def _reset_state(self, slots: Array) -> None:
-        self._table.update.reset(self.rows.changing(slots)[1 : 1 + len(self._state)], slots)
-
     @property
     @abc.abstractmethod
     def size(self) -> int:
@@ -61,7 +60,11 @@ class Shard(abc.ABC):
         """The same, for one update of the table. `pushes` counts each key's workers."""
 
     @abc.abstractmethod
-    def overwrite(self, keys: Array, rows: Array) -> None: ...
+    def _slots_to_overwrite(self, keys: Array, is_whole: bool) -> Array:
+        """A new row needs its starting value, unless it is overwritten whole."""
+
+    def _follow(self) -> None:  # noqa: B027
+        """Before its slots are used, where another rank can have grown it."""
 
     @abc.abstractmethod
     def _clear_rows(self, keeps_state: bool) -> None: ...
@@ -74,6 +77,28 @@ class Shard(abc.ABC):
         """Before all rows are restored, with their state or without."""
         self.update_count[0] = updates
         self._clear_rows(keeps_state)
+
+    def view(self, slots: range, writable: bool = False) -> Array:
+        self._follow()
+        return (self.rows.changing(as_slice(slots)) if writable else self.arrays)[0][
+            as_slice(slots)
+        ]
+
+    def read(self, keys: Keys, columns: Columns, create: bool) -> Array:
+        """The result may be a view."""
+        table = self._table
+        slots: Any = slice(None)
+        if isinstance(keys, range):
+            rows = self.view(keys)
+        elif columns is not None and not (found := self.slots_to_read(keys, create))[1]:
+            rows, slots = self._values, found[0]
+        else:
+            rows, slots = np.empty((len(keys), table.width), table.dtype), np.arange(len(keys))
+            self.read_into(keys, rows, slots, create)
+        if columns is None:
+            return rows
+        cells = table.grid(rows)[cells_of(slots, columns, table)]
+        return np.ascontiguousarray(cells).reshape(-1, table.width_of(columns))
 
     def read_into(self, keys: Array, out: Array, positions: Array, create: bool) -> None:
         slots, missing = self.slots_to_read(keys, create)
@@ -90,16 +115,74 @@ class Shard(abc.ABC):
             starting_rows.fill(rows, keys[block], self._table.spec.init)
             self._table.kernels.put_rows(target, places[block], rows)
 
-    def apply(self, keys: Array, totals: Totals, divisor: float, pushes: Array | int = 1) -> None:
-        """One update of the table, even with no keys."""
-        slots, missing = self.slots_to_update(keys, pushes)
-        if missing:
-            kept = np.flatnonzero(slots != EMPTY)
-            slots, totals = slots.take(kept), totals.cut(kept)
+    def overwrite(self, keys: Keys, rows: Array, columns: Columns = None) -> None:
+        """As in torch, an optimizer keeps its state. An integer mean loses its remainder."""
+        table = self._table
+        slots = keys if isinstance(keys, range) else self._slots_to_overwrite(keys, columns is None)
+        cells, rows = self._kept(slots, columns, rows)
+        values, *state = self._changing(cells)
+        if columns is None and not isinstance(keys, range):
+            table.kernels.put_rows(values, cells[0], rows)
+        elif not np.may_share_memory(values, rows):  # as when they come from `view`
+            table.grid(values)[cells] = table.grid(rows)
+        for remainders in () if table.update.optimizer else state:
+            table.grid(remainders)[cells] = 0
+
+    def apply(
+        self,
+        keys: Keys,
+        totals: Totals,
+        divisor: float,
+        pushes: Array | int = 1,
+        columns: Columns = None,
+    ) -> None:
+        """One update of the table, even with no keys. An optimizer needs whole rows by key."""
+        slots, missing = (
+            (keys, 0) if isinstance(keys, range) else self.slots_to_update(keys, pushes)
+        )
         try:
-            self._update_slots(slots, totals, divisor)
+            if columns is not None or isinstance(slots, range):
+                rows = self._table.kernels.joined(totals)
+                self._update_cells(*self._kept(slots, columns, rows), divisor)
+            elif missing:
+                kept = np.flatnonzero(slots != EMPTY)
+                self._update_slots(slots.take(kept), totals.cut(kept), divisor)
+            else:
+                self._update_slots(slots, totals, divisor)
         except FloatingPointError:
             raise undefined_sum(self._table.spec.label, self._table.spec.dtype) from None
+
+    def _kept(self, slots: Keys, columns: Columns, rows: Array) -> tuple[Cells, Array]:
+        """Where the rows go, and those of them whose keys have slots."""
+        if isinstance(slots, range):
+            self._follow()
+            return cells_of(as_slice(slots), columns, self._table), rows
+        slots, within = cells_of(slots, columns, self._table)
+        if not (self._table.spec.has_policy and (slots == EMPTY).any()):
+            return (slots, within), rows
+        kept = np.flatnonzero(slots != EMPTY)
+        return (slots[kept], within if isinstance(within, slice) else within[kept]), rows[kept]
+
+    def _changing(self, cells: Cells) -> list[Array]:
+        slots = cells[0] if isinstance(cells[0], slice) else cells[0].reshape(-1)
+        return self.rows.changing(slots)[: len(self._table.columns)]
+
+    def _update_cells(self, cells: Cells, rows: Array, divisor: float) -> None:
+        table = self._table
+        self.update_count[0] += 1
+        grids = list(map(table.grid, self._changing(cells)))
+        chosen = [grid[cells] for grid in grids]  # views of a slice, and else copies
+        for total, *blocks in arithmetic.blocks(table.grid(rows), *chosen):
+            if table.only_adds:
+                arithmetic.add(blocks[0], total, blocks[0])
+                continue
+            values, *state = copies = [block.flatten() for block in blocks]
+            table.apply(values, total.reshape(-1), divisor, state)
+            for block, copy in zip(blocks, copies, strict=True):
+                block[...] = copy.reshape(block.shape)
+        for grid, each in zip(grids, chosen, strict=True):
+            if not isinstance(cells[0], slice):
+                grid[cells] = each
 
     def _update_slots(self, slots: Array, totals: Totals, divisor: float) -> None:
         table, done = self._table, self.updates
@@ -127,7 +210,7 @@ class Shard(abc.ABC):
         if self._table.update.optimizer:
             counts = state.pop()
             counts += 1
-        self._table.update.apply(values, totals, divisor, state, counts, done)
+        self._table.apply(values, totals, divisor, state, counts, done)
         for array, copy in zip(arrays, copies, strict=True):
             self._table.kernels.put_rows(array, slots, copy)
 
@@ -154,10 +237,7 @@ class FixedShard(Shard):
 
     @property
     def size(self) -> int:
-        """The table's last run of rows may be too short to reach this server."""
-        slots = len(self._values)
-        last = self._keys(max(slots - 1, 0), slots)
-        return slots - int((last >= self._table.spec.shape[0]).sum())
+        return self._table.ranges.slots_below(self._place, self._table.spec.shape[0])
 
     def dump(self, column: int | None, most: int) -> Iterator[Array]:
         for start in range(0, size := self.size, most):
@@ -175,16 +255,15 @@ class FixedShard(Shard):
     def slots_to_update(self, keys: Array, pushes: Array | int) -> tuple[Array, int]:
         return self._slots(keys), 0
 
-    def overwrite(self, keys: Array, rows: Array) -> None:
-        self.restore(keys, {0: rows})
-        self._reset_state(self._slots(keys))
+    def _slots_to_overwrite(self, keys: Array, is_whole: bool) -> Array:
+        return self._slots(keys)
 
     def _clear_rows(self, keeps_state: bool) -> None:
         for array in () if keeps_state else self.rows.changing(slice(None))[1:]:
             array.fill(0)
 
     def _keys(self, start: int, stop: int) -> Array:
-        return self._table.rows_at(self._place, np.arange(start, stop, dtype=np.uint64))
+        return self._table.ranges.rows_at(self._place, range(start, stop))
 
     def fill(self) -> Iterator[None]:
         """Writes the starting values, pausing between blocks. Claims the state's memory too."""
@@ -194,7 +273,7 @@ class FixedShard(Shard):
             if start:
                 yield
             block = slice(start, min(start + step, len(self._values)))
-            for array in (arrays := self.rows.changing(block)):
+            for array in (arrays := self.rows.changing(slice(0))):
                 row_bytes = array.shape[1] * array.itemsize
                 self._memory.use_huge_pages(array, start * row_bytes, block.stop * row_bytes)
             if table.spec.init[0] != "array":  # which worker 0 may be writing already
@@ -204,4 +283,4 @@ class FixedShard(Shard):
                 array[block] = 0
 
     def _slots(self, keys: Array) -> Array:
-        return slots_of(keys, self._table.servers)
+        return self._table.slots_of(keys)

@@ -1,5 +1,7 @@
 """What one rank knows of a table: where each row lives, and the shards within its reach."""
 
+import functools
+import itertools
 import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -8,10 +10,12 @@ import numpy as np
 
 from psvar._data.dtypes import Array
 from psvar._data.memory import Allocator, Memory
-from psvar._data.tables.layout import TableLayout
+from psvar._data.tables import row_kernels
+from psvar._data.tables.layout import Columns, Keys, TableLayout
 from psvar._data.tables.marked_rows import MARK
 from psvar._data.tables.open_shard import HEADER_WORDS, OpenShard, Site
 from psvar._data.tables.outbox import NOTE_WORDS, Outbox
+from psvar._data.tables.ranges import Ranges, Share
 from psvar._data.tables.regions import Region
 from psvar._data.tables.row_kernels import Totals
 from psvar._data.tables.shards import FixedShard, Shard
@@ -20,6 +24,7 @@ from psvar._protocol.membership import Membership
 from psvar._protocol.specs import Spec
 
 _MAPPINGS_FOR_AN_ARRAY = 2  # its own, and the rest of the addresses that were reserved for it
+_NO_KEYS = np.empty(0, np.uint64)
 
 
 def _allocate_words(allocator: Allocator, count: int, words: int) -> tuple[int, Array]:
@@ -28,13 +33,18 @@ def _allocate_words(allocator: Allocator, count: int, words: int) -> tuple[int, 
 
 
 class Route(NamedTuple):
-    """The distinct keys of a call, sorted by server."""
+    """The distinct keys of a call, sorted by server. Each has a row, unless elements have."""
 
     keys: Array
     first: Array  # for each key, its first row in the call
     places: Array  # for each row of the call, where its key stands in `keys`
-    parts: list[slice]  # of `keys`, for each server
+    parts: list[slice]  # of the rows, for each server
     sizes: list[tuple[int, ...]]  # for each server, how many of its keys each table has
+    columns: Columns = None
+    span: range | None = None  # a slice of a fixed table needs no keys, `first` or `places`
+
+    def shape(self, table: TableLayout) -> tuple[int, int]:
+        return len(self.span or self.first), table.width_of(self.columns)
 
     def without(self, places: Sequence[int]) -> "Route":
         """With no keys for these servers."""
@@ -42,6 +52,11 @@ class Route(NamedTuple):
         for place in places:
             parts[place] = slice(0, 0)
         return self._replace(parts=parts)
+
+
+@functools.lru_cache(maxsize=16)
+def _shares(ranges: Ranges, span: range) -> list[Share]:
+    return [ranges.share(place, span) for place in range(ranges.servers)]
 
 
 class StoredTable(TableLayout):
@@ -83,7 +98,7 @@ class StoredTable(TableLayout):
         _, notes = _allocate_words(allocator, len(workers), NOTE_WORDS * len(self.in_group))
         for worker, own_notes in zip(workers, notes, strict=True):
             region = self._regions(allocator.memory, group, worker)[1]
-            self.outboxes[worker] = Outbox(region, own_notes, self.width, self.update.sum_dtype)
+            self.outboxes[worker] = Outbox(region, own_notes, self)
             if worker == rank and region.is_usable():
                 self.outbox = self.outboxes[worker]
 
@@ -103,8 +118,8 @@ class StoredTable(TableLayout):
             self.outbox, mappings = None, 0
         else:
             self.shards |= others
-        spec = self.spec
-        self.likeness = spec.open, spec.dtype, self.width, spec.reduce, frozenset(self.shards)
+        kind = self.is_open, self.dtype, self.width, self.spec.reduce, self.ranges
+        self.likeness = *kind, frozenset(self.shards)
         return mappings
 
     def release(self) -> None:
@@ -120,7 +135,7 @@ class StoredTable(TableLayout):
 
     def _place_fixed(self, allocator: Allocator) -> None:
         in_group = self.in_group
-        rows = -(-self.spec.shape[0] // self.servers)
+        rows = self.ranges.slots_for(self.spec.shape[0])
         columns = [*self.columns, MARK]
         one = [(1, np.dtype(np.int64), 0), *((rows * n, kind, 1024) for n, kind in columns)]
         offset, arrays = allocator.allocate(one * len(in_group)) if in_group else (0, [])
@@ -130,8 +145,19 @@ class StoredTable(TableLayout):
             memory = allocator.memory
             self.shards[place] = FixedShard(self, shaped, updates, place, memory, offset + order)
 
-    def route(self, keys: Array, sizes: Sequence[int] = ()) -> Route:
-        """With `sizes`, the keys are those of a bundle that begins with this table."""
+    def route(self, keys: Keys, sizes: Sequence[int] = (), columns: Columns = None) -> Route:
+        """With `sizes`, the keys are those of a bundle that begins with this table.
+
+        A range of keys has a step of 1, and is not empty. An array of columns has one for each key.
+        """
+        if isinstance(keys, range):
+            counts = [len(share.slots) for share in self.shares(keys)]
+            parts = _cut_at(list(itertools.accumulate(counts)))
+            return Route(_NO_KEYS, _NO_KEYS, _NO_KEYS, parts, list(zip(counts)), columns, keys)
+        if isinstance(columns, np.ndarray):
+            return self.arrange_elements(keys, columns, self.servers)
+        if columns is not None:
+            return self.route(keys)._replace(columns=columns)
         # A push usually names the rows of the pull before it.
         call = (keys.tobytes(), sizes) if keys.nbytes <= 1 << 22 else None
         if self._last and self._last[0] == call:
@@ -141,20 +167,52 @@ class StoredTable(TableLayout):
         return route
 
     def arrange(self, keys: Array, servers: int, sizes: Sequence[int]) -> Route:
-        distinct, first, places, ends = self.kernels.arrange(keys, servers, self.is_open, sizes)
+        kind = self.is_open, sizes, self.ranges.shift
+        distinct, first, places, ends = self.kernels.arrange(keys, servers, *kind)
         tables, bounds = len(sizes) or 1, [0, *ends.tolist()]
         parts = list(map(slice, bounds[::tables], bounds[tables::tables]))
         counts = map(operator.sub, bounds[1:], bounds)
         by_server = list(zip(*[counts] * tables, strict=True))
         return Route(distinct, first, places, parts, by_server)
 
-    def merge(
-        self, pushes: Sequence[tuple[Array, Array]], sizes: Sequence[int] = ()
-    ) -> tuple[Route, Totals]:
-        """Sums the rows of (keys, rows) pairs by key, from first to last.
+    def arrange_elements(self, keys: Array, columns: Array, servers: int) -> Route:
+        rows = self.arrange(keys, servers, ())
+        codes = (rows.places * self.column_count + columns).view(np.uint64)
+        codes, first, places, _ = row_kernels.arrange(codes, 1, False)  # which sorts them
+        positions = codes.view(np.int64)
+        ends = positions.searchsorted([part.stop * self.column_count for part in rows.parts])
+        return Route(rows.keys, first, places, _cut_at(ends.tolist()), rows.sizes, positions)
+
+    def shares(self, span: range) -> list[Share]:
+        return _shares(self.ranges, span)
+
+    def keys_of(self, route: Route) -> Array:
+        if not route.span:
+            return route.keys
+        shares = enumerate(self.shares(route.span))
+        return np.concatenate([self.ranges.rows_at(place, share.slots) for place, share in shares])
+
+    def totals(self, route: Route, parts: Sequence[Array]) -> Totals:
+        """Sums the rows of a call by key, from first to last.
 
         The totals may refer to those rows, until `kernels.joined` has made an array of them.
         """
-        keys, parts = zip(*pushes, strict=True)
-        route = self.route(keys[0] if len(keys) == 1 else np.concatenate(keys), sizes)
-        return route, self.sum_rows(parts, route.first, route.places)
+        if route.span:
+            return Totals((self.last_of(parts, route),))
+        return self.sum_rows(parts, route.first, route.places)
+
+    def last_of(self, parts: Sequence[Array], route: Route) -> Array:
+        """The rows of a call in the route's order, in a new array. Of repeats, the last counts."""
+        rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if route.span:
+            dealt = np.empty_like(rows)
+            for share, part in zip(self.shares(route.span), route.parts, strict=True):
+                share.take(rows, dealt[part])
+            return dealt
+        last = np.empty(len(route.first), np.intp)
+        last[route.places] = np.arange(len(rows))
+        return rows.take(last, axis=0)
+
+
+def _cut_at(ends: list[int]) -> list[slice]:
+    return list(map(slice, [0, *ends], ends))

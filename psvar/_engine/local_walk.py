@@ -1,0 +1,109 @@
+"""A worker's walk through its share of a table's rows, between barriers."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+
+from psvar._data.dtypes import Array
+from psvar._data.messages import CENSUS, GET, KEYS, SET
+from psvar._data.tables.parts import Part
+from psvar._data.tables.row_kernels import Totals
+from psvar._data.tables.table import StoredTable
+from psvar._engine.rank import Rank
+from psvar._engine.table_worker import TableWorker
+from psvar._engine.worker import Worker
+from psvar._errors import Error, callers_own
+from psvar._protocol.calls import Call, Operation
+
+_BLOCK_ELEMENTS = 1 << 22
+# It names no table, as workers may end the walks of a `zip` in different orders.
+_BARRIER = Call("local")
+
+_Slots = tuple[int, range]  # of one server
+
+
+class LocalWalk:
+    """The table stands still meanwhile, so its slots name its rows, and no lock is needed."""
+
+    def __init__(
+        self, rank: Rank, worker: Worker, tables: TableWorker, table: StoredTable, writes: bool
+    ) -> None:
+        self._rank = rank
+        self._worker = worker
+        self._tables = tables
+        self._table = table
+        self._writes = writes
+        self._shares: dict[int, list[_Slots]] = {}  # by rank, until a barrier finds them done
+        self._blocks: deque[_Slots] = deque()  # those that this worker has yet to visit
+        self._lent: tuple[_Slots, Array] | None = None  # to be written back
+
+    def begin(self) -> Operation[None]:
+        table, membership = self._table, self._rank.membership
+        present = yield from self._meet()
+        self._tables.freeze(table)
+        if table.is_open:
+            sizes = [int(each[0]) for each in (yield from self._tables.ask_servers(table, CENSUS))]
+        else:
+            rows = table.spec.shape[0]
+            sizes = [table.ranges.slots_below(place, rows) for place in range(table.servers)]
+        host_of = membership.host_of
+        serving = {host_of[server] for server in membership.servers}
+        for place, (server, size) in enumerate(zip(membership.servers, sizes, strict=True)):
+            near = [
+                w for w in present if host_of[w] == host_of[server] or host_of[w] not in serving
+            ]
+            takers = [server] if server in present else near or present
+            cuts = (size * part // len(takers) for part in range(len(takers) + 1))
+            for taker, ends in zip(takers, itertools.pairwise(cuts), strict=True):
+                self._shares.setdefault(taker, []).append((place, range(*ends)))
+        self._blocks.extend(self._own_blocks())
+
+    def advance(self, stops: bool = False) -> Operation[tuple[Array, Array] | None]:
+        """The next keys and rows, or None once all workers are done."""
+        yield from self._write_back()
+        while stops or not self._blocks:
+            present = yield from self._meet()
+            if (lost := sorted(self._shares.keys() - present)) and not self._writes:
+                left, self._shares = self._shares, {}
+                for taker, rank in zip(itertools.cycle(present), lost):
+                    self._shares.setdefault(taker, []).extend(left[rank])
+                self._blocks.extend(self._own_blocks())
+                continue
+            yield from self._tables.thaw(self._table)
+            yield from self._meet()
+            if lost:
+                who, label = self._rank.membership.describe(lost[0]), self._table.spec.label
+                text = f"{who} was lost in local(write=True), and may have left rows of {label}"
+                raise callers_own(Error(f"{text} unchanged. Set them again, or load a checkpoint."))
+            return None
+        return (yield from self._read(self._blocks.popleft()))
+
+    def _meet(self) -> Operation[list[int]]:
+        present = (yield from self._worker.collective(_BARRIER)).present
+        return [rank for rank in self._rank.membership.workers if present >> rank & 1]
+
+    def _own_blocks(self) -> Iterator[_Slots]:
+        step = max(_BLOCK_ELEMENTS // self._table.width, 1)
+        for place, slots in self._shares.get(self._rank.number, ()):
+            yield from ((place, slots[at : at + step]) for at in range(0, len(slots), step))
+
+    def _read(self, block: _Slots) -> Operation[tuple[Array, Array]]:
+        table, (place, slots) = self._table, block
+        if place in table.shards:
+            rows = table.shards[place].view(slots, self._writes)
+        else:
+            rows = yield from self._tables.ask_server(table, place, GET, slots)
+            rows = rows if rows.flags.writeable else rows.copy()
+        if table.is_open:
+            keys = yield from self._tables.ask_server(table, place, KEYS, slots)
+        else:
+            keys = table.ranges.rows_at(place, slots)
+        self._lent = (block, rows) if self._writes else None
+        self._rank.progress.writes.count += 1  # each block is progress, which no checksum need show
+        return keys, rows
+
+    def _write_back(self) -> Operation[None]:
+        if self._lent:
+            ((place, slots), rows), self._lent = self._lent, None
+            part = Part(SET, (self._table.number,), (), slots, None, Totals((rows,)))
+            yield from self._tables.tell_server(place, part)

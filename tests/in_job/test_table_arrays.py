@@ -1,0 +1,211 @@
+"""Slices, patches, elements, puts and `local`, against numpy."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+from helpers import lag_behind
+from numpy.testing import assert_array_equal
+
+import psvar
+
+COLUMNS = 6
+LONG = 17_000  # so that the servers hold ranges of rows
+
+
+def random_writes(rng, size, count):
+    """Each is a kind, its rows and columns, and its values."""
+    for _ in range(count):
+        kind = rng.choice(["push", "push", "push_at", "sparse", "put"])
+        start, stop = sorted(rng.integers(size + 1, size=2).tolist())
+        rows = [rng.integers(20, size=30), slice(start, stop), slice(0, size), slice(9, 0, -2), []]
+        rows = rows[rng.integers(len(rows))]
+        columns = [None, None, slice(1, 4), slice(None, None, -2), slice(0)][rng.integers(5)]
+        shape = np.zeros((size, COLUMNS))[rows][:, columns or slice(None)].shape
+        if kind == "push_at":
+            columns, shape = rng.integers(COLUMNS, size=shape[0]), shape[:1]
+        values = rng.integers(-8, 9, shape) * ((rng.random(shape) < 0.3) | (kind != "sparse"))
+        yield kind, rows, columns, values
+
+
+def write(table, kind, rows, columns, values):
+    if kind == "push_at":
+        table.push_at(rows, columns, values)
+    elif kind == "put":
+        table.put(rows, values, columns)
+    else:
+        table.push(rows, scipy.sparse.csr_array(values) if kind == "sparse" else values, columns)
+
+
+def after_step(array, writes_by_worker, combine, identity):
+    """With one worker, that is also what the other modes give."""
+    totals = []
+    for writes in writes_by_worker:
+        totals.append(total := np.full(array.shape, identity))
+        for kind, rows, columns, values in writes:
+            at = rows = np.arange(len(array))[rows]
+            if kind == "push_at":
+                at = rows, columns
+            else:
+                at = np.ix_(rows, np.arange(COLUMNS)[columns or slice(None)])
+            if kind == "put":
+                array[at], total[at] = values, identity
+            else:
+                combine.at(
+                    total, at, np.where((values == 0) & (kind == "sparse"), identity, values)
+                )
+    return combine.reduce([array, *totals])
+
+
+@pytest.mark.every_setup
+def test_any_mix_of_writes_gives_what_numpy_gives(job):
+    me, workers = psvar.worker_id(), range(psvar.num_workers())
+    kinds = [
+        (LONG, LONG, "float32", "sum", np.add, 0),
+        (300, None, "int16", "sum", np.add, 0),
+        (300, 300, "float64", "min", np.minimum, 99),
+        (40, None, "int64", "max", np.maximum, -99),
+    ]
+    for size, rows, dtype, reduce, combine, identity in kinds:
+        table = psvar.table(f"{dtype}", (rows, COLUMNS), dtype, init=1, reduce=reduce)
+        expected = np.ones((size, COLUMNS), int)
+        for step in range(4 if size == LONG else 12):
+            writers = workers if job.mode == "sync" else [step % len(workers)]
+            writes = {
+                worker: list(
+                    random_writes(np.random.default_rng([step, worker]), size, 1 + step % 4)
+                )
+                for worker in writers
+            }
+            psvar.barrier()
+            for each in writes.get(me, ()):
+                write(table, *each)
+            psvar.barrier()
+            expected = after_step(expected, writes.values(), combine, identity)
+            assert_array_equal(table.pull(slice(0, size)), expected)
+            for kind, rows, columns, _ in random_writes(np.random.default_rng(step), size, 3):
+                if kind == "push_at":
+                    at = np.arange(size)[rows], columns
+                    assert_array_equal(table.pull_at(rows, columns), expected[at])
+                else:
+                    patch = table.prefetch(rows, columns).result()
+                    assert_array_equal(patch, expected[rows][:, columns or slice(None)])
+
+
+@pytest.mark.only(mode="sync")
+@pytest.mark.parametrize("dtype", ["float16", "float32", "uint8"])
+def test_a_mean_of_patches_and_slices_has_the_bits_of_whole_rows(job, dtype):
+    me, size = psvar.worker_id(), 300
+    whole, parts = (psvar.table(name, (size, 2, 2), dtype, reduce="mean") for name in "ab")
+    delta = (np.random.default_rng(me).random((size, 2, 2)) * 50).astype(dtype)
+    for form in (0, 1, 2, me % 3):
+        whole.push(np.arange(size), delta)
+        if form == 0:
+            parts.push(slice(None), delta)
+        for column in (0, 1) if form else ():
+            if form == 1:
+                parts.push(slice(None), delta[:, column, None], slice(column, column + 1))
+            else:
+                parts.push_at(range(size), column, delta[:, column])
+        psvar.sync(weight=1 + me)
+    assert parts.pull().tobytes() == whole.pull().tobytes()
+    assert whole.pull().any()
+
+
+@pytest.mark.only(mode="sync")
+def test_a_put_counts_in_no_mean_and_runs_no_optimizer(job):
+    me = psvar.worker_id()
+    mean = psvar.table("mean", (4,), reduce="mean")
+    rule = psvar.optim.SGD(psvar.optim.LinearDecay(1.0, 0.0, 4))
+    trained, twin = (psvar.table(name, (40, 2), optimizer=rule) for name in "ab")
+    if me == 0:
+        mean.push([0, 1], 6)
+    else:
+        mean.put([1, 2], me)
+    last = psvar.num_workers() - 1
+    assert mean.pull().tolist() == [6, last + 6, last, 0]
+    mean.push(0, 1)
+    mean.put(3, 7)
+    psvar.sync(weight=0)
+    assert mean.pull([0, 3]).tolist() == [6, 7]
+
+    trained.put(0, 0)
+    psvar.step()
+    for table in (trained, twin):
+        table.push(range(40), grad=np.ones((40, 2)))
+    assert_array_equal(trained.pull(), twin.pull())
+
+
+@pytest.mark.only(path="two_hosts", servers=None)
+def test_only_what_is_named_and_not_zero_travels(job):
+    table, rows = psvar.table("E", (1000, 500), init=psvar.normal(1)), np.arange(1000)
+    one_in_each_row = np.eye(1000, 500, dtype=np.float32)
+    psvar.barrier()
+    before = psvar.stats()["network_bytes_sent"]
+    table.pull(slice(None), slice(7, 9))
+    table.pull_at(rows, rows // 2)
+    for call in (
+        lambda: table.push(rows, 1, slice(2)),
+        lambda: table.push_at(rows, rows // 2, 1),
+        lambda: table.push(rows, one_in_each_row),
+        lambda: table.put(rows, 1, slice(3, 4)),
+    ):
+        call()
+        psvar.barrier()
+    assert psvar.stats()["network_bytes_sent"] - before < one_in_each_row.nbytes / 20
+
+
+@pytest.mark.every_setup
+def test_local_gives_each_row_once_and_keeps_writes(job):
+    for size, rows in [(LONG, LONG), (2, 2), (500, None)]:
+        table, other = (psvar.table(f"{n}{size}", (rows, 2), "int64") for n in "ab")
+        for each in (table, other):
+            each.push(range(size), np.arange(size)[:, None])
+        lag_behind(0)
+        seen = []
+        for keys, values in table.local():
+            assert_array_equal(values, np.c_[keys, keys] * psvar.num_workers())
+            assert not values.flags.writeable
+            seen += keys.tolist()
+        shares = psvar.allgather(seen)
+        assert sorted(key for share in shares for key in share) == list(range(size))
+        assert size == 2 or min(map(len, shares)) > size / 8
+
+        for keys, values in table.local(write=True):
+            lag_behind(1)
+            values[:, 0], values[:, 1] = keys, 5
+        assert_array_equal(table.pull(), np.c_[range(size), [5] * size])
+        if rows:
+            blocks = zip(table.local(write=True), other.local(), strict=False)
+            for (keys, values), (same, _) in blocks:
+                values[:, 1] = keys - same
+            del blocks
+            assert not table.pull()[:, 1].any()
+
+
+@pytest.mark.every_setup
+def test_a_table_stands_still_in_local_and_a_break_ends_it(job):
+    me, table = psvar.worker_id(), psvar.table("E", (None,), init=1)
+    table.pull(range(100))
+    for keys, values in table.local(write=True):
+        lag_behind(0)
+        table.delete(keys[keys % 2 == 1])
+        table.push(keys, 10)
+        table.put(keys + 1000, 3)
+        assert table.pull(-1 - me) == 1
+        values += 1
+        if me == 1:
+            break
+    assert table.keys().tolist() == [*range(0, 100, 2), *range(1000, 1100)]
+    assert table.pull().tolist() == [12] * 50 + [3] * 100
+
+
+@pytest.mark.only(mode="sync", servers=None)
+def test_local_sends_no_rows_where_the_workers_serve(job):
+    table = psvar.table("E", (4096, 64), init=psvar.normal(1))
+    psvar.barrier()
+    before = psvar.stats()["network_bytes_sent"]
+    first, second = ([values for _, values in table.local(write)] for write in (False, True))
+    assert psvar.stats()["network_bytes_sent"] - before < 4096
+    assert np.shares_memory(first[0], second[0])
+    with pytest.raises(ValueError, match="read-only"):
+        second[0][0] = 1
