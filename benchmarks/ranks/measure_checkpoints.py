@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -147,9 +148,11 @@ def pauses(case: Case, turns: int, background: bool) -> tuple[list[float], list[
                 while not (folder / f"step-{turn:09}" / "manifest.json").exists():
                     time.sleep(0.05)
                 copied.append(timed(values.copy, alone=True))
+                # With nothing to patch, the next save is whole.
+                shutil.rmtree(folder / f"step-{turn:09}", ignore_errors=True)
             psvar.barrier()
             start = time.perf_counter()
-        psvar.load(folder / f"step-{turns:09}")
+        psvar.load(folder)
         check()
     return paused, copied
 

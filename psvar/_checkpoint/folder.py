@@ -9,11 +9,13 @@ import io
 import json
 import os
 import secrets
+import shutil
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from psvar._checkpoint import manifest
 from psvar._checkpoint.lock import locked
-from psvar._checkpoint.manifest import OWN_FILE, DamagedError
+from psvar._checkpoint.manifest import OWN_FILE, DamagedError, ShardFile
 from psvar._checkpoint.replacing import create_like
 from psvar._data.network import Buffer
 from psvar._errors import CheckpointError
@@ -70,13 +72,14 @@ class Draft:
         self._held = contextlib.ExitStack()
         self._new_folders: list[Path] = []
         self._pending: NewFile | None = None
+        self._taken_over: list[Path] = []
         self._is_committed = False
 
     def begin(self) -> None:
         self._new_folders = _missing(self.folder)
         make_folder(self.folder)
         self._held.enter_context(locked(self.folder))
-        in_use = _tokens_in_use(self.folder)
+        in_use = _files_in_use(self.folder)
         old = self.folder
         if self._follows and self._new_folders:
             old = self._follows
@@ -84,7 +87,27 @@ class Draft:
                 self.folder.chmod(old.stat().st_mode & 0o7777 | 0o700)
         self._pending = NewFile(self.folder / pending_name(self.token), _most_private_file(old))
         if in_use is not None:
-            _remove_all_but(self.folder, {*in_use, self.token})
+            _remove_all_but(self.folder, {*in_use, pending_name(self.token)})
+
+    def take_over(self, source: Path, files: Iterable[ShardFile]) -> bool:
+        """Those that earlier saves have written. Returns False if it had to copy any."""
+        has_links = True
+        for file in (each for each in files if self.token not in each.name):
+            old, new = source / file.name, self.folder / file.name
+            if old.stat().st_size != file.nbytes:
+                raise CheckpointError(f"{old}, which this save builds on, is cut or altered.")
+            if new.exists():
+                continue
+            self._taken_over.append(new)
+            try:
+                os.link(old, new)
+            except OSError:
+                has_links = False
+                with old.open("rb") as original, create_like(new, old) as copy:
+                    shutil.copyfileobj(original, copy)
+                    copy.flush()
+                    os.fsync(copy.fileno())
+        return has_links
 
     def commit(self, new: manifest.Manifest) -> None:
         assert self._pending is not None
@@ -103,14 +126,15 @@ class Draft:
             ) from None
         self._is_committed = True
         flush_folder(self.folder)
-        _remove_all_but(self.folder, {self.token})
+        _remove_all_but(self.folder, {file.name for file in new.files})
 
     def close(self) -> None:
         """Takes back what a failed save has written."""
         if self._pending and not self._is_committed:
             self._pending.abandon()
             with contextlib.suppress(OSError):
-                _remove([path for path in own_files(self.folder) if self.token in path.name])
+                own = [path for path in own_files(self.folder) if self.token in path.name]
+                _remove(own + self._taken_over)
         self._held.close()
         if not self._is_committed:
             _remove_if_empty(self._new_folders)
@@ -119,7 +143,7 @@ class Draft:
 def remove_checkpoint(folder: Path) -> None:
     """If this is cut short, the folder looks like that of an unfinished save."""
     with locked(folder):
-        _tokens_in_use(folder)
+        _files_in_use(folder)
         with contextlib.suppress(FileNotFoundError):
             os.replace(folder / manifest.NAME, folder / pending_name(secrets.token_hex(16)))
         _remove(own_files(folder))
@@ -164,7 +188,7 @@ def _remove_if_empty(folders: list[Path]) -> None:
             folder.rmdir()
 
 
-def _tokens_in_use(folder: Path) -> set[str] | None:
+def _files_in_use(folder: Path) -> set[str] | None:
     """Those of the standing checkpoint; None if it is damaged. Refuses a stranger's manifest."""
     path = folder / manifest.NAME
     if not os.path.lexists(path):
@@ -174,7 +198,7 @@ def _tokens_in_use(folder: Path) -> set[str] | None:
             with io.FileIO(path) as file:
                 data = manifest.read(file)
             if json.loads(data)["format"] == manifest.FORMAT:
-                return {token for token, _ in OWN_FILE.findall(data.decode(errors="replace"))}
+                return {match[0] for match in OWN_FILE.finditer(data.decode(errors="replace"))}
         except (LookupError, TypeError):
             pass
         except (ValueError, RecursionError, DamagedError):
@@ -185,8 +209,8 @@ def _tokens_in_use(folder: Path) -> set[str] | None:
     )
 
 
-def _remove_all_but(folder: Path, tokens: set[str]) -> None:
-    _remove([path for path in own_files(folder) if not any(t in path.name for t in tokens)])
+def _remove_all_but(folder: Path, names: Collection[str]) -> None:
+    _remove([path for path in own_files(folder) if path.name not in names])
 
 
 def _remove(paths: list[Path]) -> None:

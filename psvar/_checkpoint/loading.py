@@ -22,11 +22,13 @@ from psvar._checkpoint.manifest import (
     VALUES,
     Entry,
     Manifest,
+    Patch,
     Piece,
     itemsize,
 )
 from psvar._checkpoint.source import ShardReader, Source, read_manifest
-from psvar._data.dtypes import dtype_named
+from psvar._checkpoint.tensors import BLOCK_BYTES
+from psvar._data.dtypes import Array, dtype_named
 from psvar._data.network import Buffer
 from psvar._errors import CheckpointError
 from psvar._protocol import wording
@@ -68,25 +70,24 @@ class Load:
         return manifest
 
     def _share_out(self, source: Source) -> list[int]:
-        """On the layout that saved them, each server gets its own file. The leader has the rest."""
-        io, servers, numbers = self._io, self._servers, range(len(source.manifest.files))
-        own = [n for n in numbers if servers[n % len(servers)] == io.rank and source.has(n)]
-        unseen = io.stage(lambda: own, lambda seen: set(numbers).difference(*seen.values()))
+        """On the layout that saved them, each server reads its own. The leader has the rest."""
+        io, servers, files = self._io, self._servers, source.manifest.files
+        own = [n for n, file in enumerate(files) if servers[file.number % len(servers)] == io.rank]
+        own = own if all(map(source.has, own)) else []
+        unseen = io.stage(lambda: own, lambda seen: {*range(len(files))}.difference(*seen.values()))
         return sorted({*own, *unseen}) if io.leads else own
 
     def _restore(self, source: Source, numbers: Sequence[int]) -> None:
-        for number in numbers:
-            with source.shard(number, self._io.serve_waiting) as reader:
-                for entry, piece in source.pieces[number]:
-                    shard = self._shards.get(entry.name)
-                    if isinstance(shard, VariableShard):
-                        for role in _roles(shard, entry):
-                            self._restore_elements(reader, shard, piece, role)
-                    elif isinstance(shard, TableShard):
-                        self._restore_rows(reader, shard, entry, piece, _roles(shard, entry))
-                for entry, piece in source.candidates[number]:
-                    if isinstance(shard := self._shards.get(entry.name), TableShard):
-                        self._restore_rows(reader, shard, entry, piece, list(CANDIDATE_COLUMNS))
+        for entry, piece, are_candidates in (each for n in numbers for each in source.pieces[n]):
+            if not (shard := self._shards.get(entry.name)):
+                continue
+            roles = list(CANDIDATE_COLUMNS) if are_candidates else _roles(shard, entry)
+            for reader, layer, counts in source.layers(entry, piece, self._io.serve_waiting):
+                if isinstance(shard, TableShard):
+                    self._restore_rows(reader, shard, entry, layer, counts, roles)
+                elif isinstance(shard, VariableShard):
+                    for role in roles:
+                        self._restore_elements(reader, shard, piece, role)
 
     def _restore_elements(
         self, reader: ShardReader, shard: VariableShard, piece: Piece, role: str
@@ -105,11 +106,18 @@ class Load:
                     self._io.ask(owner, (shard.entry.name, [role], start, stop), [data])
 
     def _restore_rows(
-        self, reader: ShardReader, shard: TableShard, entry: Entry, piece: Piece, roles: list[str]
+        self,
+        reader: ShardReader,
+        shard: TableShard,
+        entry: Entry,
+        piece: Piece | Patch,
+        counts: Array | None,
+        roles: list[str],
     ) -> None:
         columns, table = CANDIDATE_COLUMNS | entry.columns(), shard.table
         row_bytes = [itemsize(columns[role][0]) * columns[role][1] for role in roles]
-        step = math.ceil(self._io.chunk_bytes / sum(row_bytes))
+        # Small enough to stay in the cache while it is sorted out.
+        step = math.ceil(min(self._io.chunk_bytes, BLOCK_BYTES * table.servers) / sum(row_bytes))
         for start in range(0, piece.size, step):
             arrays = [np.empty((min(step, piece.size - start), n), np.uint8) for n in row_bytes]
             for role, array in zip(roles, arrays, strict=True):
@@ -117,7 +125,9 @@ class Load:
             keys = arrays[roles.index(KEYS)].view(np.uint64).reshape(-1)
             reader.check_keys(entry, keys)
             places = table.servers_of(keys).view(np.int64)
-            for place in np.flatnonzero(np.bincount(places)).tolist():
+            if counts is not None:
+                places = np.where(counts[start : start + step], places, table.servers)
+            for place in np.flatnonzero(np.bincount(places)[: table.servers]).tolist():
                 rows = np.flatnonzero(places == place)
                 theirs = [a if len(rows) == len(a) else a.take(rows, axis=0) for a in arrays]
                 self._io.ask(self._servers[place], (entry.name, roles, 0, len(rows)), theirs)
@@ -130,10 +140,8 @@ class Load:
             role: np.frombuffer(buffer, dtype_named(columns[role][0])).reshape(stop - start, -1)
             for role, buffer in zip(roles, buffers, strict=True)
         }
-        if isinstance(shard, TableShard) and VALUES in roles:
+        if isinstance(shard, TableShard):
             shard.put(arrays)
-        elif shard.candidates:
-            shard.candidates.put(arrays)
         elif isinstance(shard, VariableShard):
             shard.part(roles[0], start, stop)[...] = arrays[roles[0]].reshape(-1)
 

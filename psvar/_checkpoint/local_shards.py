@@ -1,9 +1,8 @@
 """One rank's part of a variable or table, in the terms of the checkpoint format."""
 
 import abc
-import functools
-import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from psvar._checkpoint.manifest import (
     KEYS,
     OPEN_TABLE,
     SCORES,
+    SLOTS,
     TABLE,
     VALUES,
     VARIABLE,
@@ -21,6 +21,8 @@ from psvar._checkpoint.manifest import (
 from psvar._checkpoint.tensors import BLOCK_BYTES, Tensor, raw
 from psvar._data.dtypes import Array, dtype_named
 from psvar._data.store import Store
+from psvar._data.tables.keyed_rows import KeyedRows
+from psvar._data.tables.marked_rows import MarkedRows
 from psvar._data.tables.open_shard import OpenShard
 from psvar._data.updates import state_dtypes
 from psvar._protocol.chunks import Span
@@ -29,9 +31,8 @@ from psvar.optim import DelayCompensation
 
 
 class LocalShard(abc.ABC):
-    start = 0  # in a flat variable
-    size = 0  # elements or rows
-    candidates: "Candidates | None" = None
+    contents: "VariableShard | RowSet | None" = None  # what this rank has of it
+    candidates: "RowSet | None" = None
 
     def __init__(self, store: Store, placed: Placed, kind: str) -> None:
         spec = placed.spec
@@ -52,22 +53,7 @@ class LocalShard(abc.ABC):
     def updates(self) -> int: ...
 
     @abc.abstractmethod
-    def _blocks(self, role: str) -> Iterator[Array]: ...
-
-    @abc.abstractmethod
     def _reset(self, updates: int, keeps_state: bool) -> None: ...
-
-    def tensors(self) -> dict[str, Tensor]:
-        """By role."""
-        return {
-            role: Tensor(
-                f"{self.number}.{role}",
-                dtype,
-                (self.size,) if width == 1 else (self.size, width),
-                functools.partial(self._blocks, role),
-            )
-            for role, (dtype, width) in self.entry.columns().items()
-        }
 
     def shares_state_with(self, saved: Entry) -> bool:
         rules = {(each.optimizer, each.state, each.row_state) for each in (saved, self.entry)}
@@ -91,9 +77,9 @@ class VariableShard(LocalShard):
             for owner, (_, start, stop) in placed.shards
         }
         own = self.ranges.get(store.rank, range(0))
-        self.start, self.size = own.start, len(own)
+        self.start, self.size, self.contents = own.start, len(own), self
         self.buffer = store.buffers[segment]
-        self._chunks = functools.partial(store.directory.chunks, 1 << placed.number)
+        self._chunks = partial(store.directory.chunks, 1 << placed.number)
         self._rank = store.rank
         self._owed: dict[int, Array] = {}  # by a span's start: what other ranks have held back
         self._divisor = 1 if store.options.mode == "sync" else store.live_workers
@@ -118,6 +104,13 @@ class VariableShard(LocalShard):
     def part(self, role: str, start: int, stop: int) -> Array:
         arrays = dict(zip(self.entry.columns(), self.buffer.shard_arrays, strict=True))
         return arrays[role][self.origin + start : self.origin + stop]
+
+    def tensors(self) -> dict[str, Tensor]:
+        """By role."""
+        return {
+            role: Tensor(f"{self.number}.{role}", dtype, (self.size,), partial(self._blocks, role))
+            for role, (dtype, _) in self.entry.columns().items()
+        }
 
     def _blocks(self, role: str) -> Iterator[Array]:
         if role != VALUES or not (feedback := self.buffer.feedback):
@@ -152,13 +145,19 @@ class TableShard(LocalShard):
         self.table = store.tables[placed.number]
         place = store.membership.server_id.get(store.rank)
         self._shard = None if place is None else self.table.shards[place]
-        self.size = self._shard.size if self._shard else 0
         spec = placed.spec
         row_state = (self.table.row_state_dtype.name,) * spec.row_slots
         self.entry = self.entry._replace(row_state=row_state, evict=spec.evict, init=spec.init)
-        if isinstance(self._shard, OpenShard) and self._shard.candidates:
-            self.candidates = Candidates(self.number, self._shard)
-        self._columns = {role: place for place, role in enumerate(self.entry.columns())}
+        columns, shard = self.entry.columns(), self._shard
+        self._columns = {role: place for place, role in enumerate(columns)}
+        if isinstance(shard, OpenShard):
+            self.contents = RowSet.of_keys(str(self.number), columns, shard.rows)
+            if waiting := shard.candidates:
+                name = f"{self.number}.candidates"
+                self.candidates = RowSet.of_keys(name, CANDIDATE_COLUMNS, waiting)
+        elif shard and place is not None:
+            keys = partial(self.table.ranges.rows_in, place)
+            self.contents = RowSet(str(self.number), columns, shard.rows, shard.size, keys)
 
     @property
     def updates(self) -> int:
@@ -171,45 +170,72 @@ class TableShard(LocalShard):
             self._shard.reserve(saved.shape[0] // self.table.servers)
 
     def put(self, arrays: Mapping[str, Array]) -> None:
+        """Rows, or with no values, candidates."""
         assert self._shard is not None
-        columns = {self._columns[role]: rows for role, rows in arrays.items() if role != KEYS}
-        self._shard.restore(arrays[KEYS].reshape(-1), columns)
-
-    def _blocks(self, role: str) -> Iterator[Array]:
-        assert self._shard is not None
-        step = math.ceil(BLOCK_BYTES / (8 * self.entry.width))
-        yield from self._shard.dump(None if role == KEYS else self._columns[role], step)
+        if VALUES in arrays:
+            columns = {self._columns[role]: rows for role, rows in arrays.items() if role != KEYS}
+            self._shard.restore(arrays[KEYS].reshape(-1), columns)
+        elif isinstance(self._shard, OpenShard):
+            self._shard.restore_candidates(*(arrays[role][:, 0] for role in (KEYS, COUNTS, SCORES)))
 
     def _reset(self, updates: int, keeps_state: bool) -> None:
         if self._shard:
             self._shard.clear(updates, keeps_state)
 
 
-class Candidates:
-    """A shard's keys that are not yet admitted."""
+class RowSet:
+    """A shard's rows, or its keys that are not yet admitted."""
 
-    def __init__(self, number: int, shard: OpenShard) -> None:
-        assert shard.candidates
-        self.size = shard.candidates.size
-        self._number = number
-        self._shard = shard
+    start = 0
 
-    def tensors(self) -> dict[str, Tensor]:
-        """By role."""
-        return {
+    def __init__(
+        self,
+        name: str,
+        columns: Mapping[str, tuple[str, int]],
+        rows: MarkedRows,
+        size: int,
+        keys_at: Callable[[Array], Array],
+    ) -> None:
+        self.size = size
+        self._name, self._columns, self._rows, self._keys_at = name, columns, rows, keys_at
+
+    @classmethod
+    def of_keys(
+        cls, name: str, columns: Mapping[str, tuple[str, int]], rows: KeyedRows
+    ) -> "RowSet":
+        return cls(name, columns, rows, rows.size, lambda slots: rows.keys[slots])
+
+    def take_changed(self) -> Array:
+        self._rows.follow()
+        return self._rows.take_changed(self.size)
+
+    def tensors(self, slots: Array | None = None) -> dict[str, Tensor]:
+        """By role: all rows, or a patch of those at these slots."""
+        size = self.size if slots is None else len(slots)
+        found = {
             role: Tensor(
-                f"{self._number}.candidates.{role}",
+                f"{self._name}.{role}",
                 dtype,
-                (self.size,),
-                functools.partial(
-                    self._shard.dump_candidates, None if role == KEYS else place, BLOCK_BYTES // 8
-                ),
+                (size,) if width == 1 else (size, width),
+                partial(self._blocks, None if role == KEYS else place, width, slots),
             )
-            for place, (role, (dtype, _)) in enumerate(CANDIDATE_COLUMNS.items())
+            for place, (role, (dtype, width)) in enumerate(self._columns.items())
         }
+        if slots is not None:
+            found[SLOTS] = Tensor(f"{self._name}.{SLOTS}", "int64", (size,), [slots].copy)
+        return found
 
-    def put(self, arrays: Mapping[str, Array]) -> None:
-        self._shard.restore_candidates(*(arrays[role][:, 0] for role in (KEYS, COUNTS, SCORES)))
+    def _blocks(self, column: int | None, width: int, slots: Array | None) -> Iterator[Array]:
+        self._rows.follow()
+        size, step = self.size if slots is None else len(slots), BLOCK_BYTES // (8 * width) or 1
+        for start in range(0, size, step):
+            block = slice(start, min(start + step, size))
+            if column is None:
+                yield self._keys_at(np.arange(start, block.stop) if slots is None else slots[block])
+            elif slots is None:
+                yield self._rows.arrays[column][block]
+            else:
+                yield self._rows.take(column, slots[block])
 
 
 def finding_nan(tensor: Tensor, on_nan: Callable[[], object]) -> Tensor:
@@ -229,9 +255,11 @@ def finding_nan(tensor: Tensor, on_nan: Callable[[], object]) -> Tensor:
 def names_with_nan(shards: Mapping[str, LocalShard]) -> set[str]:
     found: set[str] = set()
     for name, shard in shards.items():
-        values = finding_nan(shard.tensors()[VALUES], functools.partial(found.add, name))
-        for _ in values.blocks() if shard.size else ():
-            pass
+        if shard.contents and shard.contents.size:
+            for _ in finding_nan(
+                shard.contents.tensors()[VALUES], partial(found.add, name)
+            ).blocks():
+                pass
     return found
 
 

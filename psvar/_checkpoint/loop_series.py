@@ -1,6 +1,7 @@
 """One rank's record of a resumable loop's checkpoints. The leader also keeps their folder."""
 
 import contextlib
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -9,6 +10,7 @@ from psvar._checkpoint import folder, lock, series, source
 from psvar._checkpoint.loop_state import Snapshot
 from psvar._checkpoint.manifest import Manifest
 from psvar._checkpoint.requests import LoopRequest
+from psvar._checkpoint.shard_files import Written
 from psvar._errors import CheckpointError
 from psvar._protocol import wording
 from psvar._protocol.messages import LoopSave
@@ -29,6 +31,9 @@ class LoopSeries:
         self.failures = 0  # of the last saves
         self.error = ""  # that the workers are to raise
         self.damaged: set[Path] = set()
+        self.written = Written()  # by this rank in the last save, if the next one may patch that
+        self._linkable: tuple[Path, set[str]] | None = None  # that save's folder and files
+        self._has_links = True  # whether the file system does
         self._loaded: Path | None = None
         self._own_at = self._furthest_at = 0  # the positions when a save last began
         self._held = contextlib.ExitStack()
@@ -91,13 +96,27 @@ class LoopSeries:
     def newest(self) -> Path | None:
         return self._known[max(self._known)] if self._known else self._loaded
 
-    def before_nan(self, path: Path, with_nan: set[str]) -> str | None:
-        """For the manifest of the save to this path."""
-        sound = self._sound
-        is_sound = with_nan <= self._with_nan or sound in (None, path, self.path)
-        return None if is_sound or sound is None else sound.name
+    def can_be_linked_to(self) -> bool:
+        """Whether the last save is still there."""
+        with contextlib.suppress(OSError):
+            if self._linkable and self._has_links:
+                return self._linkable[1].issubset(os.listdir(self._linkable[0]))
+        return False
 
-    def prune(self, path: Path, with_nan: set[str]) -> None:
+    def commit(self, draft: folder.Draft, new: Manifest, with_nan: set[str]) -> bool:
+        """Returns whether the next save may patch it. A patch could not tell that a NaN is gone."""
+        path, sound, is_sound = draft.folder, self._sound, with_nan <= self._with_nan
+        if sound and not (is_sound or sound in (path, self.path)):
+            new = new._replace(before_nan=sound.name)
+        if self._linkable:
+            self._has_links &= draft.take_over(self._linkable[0], new.files)
+        draft.commit(new)
+        self._linkable = path, {file.name for file in new.files}
+        with contextlib.suppress(OSError):
+            self._prune(path, with_nan)
+        return is_sound
+
+    def _prune(self, path: Path, with_nan: set[str]) -> None:
         """After the save to this path. Later ones stay, and so does what a link leads to."""
         if with_nan <= self._with_nan:
             self._sound, self._with_nan, self._has_told_of_nan = path, with_nan, False

@@ -28,7 +28,7 @@ OWN_FILE = re.compile(r"psvar-([0-9a-f]{32})(-[0-9]{5,}\.safetensors|\.pending)"
 VARIABLE, TABLE, OPEN_TABLE = "variable", "table", "open table"
 ARRAY = "array"  # of a loop's state
 ARRAY_DTYPES = (*OF_TABLES, "bool")
-VALUES, KEYS, COUNTS, SCORES = "values", "keys", "counts", "scores"
+VALUES, KEYS, COUNTS, SCORES, SLOTS = "values", "keys", "counts", "scores", "slots"
 # Of the keys that a table has not admitted yet: their pushes, and when the last one came.
 CANDIDATE_COLUMNS = {COUNTS: ("int64", 1), SCORES: ("int64", 1), KEYS: ("uint64", 1)}
 _BOOKKEEPING = re.compile(r"extra:|rank\d+:|worker\d+:(generators|iterable)/")
@@ -53,6 +53,20 @@ class ShardFile(NamedTuple):
     nbytes: int
     header: Stretch
 
+    @property
+    def number(self) -> int:
+        """The one in its name."""
+        return int(self.name.rpartition("-")[2].partition(".")[0])
+
+
+class Patch(NamedTuple):
+    """Gives a table's piece the length `rows`, and replaces `size` of those, at its slots."""
+
+    file: int
+    rows: int
+    size: int
+    arrays: dict[str, Stretch]
+
 
 class Piece(NamedTuple):
     """One server's part: `size` elements of a flat variable from `start` on, or `size` rows."""
@@ -61,6 +75,16 @@ class Piece(NamedTuple):
     start: int
     size: int
     arrays: dict[str, Stretch]  # by role
+    patches: tuple[Patch, ...] = ()  # the oldest first
+
+    @property
+    def rows(self) -> int:
+        return self.patches[-1].rows if self.patches else self.size
+
+    def shifted(self, files: int) -> "Piece":
+        """With so many files ahead of its own."""
+        patches = tuple(each._replace(file=each.file + files) for each in self.patches)
+        return self._replace(file=self.file + files, patches=patches)
 
 
 class Entry(NamedTuple):
@@ -106,9 +130,6 @@ class Entry(NamedTuple):
             columns |= {SCORES: ("int64", 1)} if self.evict else {}
             columns[KEYS] = "uint64", 1
         return columns
-
-
-_NEW_IN_ENTRY = tuple(Entry._field_defaults)
 
 
 class LoopWorker(NamedTuple):
@@ -179,10 +200,8 @@ def _encode(manifest: Manifest) -> bytes:
     if loop := fields.pop("loop"):
         fields["loop"] = loop._asdict() | {"workers": [each._asdict() for each in loop.workers]}
     for entry in fields["entries"]:
-        entry["init"] = list(map(nodes.of_number, entry["init"]))
-    for entry, name in itertools.product(fields["entries"], _NEW_IN_ENTRY):
-        if not entry[name]:
-            del entry[name]
+        if "init" in entry:
+            entry["init"] = list(map(nodes.of_number, entry["init"]))
     # An indent would make json several times slower.
     lines = (
         f' "{name}": {json.dumps(value, allow_nan=False)},\n' for name, value in fields.items()
@@ -194,7 +213,8 @@ def _encode(manifest: Manifest) -> bytes:
 def _plain(item: Any) -> Any:
     if isinstance(item, dict) or hasattr(item, "_asdict"):
         fields = item if isinstance(item, dict) else item._asdict()
-        return {name: _plain(value) for name, value in fields.items()}
+        optional = getattr(item, "_field_defaults", ())
+        return {name: _plain(each) for name, each in fields.items() if each or name not in optional}
     return list(map(_plain, item)) if isinstance(item, tuple) else item
 
 
@@ -230,8 +250,11 @@ def parse(data: bytes, path: str) -> Manifest:
 
 
 def _manifest(fields: dict[str, Any]) -> Manifest:
-    def piece(arrays: dict[str, Any], **rest: Any) -> Piece:
-        return Piece(arrays={role: Stretch(**where) for role, where in arrays.items()}, **rest)
+    def layer(kind: Any, arrays: dict[str, Any], **rest: Any) -> Any:
+        return kind(arrays={role: Stretch(**where) for role, where in arrays.items()}, **rest)
+
+    def piece(patches: Any = (), **rest: Any) -> Any:
+        return layer(Piece, patches=tuple(layer(Patch, **each) for each in patches), **rest)
 
     def entry(shape: list[int], state: list[str], pieces: list[Any], **rest: Any) -> Entry:
         parts = tuple(piece(**each) for each in pieces)
@@ -269,7 +292,7 @@ def _faults(manifest: Manifest) -> Iterator[str]:
     if (loop := manifest.loop) and not _is_whole_loop(loop, len(manifest.worker_steps)):
         yield "its loop lacks a part"
     for file in manifest.files:
-        if not OWN_FILE.fullmatch(file.name):
+        if not OWN_FILE.fullmatch(file.name) or file.name.endswith(".pending"):
             yield f"{file.name!r} is not the name of a shard file in its folder"
         if not _lies_in(file.header, file):
             yield f"the header of {file.name} lies outside it"
@@ -312,15 +335,23 @@ def _lies_in(stretch: Stretch, file: ShardFile) -> bool:
 def _is_whole(
     piece: Piece, columns: dict[str, tuple[str, int]], files: tuple[ShardFile, ...]
 ) -> bool:
-    return _are_counts(piece.file, piece.start, piece.size) and all(
-        _lies_in(piece.arrays[role], files[piece.file])
-        and piece.arrays[role].nbytes == piece.size * width * itemsize(dtype)
-        for role, (dtype, width) in columns.items()
+    def fits(layer: Piece | Patch, columns: dict[str, tuple[str, int]]) -> bool:
+        return _are_counts(*layer[:3]) and all(
+            _lies_in(layer.arrays[role], files[layer.file])
+            and layer.arrays[role].nbytes == layer.size * width * itemsize(dtype)
+            for role, (dtype, width) in columns.items()
+        )
+
+    patched = columns | {SLOTS: ("int64", 1)}
+    return (
+        fits(piece, columns)
+        and all(KEYS in columns and fits(each, patched) for each in piece.patches)
+        and piece.rows <= piece.size + sum(each.size for each in piece.patches)
     )
 
 
 def _is_covered(entry: Entry) -> bool:
     if entry.is_table:
-        return sum(piece.size for piece in entry.pieces) == entry.shape[0]
+        return sum(piece.rows for piece in entry.pieces) == entry.shape[0]
     ends = itertools.accumulate((piece.size for piece in entry.pieces), initial=0)
     return [*(piece.start for piece in entry.pieces), math.prod(entry.shape)] == list(ends)

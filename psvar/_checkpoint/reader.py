@@ -56,25 +56,30 @@ class Reader:
         return self._entries[name]
 
     def rows(self, entry: Entry, piece: Piece, role: str, count: int = 0) -> Iterator[Array]:
-        """So many at a time, as bytes. Each block overwrites the last."""
+        """At most so many at a time, as bytes. Each block overwrites the last."""
         dtype, width = entry.columns()[role]
         nbytes = width * itemsize(dtype)
         size = nbytes * (count or tensors.BLOCK_BYTES // nbytes or 1)
-        with self.source.shard(piece.file) as shard:
-            for block in shard.blocks(piece.arrays[role], entry.label, size=size):
-                yield block.reshape(-1, nbytes)
+        for shard, layer, counts in self.source.layers(entry, piece):
+            start = 0
+            for block in shard.blocks(layer.arrays[role], entry.label, size=size):
+                rows = block.reshape(-1, nbytes)
+                if counts is not None:
+                    rows = rows.compress(counts[start : (start := start + len(rows))], axis=0)
+                if len(rows):
+                    yield rows
 
     def blocks(self, entry: Entry, role: str = VALUES) -> Iterator[Array]:
         """In the order of the files, which for a table is not that of its keys."""
         for piece in entry.pieces:
             yield from self.rows(entry, piece, role)
 
-    def read_into(self, entry: Entry, role: str, out: Array) -> Array:
-        """The same, with one of `out`'s rows for each element or row."""
+    def read_into(self, entry: Entry, out: Array) -> Array:
+        """A variable or array, flat."""
         start = 0
         for piece in entry.pieces:
             with self.source.shard(piece.file) as shard:
-                shard.check(piece.arrays[role], entry.label, out[start : start + piece.size])
+                shard.check(piece.arrays[VALUES], entry.label, out[start : start + piece.size])
             start += piece.size
         return out
 

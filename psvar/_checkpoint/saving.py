@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from psvar._checkpoint import folder, manifest, tensors
 from psvar._checkpoint.io_group import IoGroup
-from psvar._checkpoint.local_shards import LocalShard, VariableShard, finding_nan
+from psvar._checkpoint.local_shards import LocalShard, VariableShard
 from psvar._checkpoint.loop_series import LoopSeries
 from psvar._checkpoint.loop_state import Section, Snapshot, own_prefix
 from psvar._checkpoint.manifest import (
@@ -26,6 +26,7 @@ from psvar._checkpoint.manifest import (
     ShardFile,
     Stretch,
 )
+from psvar._checkpoint.shard_files import ShardFiles, Written, copied
 from psvar._checkpoint.tensors import Tensor
 from psvar._data.dtypes import Array, dtype_named
 from psvar._data.network import Buffer
@@ -34,13 +35,6 @@ from psvar._protocol.membership import Membership
 
 # A smaller checkpoint is written sooner than the training would notice.
 _LEAST_BYTES_BEHIND = 16 << 20
-
-
-class _Written(NamedTuple):
-    file: ShardFile
-    pieces: dict[str, tuple[Piece, int]]  # by name, each with its count of updates
-    candidates: dict[str, Piece]
-    with_nan: set[str]
 
 
 class Contents(NamedTuple):
@@ -101,55 +95,6 @@ class Behind(NamedTuple):
     release: Callable[[], None]
 
 
-class _ShardsToWrite:
-    """All that the manifest will say of a rank's shards, as they are now."""
-
-    def __init__(self, shards: Mapping[str, LocalShard]) -> None:
-        self._places = {
-            name: (each.start, each.size, each.updates) for name, each in shards.items()
-        }
-        self._rows = {name: each.tensors() for name, each in shards.items() if each.size}
-        waiting = {name: each.candidates for name, each in shards.items() if each.candidates}
-        self._candidates = {name: (c.size, c.tensors()) for name, c in waiting.items() if c.size}
-        self._with_nan: set[str] = set()
-
-    def copy(self) -> None:
-        for by_role in self._by_role():
-            by_role.update({role: _copied(tensor) for role, tensor in by_role.items()})
-
-    def tensors(self) -> list[Tensor]:
-        notes = {
-            by_role[VALUES].name: functools.partial(self._with_nan.add, name)
-            for name, by_role in self._rows.items()
-        }
-        found = (tensor for by_role in self._by_role() for tensor in by_role.values())
-        return [finding_nan(t, notes[t.name]) if t.name in notes else t for t in found]
-
-    def _by_role(self) -> list[dict[str, Tensor]]:
-        return [*self._rows.values(), *(its for _, its in self._candidates.values())]
-
-    def written(self, number: int, file: ShardFile, where: Mapping[str, Stretch]) -> _Written:
-        def piece(start: int, size: int, by_role: Mapping[str, Tensor]) -> Piece:
-            return Piece(number, start, size, {role: where[t.name] for role, t in by_role.items()})
-
-        pieces = {
-            name: (piece(start, size, self._rows.get(name, {})), updates)
-            for name, (start, size, updates) in self._places.items()
-        }
-        candidates = {name: piece(0, *each) for name, each in self._candidates.items()}
-        return _Written(file, pieces, candidates, self._with_nan)
-
-
-def _copied(tensor: Tensor) -> Tensor:
-    """Into one array, which gets huge pages and goes back to the system afterwards."""
-    whole, start = np.empty(tensor.nbytes, np.uint8), 0
-    for block in map(tensors.raw, tensor.blocks()):
-        whole[start : start + len(block)] = block
-        start += len(block)
-    assert start == len(whole)
-    return tensor._replace(blocks=lambda: [whole])
-
-
 class Save:
     def __init__(
         self,
@@ -175,48 +120,70 @@ class Save:
     def run(self, loop: LoopSeries | None = None, behind: Behind | None = None) -> None:
         io, draft = self._io, folder.Draft(self._path, loop.newest if loop else None)
         io.task, io.serve = f"save the checkpoint at {self._path}", self._serve
-        shards = _ShardsToWrite(self._shards)
+        shards = ShardFiles(self._shards, loop.written if loop else None)
+        written = Written()
+        if loop:
+            loop.written = written
 
-        def prepare() -> tuple[int, bool]:
+        def prepare() -> tuple[int, int, bool]:
             if self._snapshot.error:
                 raise CheckpointError(self._snapshot.error)
             if extra := self._sections.get("extra"):  # too large a one is refused at once
                 manifest.dump(Manifest(0, (), extra.nodes["extra"], (), ()))
             self._send_held_back()
-            nbytes = sum(tensor.nbytes for tensor in (*shards.tensors(), *self._own_tensors()))
-            return nbytes, self._snapshot.has_quit
+            shards.find_changes()
+            own = sum(tensor.nbytes for tensor in self._own_tensors())
+            return own + shards.whole_bytes, own + shards.nbytes, self._snapshot.has_quit
 
-        def begin(told: dict[int, tuple[int, bool]]) -> tuple[str, dict[int, int], int]:
+        def plan(told: dict[int, tuple[int, int, bool]]) -> tuple[int, bool, dict[int, int] | None]:
             steps = dict(zip(self._workers, self._contents.worker_steps, strict=True))
             if not (live := [rank for rank in steps if rank in told]):
                 raise CheckpointError("all workers are lost.")
-            draft.begin()
-            furthest = max(live, key=lambda rank: (steps[rank], not told[rank][1]))
-            return draft.token, {rank: nbytes for rank, (nbytes, _) in told.items()}, furthest
+            furthest = max(live, key=lambda rank: (steps[rank], not told[rank][2]))
+            may_patch = bool(loop and loop.can_be_linked_to())
+            sizes = {rank: new if may_patch else whole for rank, (whole, new, _) in told.items()}
+            is_large = sum(whole for whole, _, _ in told.values()) >= _LEAST_BYTES_BEHIND
+            return furthest, may_patch, sizes if is_large else None
 
-        def commit(results: dict[int, tuple[_Written, _Own]]) -> None:
-            written = [results[rank][0] for rank in self._servers]
-            new = self._manifest(written, {r: own for r, (_, own) in results.items()}, furthest)
-            with_nan = set().union(
-                *(each.with_nan for each in written), results[furthest][1].with_nan
-            )
-            before_nan = loop.before_nan(self._path, with_nan) if loop else None
-            draft.commit(new._replace(before_nan=before_nan))
-            if loop:
-                with contextlib.suppress(OSError):
-                    loop.prune(self._path, with_nan)
+        def begin(checksums: dict[int, Any]) -> tuple[str, Any]:
+            draft.begin()
+            return draft.token, checksums.get(furthest)
+
+        def write() -> tuple[Written, _Own]:
+            nonlocal written
+            if io.rank in self._servers:
+                written = shards.write(functools.partial(self._write_shards, token))
+            return written, self._write_own(token)
+
+        def commit(results: dict[int, tuple[Written, _Own]]) -> bool:
+            shares = [results[rank][0] for rank in self._servers]
+            new = self._manifest(shares, {r: own for r, (_, own) in results.items()}, furthest)
+            with_nan = results[furthest][1].with_nan.union(*(each.with_nan for each in shares))
+            if loop is None:
+                draft.commit(new)
+                return False
+            return loop.commit(draft, new, with_nan)
 
         try:
-            token, sizes, furthest = io.stage(prepare, begin)
-            if behind and sum(sizes.values()) >= _LEAST_BYTES_BEHIND and behind.has_room(sizes):
+            furthest, may_patch, sizes = io.stage(prepare, plan)
+            if not may_patch:
+                shards.write_no_patch()
+            if behind and sizes and behind.has_room(sizes):
                 shards.copy()
                 for name, section in self._sections.items():
-                    self._sections[name] = Section(section.nodes, [*map(_copied, section.tensors)])
+                    self._sections[name] = Section(section.nodes, [*map(copied, section.tensors)])
                 behind.release()
+            state = self._sections["state"]
+            ours = state.checksums() if len(self._workers) > 1 else []
             if io.rank == furthest:
-                self._with_nan = self._sections["state"].with_nan(self._snapshot.watched)
-            self._leave_out_what_is_alike(furthest)
-            io.stage(lambda: (self._write_shards(token, shards), self._write_own(token)), commit)
+                self._with_nan = state.with_nan(self._snapshot.watched)
+            token, theirs = io.stage(lambda: ours if io.rank == furthest else None, begin)
+            # The furthest worker writes `extra` and `state`, and the others only what differs.
+            if theirs is not None and io.rank != furthest and io.rank in self._workers:
+                unlike = state.unlike(ours, theirs, own_prefix(self._workers.index(io.rank)))
+                self._sections |= {"state": unlike, "extra": Section({})}
+            if io.stage(write, commit) and loop:
+                loop.written = written
         finally:
             for file in self._files.values():
                 file.abandon()
@@ -225,27 +192,16 @@ class Save:
     def _own_tensors(self) -> list[Tensor]:
         return [tensor for section in self._sections.values() for tensor in section.tensors]
 
-    def _leave_out_what_is_alike(self, furthest: int) -> None:
-        """The furthest worker writes `extra` and `state`, and the others only what differs."""
-        io, state = self._io, self._sections["state"]
-        ours = state.checksums() if len(self._workers) > 1 else []
-        theirs = io.stage(
-            lambda: ours if io.rank == furthest else None, lambda all: all.get(furthest)
-        )
-        if theirs is not None and io.rank != furthest and io.rank in self._workers:
-            prefix = own_prefix(self._workers.index(io.rank))
-            self._sections |= {"state": state.unlike(ours, theirs, prefix), "extra": Section({})}
-
-    def _manifest(self, written: list[_Written], owns: dict[int, _Own], furthest: int) -> Manifest:
+    def _manifest(self, written: list[Written], owns: dict[int, _Own], furthest: int) -> Manifest:
         if furthest not in owns:
             raise CheckpointError(
                 f"worker {self._workers.index(furthest)} was lost while it saved."
             )
-        files = [each.file for each in written]
-        entries = [_entry(shard, written) for shard in self._shards.values()]
+        files = [file for each in written for file in each.files]
+        entries = [_entry(shard.entry, written) for shard in self._shards.values()]
         for own in owns.values():
             for entry in own.entries:
-                entries.append(entry._replace(pieces=(entry.pieces[0]._replace(file=len(files)),)))
+                entries.append(entry._replace(pieces=(entry.pieces[0].shifted(len(files)),)))
             files += [own.file] if own.file else []
         state, extra = owns[furthest].nodes.pop("state"), owns[furthest].nodes.get("extra", {})
         workers = tuple(
@@ -264,11 +220,13 @@ class Save:
                 for owner, start, change in shard.held_back():
                     self._io.ask(owner, _Owed(name, start, change.dtype.name), [change])
 
-    def _write_shards(self, token: str, shards: _ShardsToWrite) -> _Written | None:
-        if self._io.rank not in self._servers:
-            return None
-        number = self._servers.index(self._io.rank)
-        return shards.written(number, *self._write(token, number, shards.tensors()))
+    def _write_shards(
+        self, token: str, arrays: Sequence[Tensor], is_apart: bool
+    ) -> tuple[ShardFile, dict[str, Stretch]]:
+        """A file's number, modulo the servers, tells a load whose it is."""
+        count = len(self._servers)
+        first = count * (max(*self._servers, *self._workers) + 2) if is_apart else 0
+        return self._write(token, first + self._servers.index(self._io.rank), arrays)
 
     def _write_own(self, token: str) -> _Own:
         arrays, number = self._own_tensors(), len(self._servers) + self._io.rank
@@ -326,12 +284,18 @@ class Save:
             self._files[name].finish()
 
 
-def _entry(shard: LocalShard, written: Sequence[_Written]) -> Entry:
-    entry = shard.entry
-    parts = [each.pieces[entry.name] for each in written]
-    pieces = sorted((piece for piece, _ in parts if piece.size), key=lambda piece: piece.start)
-    if entry.kind == OPEN_TABLE:
-        entry = entry._replace(shape=(sum(piece.size for piece in pieces), *entry.shape[1:]))
-        candidates = (each.candidates.get(entry.name) for each in written)
-        entry = entry._replace(candidates=tuple(filter(None, candidates)))
-    return entry._replace(updates=max(updates for _, updates in parts), pieces=tuple(pieces))
+def _entry(entry: Entry, written: Sequence[Written]) -> Entry:
+    def pieces(are_candidates: bool) -> Iterator[Piece]:
+        files = 0
+        for each in written:
+            if piece := each.pieces.get((entry.name, are_candidates)):
+                yield piece.shifted(files)
+            files += len(each.files)
+
+    entry = entry._replace(
+        updates=max(each.updates[entry.name] for each in written),
+        pieces=tuple(sorted(pieces(False), key=lambda piece: piece.start)),
+        candidates=tuple(pieces(True)),
+    )
+    rows = sum(piece.rows for piece in entry.pieces)
+    return entry._replace(shape=(rows, *entry.shape[1:])) if entry.kind == OPEN_TABLE else entry

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from psvar._checkpoint import manifest, series, tensors
-from psvar._checkpoint.manifest import DamagedError, Entry, Manifest, Piece, Stretch
+from psvar._checkpoint.manifest import DamagedError, Entry, Manifest, Patch, Piece, Stretch
 from psvar._data.dtypes import Array
 from psvar._errors import CheckpointError, Error
 
@@ -104,12 +104,6 @@ class ShardReader:
         for _ in self.blocks(stretch, what, out):
             pass
 
-    def check_piece(self, entry: Entry, piece: Piece) -> None:
-        for role in entry.columns():
-            for block in self.blocks(piece.arrays[role], entry.label):
-                if role == manifest.KEYS:
-                    self.check_keys(entry, block.view(np.uint64))
-
     def check_keys(self, entry: Entry, keys: Array) -> None:
         if entry.kind == manifest.TABLE and len(keys) and int(keys.max()) >= entry.shape[0]:
             raise DamagedError(f"{self._path} has been altered: {entry.label} has a bad row.")
@@ -120,13 +114,12 @@ class Source:
         self.folder = folder
         self.manifest = contents
         self._held: dict[int, int] = {}  # descriptors, by the file's number
-        self.pieces: list[list[tuple[Entry, Piece]]] = [[] for _ in contents.files]
-        self.candidates: list[list[tuple[Entry, Piece]]] = [[] for _ in contents.files]
+        # By the file that each begins in, with whether it has candidates.
+        self.pieces: list[list[tuple[Entry, Piece, bool]]] = [[] for _ in contents.files]
         for entry in contents.entries:
-            for piece in entry.pieces:
-                self.pieces[piece.file].append((entry, piece))
-            for piece in entry.candidates:
-                self.candidates[piece.file].append((entry, piece))
+            for pieces, are_candidates in (entry.pieces, False), (entry.candidates, True):
+                for piece in pieces:
+                    self.pieces[piece.file].append((entry, piece, are_candidates))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": {}}  # a descriptor means nothing in another process
@@ -166,12 +159,42 @@ class Source:
                 )
             yield ShardReader(path, descriptor, on_block)
 
+    def layers(
+        self, entry: Entry, piece: Piece, on_block: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[ShardReader, Piece | Patch, Array | None]]:
+        """Its patches from the newest on, and then itself. Each of its rows counts in one.
+
+        With each comes which of its rows those are, or None if there is no patch.
+        """
+        is_taken = np.zeros(piece.rows + 1 if piece.patches else 0, bool)
+        is_taken[-1:], found = True, 0  # the last stands for all slots beyond
+        for patch in reversed(piece.patches):
+            with self.shard(patch.file, on_block) as reader:
+                counts, start = np.empty(patch.size, bool), 0
+                for block in reader.blocks(patch.arrays[manifest.SLOTS], entry.label):
+                    slots = block.view(np.int64).clip(0, piece.rows)
+                    counts[start : (start := start + len(slots))] = ~is_taken[slots]
+                    is_taken[slots] = True
+                if (found := found + int(counts.sum())) > piece.rows:
+                    break
+                yield reader, patch, counts
+        rest = None
+        if piece.patches:
+            rest, end = np.zeros(piece.size, bool), min(piece.size, piece.rows)
+            np.logical_not(is_taken[:end], out=rest[:end])
+            if found + np.count_nonzero(rest) != piece.rows or not is_taken[end:].all():
+                raise DamagedError(f"{self.folder} has been altered: {entry.label} lacks rows.")
+        with self.shard(piece.file, on_block) as reader:
+            yield reader, piece, rest
+
     def verify(self, numbers: Iterable[int], on_block: Callable[[], None] = lambda: None) -> None:
+        """These files' headers, and the pieces that begin in them."""
         for number in numbers:
             with self.shard(number, on_block) as reader:
                 reader.check(self.manifest.files[number].header, "its header")
-                for entry, piece in self.pieces[number]:
-                    reader.check_piece(entry, piece)
-                for entry, piece in self.candidates[number]:
-                    for role in manifest.CANDIDATE_COLUMNS:
-                        reader.check(piece.arrays[role], entry.label)
+            for entry, piece, are_candidates in self.pieces[number]:
+                for reader, layer, _ in self.layers(entry, piece, on_block):
+                    for role in manifest.CANDIDATE_COLUMNS if are_candidates else entry.columns():
+                        for block in reader.blocks(layer.arrays[role], entry.label):
+                            if role == manifest.KEYS:
+                                reader.check_keys(entry, block.view(np.uint64))

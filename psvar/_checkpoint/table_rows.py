@@ -1,8 +1,9 @@
 """A saved table's rows, each as bytes: all at once, by key, or in blocks.
 
-A piece of a fixed table has its rows in the order of their keys. An open table's has any order.
+A piece of a fixed table has its rows in the order of their keys, unless it has patches.
 """
 
+import contextlib
 import functools
 import heapq
 import itertools
@@ -13,8 +14,18 @@ from typing import IO
 
 import numpy as np
 
-from psvar._checkpoint.manifest import KEYS, TABLE, VALUES, DamagedError, Entry, Piece, itemsize
+from psvar._checkpoint.manifest import (
+    KEYS,
+    TABLE,
+    VALUES,
+    DamagedError,
+    Entry,
+    Piece,
+    Stretch,
+    itemsize,
+)
 from psvar._checkpoint.reader import Reader
+from psvar._checkpoint.source import ShardReader
 from psvar._data.dtypes import Array
 from psvar._data.tables.row_kernels import put_rows
 
@@ -28,7 +39,10 @@ Run = Callable[[int], Iterator[Rows]]  # in the order of their keys, in blocks o
 
 def all_keys(reader: Reader, entry: Entry) -> Array:
     """In the order of the files."""
-    return reader.read_into(entry, KEYS, np.empty(entry.shape[0], np.int64))
+    keys, start = np.empty(entry.shape[0], np.int64), 0
+    for block in reader.blocks(entry, KEYS):
+        keys[start : (start := start + len(block))] = block.view(np.int64)[:, 0]
+    return keys
 
 
 def read_all(reader: Reader, entry: Entry) -> Array:
@@ -72,50 +86,57 @@ def look_up(reader: Reader, entry: Entry, keys: Array) -> tuple[Array, Array]:
     shift = np.uint64(64 - min(len(keys).bit_length() + 6, 25))
     may_be_wanted = np.zeros(1 << 64 - int(shift), bool)
     may_be_wanted[keys * _MULTIPLIER >> shift] = True
-    for piece in entry.pieces:
+    for shard, layer, counts in (
+        each for p in entry.pieces for each in reader.source.layers(entry, p)
+    ):
         start = 0
-        for block in reader.rows(entry, piece, KEYS):
-            stored = block.view(np.uint64)[:, 0]
+        for block in shard.blocks(layer.arrays[KEYS], entry.label):
+            stored = block.view(np.uint64)
             slots = np.flatnonzero(may_be_wanted[(stored * _MULTIPLIER >> shift).view(np.int64)])
+            slots = slots if counts is None else slots[counts[start + slots]]
             places = keys.searchsorted(stored[slots]).clip(max=len(keys) - 1)
             is_wanted = keys[places] == stored[slots]
-            _read_rows(reader, piece, start + slots[is_wanted], out, places[is_wanted])
+            _read_rows(
+                shard, layer.arrays[VALUES], start + slots[is_wanted], out, places[is_wanted]
+            )
             is_missing[places[is_wanted]] = False
-            start += len(block)
+            start += len(stored)
     if entry.kind == TABLE and is_missing.any():
         raise _bad_row(reader, entry)
     return out, is_missing
 
 
-def _read_rows(reader: Reader, piece: Piece, slots: Array, out: Array, places: Array) -> None:
+def _read_rows(
+    shard: ShardReader, values: Stretch, slots: Array, out: Array, places: Array
+) -> None:
     row_bytes = out.shape[1]
     starts = np.unique(slots * row_bytes // _NEAR_BYTES, return_index=True)[1].tolist()
-    with reader.source.shard(piece.file) as shard:
-        for start, end in itertools.pairwise([*starts, len(slots)]):
-            first, last = int(slots[start]), int(slots[end - 1])
-            span = np.empty((last + 1 - first, row_bytes), np.uint8)
-            shard.read_into(piece.arrays[VALUES].offset + first * row_bytes, span)
-            out[places[start:end]] = span[slots[start:end] - first]
+    for start, end in itertools.pairwise([*starts, len(slots)]):
+        first, last = int(slots[start]), int(slots[end - 1])
+        span = np.empty((last + 1 - first, row_bytes), np.uint8)
+        shard.read_into(values.offset + first * row_bytes, span)
+        out[places[start:end]] = span[slots[start:end] - first]
 
 
 def in_order(reader: Reader, entry: Entry, role: str, scratch: Path) -> Iterator[Rows]:
-    """The keys with that column, in sorted blocks. An open table takes their room in `scratch`."""
+    """The keys with that column, in sorted blocks. Unsorted pieces take their room in `scratch`."""
     most = _SORT_BYTES // (16 + (8 if role == KEYS else _row_bytes(entry))) or 1
 
     def blocks(piece: Piece, count: int) -> Iterator[Rows]:
         keys, rows = (reader.rows(entry, piece, each, count) for each in (KEYS, role))
         return zip((block.view(np.int64)[:, 0] for block in keys), rows, strict=True)
 
-    if entry.kind == TABLE:
+    with contextlib.ExitStack() as stack:
+        runs: list[Run] = [functools.partial(blocks, piece) for piece in entry.pieces]
+        if entry.kind != TABLE or any(piece.patches for piece in entry.pieces):
+            file = stack.enter_context(tempfile.TemporaryFile(dir=scratch))
+            runs = [_spill(file, *block) for run in runs for block in run(most)]
         done = 0
-        for keys, rows in _merged([functools.partial(blocks, p) for p in entry.pieces], most):
-            if not np.array_equal(keys, np.arange(done, done := done + len(keys))):
+        for keys, rows in _merged(runs, most):
+            start, done = done, done + len(keys)
+            if entry.kind == TABLE and not np.array_equal(keys, np.arange(start, done)):
                 raise _bad_row(reader, entry)
             yield keys, rows
-        return
-    with tempfile.TemporaryFile(dir=scratch) as file:
-        runs = [_spill(file, *block) for piece in entry.pieces for block in blocks(piece, most)]
-        yield from _merged(runs, most)
 
 
 def _spill(file: IO[bytes], keys: Array, rows: Array) -> Run:

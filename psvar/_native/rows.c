@@ -88,6 +88,8 @@ static PyObject *add_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     return combine_rows(args, COMPUTES);
 }
 
+enum { MARKS_AHEAD = 32 };
+
 static PyObject *mark_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *marks, *slots;
     if (!PyArg_ParseTuple(args, "OO", &marks, &slots)) return NULL;
@@ -101,7 +103,11 @@ static PyObject *mark_rows(PyObject *Py_UNUSED(module), PyObject *args) {
     Rows rows = take_rows(&call, marks, WRITES);
     Words chosen = take_words(&call, slots, READS);
     size_t done = 0, bytes = rows.count * rows.bytes;
-    for (; done < chosen.count && chosen.at[done] < bytes; done++) rows.start[chosen.at[done]] = 1;
+    for (; done < chosen.count && chosen.at[done] < bytes; done++) {
+        if (done + MARKS_AHEAD < chosen.count)
+            __builtin_prefetch((void *)((uintptr_t)rows.start + chosen.at[done + MARKS_AHEAD]), 1);
+        rows.start[chosen.at[done]] = 1;
+    }
     require(done == chosen.count, "a slot is outside the marks");
     return end_call(&call, done);
 }

@@ -213,3 +213,26 @@ def test_a_periodic_save_holds_what_compression_has_held_back(job, folder):
     psvar.sync(barrier=True)
     for variable in variables:
         assert_array_equal(variable.value, saved[variable.name])
+
+
+@pytest.mark.every_setup
+def test_a_loops_patches_hold_every_workers_changes(job, folder):
+    me, ones = psvar.worker_id(), np.ones((4, 160))
+    tables = [psvar.table(f"rows{size}", (size, 160), init=2) for size in (4000, None)]
+    tables[1].pull(range(4000))
+    for step in psvar.resumable(range(3), folder, every=1):
+        for table in tables:
+            table.push(np.arange(4) + 100 * step + 10 * me, ones)
+        tables[1].delete([3000 + 10 * step + me])
+        psvar.barrier()
+    keys = np.sort(tables[1].keys())
+    rows, saved = [tables[0].pull(), tables[1].pull(keys)], psvar.read_checkpoint(folder)
+    assert any(piece.patches for piece in saved._reader.entry("rowsNone").pieces)
+    psvar.barrier()
+    for table in tables:
+        table.push(range(4), ones)
+    psvar.load(folder)
+    assert_array_equal(np.sort(tables[1].keys()), keys)
+    for table, expected, names in zip(tables, rows, (range(4000), keys), strict=True):
+        assert_array_equal(saved[table.name], expected)
+        assert_array_equal(table.pull(names), expected)

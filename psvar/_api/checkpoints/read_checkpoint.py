@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from psvar._api.tables import table_arguments
 from psvar._checkpoint import nodes, table_rows
-from psvar._checkpoint.manifest import OPEN_TABLE, VALUES, Entry, itemsize
+from psvar._checkpoint.manifest import OPEN_TABLE, Entry, itemsize
 from psvar._checkpoint.reader import PathLike, Reader, open_newest
 from psvar._data.dtypes import Array, DType, check_key_dtype, dtype_named
 from psvar._data.tables import starting_rows
@@ -116,7 +116,7 @@ class Checkpoint(Mapping[str, Array]):
         if entry.is_table:
             return table_rows.read_all(self._reader, entry).view(dtype).reshape(entry.shape)
         flat = np.empty(math.prod(entry.shape), dtype)
-        return self._reader.read_into(entry, VALUES, flat).reshape(entry.shape)
+        return self._reader.read_into(entry, flat).reshape(entry.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self._reader.listed

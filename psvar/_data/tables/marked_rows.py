@@ -25,6 +25,13 @@ class MarkedRows:
         for view in self.arrays:
             view.flags.writeable = False
 
+    def follow(self) -> None:
+        """Before any use, where another rank may have grown the arrays."""
+
+    def take(self, column: int, slots: Array) -> Array:
+        rows: Array = self._kernels.take_rows(self.arrays[column], slots)
+        return rows
+
     def changing(self, slots: Array | slice) -> list[Array]:
         """The arrays, for writing to these slots and no others."""
         if isinstance(slots, slice):

@@ -1,0 +1,196 @@
+"""A loop's saves write only the rows that have changed, and each folder is whole by itself."""
+
+import errno
+import os
+import shutil
+import signal
+import sys
+
+import numpy as np
+import pytest
+from launching import PROGRAMS, ROOT, run
+from numpy.testing import assert_array_equal
+from programs import patched_saves
+
+import psvar
+from psvar._checkpoint import export, manifest, reader, saving, shard_files
+
+ROWS, WIDTH = 20_000, 32
+TABLE_BYTES = ROWS * WIDTH * 4
+
+
+@pytest.fixture(autouse=True)
+def _job(_no_settings_from_the_shell, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: None)
+    with psvar.init():
+        yield
+
+
+def step_folder(path, step):
+    return path / f"step-{step:09}"
+
+
+def files_in(path):
+    return {file.stat().st_ino: file.stat().st_size for file in path.rglob("*.*")}
+
+
+def patches_of(path, name="E"):
+    return len(reader.open_newest(path).entry(name).pieces[0].patches)
+
+
+def everything_in(path):
+    """Of a save by hand: every array of every table, in the order of the keys."""
+    source, found = reader.open_newest(path).source, {}
+    for entry, piece, are_candidates in (each for pieces in source.pieces for each in pieces):
+        data = np.fromfile(path / source.manifest.files[piece.file].name, np.uint8)
+        arrays = {role: data[at : at + n] for role, (at, n, _) in piece.arrays.items()}
+        order = arrays["keys"].view(np.int64).argsort()
+        for role, array in arrays.items():
+            found[entry.name, are_candidates, role] = array.reshape(piece.size, -1)[order].tobytes()
+    return found
+
+
+def push_some(table, rng, share=0.01):
+    rows = rng.choice(ROWS, int(share * ROWS), replace=False)
+    table.push(rows, rng.random((len(rows), WIDTH)))
+    psvar.sync()
+
+
+@pytest.mark.parametrize("is_behind", [False, True])
+def test_every_reader_gets_from_patches_what_a_whole_save_gives(tmp_path, monkeypatch, is_behind):
+    monkeypatch.setattr(shard_files, "_LEAST_BYTES_APART", 0)
+    monkeypatch.setattr(saving, "_LEAST_BYTES_BEHIND", 0 if is_behind else 2**62)
+    rng, adam, start = np.random.default_rng(0), psvar.optim.Adam(0.1), psvar.normal(1)
+    tables = {
+        "fixed": psvar.table("fixed", (3000, 4), init=start, optimizer=adam),
+        "twin": psvar.table("twin", (3000, 4), init=start),
+        "other twin": psvar.table("other twin", (2000, 4), init=start),
+        "open": psvar.table("open", (None, 4), init=start, optimizer=adam),
+        "lru": psvar.table("lru", (None, 4), init=start, max_rows=1500),
+        "lfu": psvar.table("lfu", (None, 4), max_rows=1500, evict="lfu", min_count=2),
+    }
+    for table in [*tables.values()] * 2:
+        table.push(range(2000), np.ones((2000, 4)))
+        psvar.sync()
+    tables["lfu"].push(range(5000, 6000), np.ones((1000, 4)))
+    for step in psvar.resumable(range(8), tmp_path / "loop", every=1, keep=99):
+        for table in tables.values():
+            is_open = table.shape[0] is None
+            keys = rng.choice(2400 if is_open else 2000, 30, replace=False)
+            if step == 3:
+                table.assign(keys, rng.random((30, 4)))
+            elif step in (2, 5) and is_open:
+                table.delete(keys)
+            elif step == 4 and is_open:
+                table.pull(keys + 10_000)  # which may make rows
+            elif step != 6 and "twin" not in table.name:
+                table.push(keys, rng.random((30, 4)))
+        twins = [tables["twin"], tables["other twin"]]
+        psvar.push_many([(twin, rng.choice(2000, 9), rng.random((9, 4))) for twin in twins])
+        psvar.sync()
+        psvar.save(tmp_path / f"whole{step + 1}")
+    assert min(patches_of(tmp_path / "loop", name) for name in tables) >= 5
+    assert reader.open_newest(tmp_path / "loop").entry("lfu").candidates[0].patches
+    for step in range(1, 9):
+        alone = shutil.copytree(step_folder(tmp_path / "loop", step), tmp_path / f"alone{step}")
+        patched, whole = map(psvar.read_checkpoint, (alone, tmp_path / f"whole{step}"))
+        export.export(patched._reader, export.by_name(patched._reader, ()), alone / "a.npz", False)
+        exported = np.load(alone / "a.npz")
+        for name, table in tables.items():
+            assert_array_equal(patched.row_keys(name), whole.row_keys(name))
+            assert_array_equal(patched[name], whole[name])
+            assert_array_equal(exported[name], whole[name])
+            keys = np.arange(table.shape[0] or 2500)
+            assert_array_equal(patched.pull(name, keys), whole.pull(name, keys))
+        psvar.load(alone, strict=False)
+        psvar.save(tmp_path / "again")
+        assert everything_in(tmp_path / "again") == everything_in(tmp_path / f"whole{step}")
+
+
+@pytest.mark.parametrize(("share", "saves"), [(0.01, 45), (0.3, 5), (1, 3)])
+def test_a_save_writes_what_has_changed_and_the_disk_stays_bounded(tmp_path, share, saves):
+    table, rng = psvar.table("E", (ROWS, WIDTH)), np.random.default_rng(0)
+    known, written = set(), []
+    for _ in psvar.resumable(range(saves), tmp_path, every=1):
+        sizes = {file.name: file.stat().st_size for file in tmp_path.rglob("*.safetensors")}
+        written.append(sum(size for name, size in sizes.items() if name not in known))
+        known |= sizes.keys()
+        assert sum(files_in(tmp_path).values()) < 3 * TABLE_BYTES
+        push_some(table, rng, share)
+    merges = [nbytes for nbytes in written[2:] if nbytes > 3 * share * TABLE_BYTES]
+    assert len(merges) == (share < 1)
+    assert_array_equal(psvar.read_checkpoint(tmp_path)["E"], table.pull())
+
+
+@pytest.mark.parametrize("mishap", ["no links", "deleted", "cut", "full disk", "a NaN"])
+def test_the_saves_after_a_mishap_are_right(tmp_path, monkeypatch, mishap):
+    def refuse(*_):
+        raise OSError(errno.EPERM if mishap == "no links" else errno.ENOSPC, "refused")
+
+    table, rng = psvar.table("E", (ROWS, WIDTH)), np.random.default_rng(0)
+    rows, patches = {}, {}
+    for step in psvar.resumable(range(6), tmp_path, every=1):
+        if (last := step_folder(tmp_path, step)).exists():
+            assert_array_equal(psvar.read_checkpoint(last)["E"], rows[step])
+            patches[step] = patches_of(last)
+        push_some(table, rng)
+        if step == 2 and mishap == "no links":
+            monkeypatch.setattr(os, "link", refuse)
+        elif step == 2 and mishap == "deleted":
+            shutil.rmtree(last)
+        elif step == 2 and mishap == "cut":
+            os.truncate(max(last.iterdir(), key=os.path.getsize), 100)
+        elif step in (2, 3) and mishap == "full disk":
+            monkeypatch.setattr(manifest, "dump", refuse) if step == 2 else monkeypatch.undo()
+        elif step in (2, 3) and mishap == "a NaN":
+            table.assign([0], np.full((1, WIDTH), np.nan if step == 2 else 0))
+        rows[step + 1] = table.pull()
+    after = {"no links": {3: 2, 4: 0, 5: 0}, "deleted": {3: 0, 4: 1, 5: 2}}
+    after["a NaN"] = {3: 2, 4: 0, 5: 1}
+    assert patches == {1: 0, 2: 1} | after.get(mishap, {4: 0, 5: 1})
+    assert reader.open_newest(tmp_path).manifest.before_nan is None
+
+
+def test_a_write_that_sets_no_mark_is_refused():
+    psvar.table("fixed", (3, 2)), psvar.table("open", (None, 2)).pull([1])
+    for table in psvar.init()._context.session.rank.store.tables.values():
+        with pytest.raises(ValueError, match="read-only"):
+            table.shards[0].arrays[0][0] = 1
+
+
+@pytest.mark.parametrize("damage", [None, "altered", "missing", "rows"])
+def test_the_fixture_opens_and_its_damage_is_found(tmp_path, damage):
+    saved = shutil.copytree(ROOT / "tests" / "fixtures" / "checkpoint-v3-patched", tmp_path / "a")
+    contents = reader.open_newest(saved).manifest
+    fixed, grown = contents.entries[:2]
+    piece = max(grown.pieces, key=lambda piece: len(piece.patches))
+    file = saved / contents.files[piece.patches[0].file].name
+    if damage == "altered":
+        file.write_bytes(file.read_bytes()[:-1] + b"\7")
+    elif damage == "missing":
+        file.unlink()
+    elif damage == "rows":
+        longer = piece.patches[-1]._replace(rows=piece.size + 1)
+        pieces = [piece._replace(patches=(*piece.patches[:-1], longer))]
+        grown = grown._replace(pieces=tuple(pieces), shape=(longer.rows,))
+        (saved / manifest.NAME).write_bytes(
+            manifest.dump(contents._replace(entries=(fixed, grown)))
+        )
+    tables = psvar.table("fixed", (patched_saves.ROWS, 2)), psvar.table("open", (None,))
+    if damage:
+        with pytest.raises(psvar.CheckpointError, match=r"is missing|has been altered"):
+            psvar.load(saved)
+        assert not tables[0].pull().any()
+    else:
+        patched_saves.check(saved)
+        psvar.load(saved)
+        assert_array_equal(tables[0].pull(), patched_saves.expected(3)[0])
+        assert_array_equal(np.sort(tables[1].keys()), patched_saves.expected(3)[1])
+
+
+def test_a_kill_at_every_point_of_a_patch_and_of_a_merge(tmp_path):
+    command = [sys.executable, PROGRAMS / "patched_saves.py", tmp_path / "saved", *range(1, 200)]
+    *killed, last = map(int, run(command, limit=300).check().stdout.split())
+    assert (killed, last) == ([-signal.SIGKILL] * len(killed), 0)
+    assert len(killed) > 60
+    assert patches_of(tmp_path / "saved", "fixed") == 1  # the fourth save was a merge
