@@ -135,7 +135,9 @@ class Job:
         """
         rank = self._context.session.rank
         return [
-            n for n, each in enumerate(rank.membership.workers) if each not in rank.protocol.lost
+            n
+            for n, each in enumerate(rank.membership.workers)
+            if each not in rank.protocol.view.lost
         ]
 
     def num_servers(self) -> int:

@@ -82,7 +82,7 @@ class VariableShard(LocalShard):
         self._chunks = partial(store.directory.chunks, 1 << placed.number)
         self._rank = store.rank
         self._owed: dict[int, Array] = {}  # by a span's start: what other ranks have held back
-        self._divisor = 1 if store.options.mode == "sync" else store.live_workers
+        self._divisor = 1 if store.options.mode == "sync" else len(store.view.workers)
 
     def held_back(self) -> Iterator[tuple[int, int, Array]]:
         """The pushes that compression has left here: each owner, span's start, and change."""

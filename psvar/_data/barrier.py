@@ -13,7 +13,7 @@ from psvar._protocol.membership import Membership
 ROUND_BITS = 24
 # A rank's cells. A proposal has two places, used in turn, as a rank can be one vote ahead.
 STAGED, REDUCED, VETOED, TOTAL_WEIGHT, PROPOSAL = range(5)
-ON_DEVICE, OPENED = 8, 9
+ON_DEVICE, OPENED, CLOCK, PAUSED = range(8, 12)
 CELLS = 16  # two cache lines, so that no two ranks write to one
 
 # A worker's part in a sum: its rank, its weight, and whether its data comes through the ring.
@@ -53,6 +53,28 @@ class Barrier:
     def excuse(self, worker: int) -> None:
         """For a dead worker of the group, by its leader: from now on it has staged every round."""
         self._ints[self._cells_of[worker] + STAGED] = 1 << 62
+        self._ints[self._cells_of[worker] + PAUSED] = 1 << 62
+
+    def post_clock(self, clock: int) -> None:
+        if self._fence:
+            self._fence()
+        self._ints[self._own + CLOCK] = clock
+
+    def post_pause(self, barriers: int) -> None:
+        """The worker's clock holds nobody back who has passed only so many."""
+        if self._fence:
+            self._fence()
+        self._ints[self._own + PAUSED] = barriers + 1
+
+    def lowest_clock(self, barriers: int, lowest: int) -> int:
+        """Of the group's workers, if any is below `lowest`."""
+        ints = self._ints
+        for _, cells in self._workers:
+            if ints[cells + PAUSED] <= barriers and (clock := ints[cells + CLOCK]) < lowest:
+                lowest = clock
+        if self._fence:
+            self._fence()
+        return lowest
 
     def have_staged(self, exchange: int, rounds: int) -> bool:
         return self.have_reached(self._staged, exchange, rounds)

@@ -5,7 +5,7 @@ waits for the rest.
 """
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,8 @@ from psvar._data.dtypes import Array, dtype_named
 from psvar._data.messages import Deposit
 from psvar._data.network import Buffer
 from psvar._data.tasks import Copy, Run, Task
-from psvar._protocol.calls import ArraySpec
+from psvar._protocol.calls import Kind
+from psvar._protocol.messages import Decision
 
 
 class Deposits:
@@ -24,16 +25,16 @@ class Deposits:
     def on_deposit(self, worker: int, _message: Deposit, arrays: Sequence[Buffer]) -> None:
         self._by_worker.setdefault(worker, deque()).append(arrays)
 
-    def clear(self) -> None:
-        self._by_worker.clear()
-
-    def take(self, workers: Iterable[int], specs: Sequence[ArraySpec]) -> dict[int, list[Array]]:
-        """The oldest of each."""
-        dtypes = [dtype_named(spec.dtype) for spec in specs]
-        return {
-            rank: list(map(np.frombuffer, self._by_worker[rank].popleft(), dtypes))
-            for rank in (workers if specs else ())
-        }
+    def take(self, decision: Decision) -> dict[int, list[Array]]:
+        """The oldest of each worker that counts in it."""
+        offer, queues = decision.offer, self._by_worker
+        if offer.kind is Kind.STEP or not (queues and offer.arrays):
+            return {}
+        taken = {rank: queues[rank].popleft() for rank, *_ in decision.shares if queues.get(rank)}
+        if not decision.moves_arrays:
+            return {}
+        dtypes = [dtype_named(spec.dtype) for spec in offer.arrays]
+        return {rank: list(map(np.frombuffer, each, dtypes)) for rank, each in taken.items()}
 
 
 @dataclass

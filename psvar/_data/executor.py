@@ -37,9 +37,9 @@ from psvar._data.tasks import Operands, Run
 from psvar._data.transfers import Transfers
 from psvar._data.tree_round import TreeRound
 from psvar._data.workspace import Workspace
-from psvar._protocol.calls import ArraySpec, Path
+from psvar._protocol.calls import Kind, Path
 from psvar._protocol.events import EndStep, Enter, ExchangeDone, Proposal, VoteLost
-from psvar._protocol.messages import Close, Combine, Release
+from psvar._protocol.messages import Decision, Offer, Share
 
 
 class Executor:
@@ -48,16 +48,14 @@ class Executor:
         # What has come of the work, as messages that the rank is to send: (to whom, message).
         self.outcomes: list[tuple[int, Any]] = []
         self.reductions: deque[tuple[Plan, Run]] = deque()  # in the order of their numbers
-        self.last_ended = 0  # the number of the reduction that has ended last
         self.barrier = Barrier(rank, membership, store.allocator)
         self._workspace = workspace = Workspace(store)
         self.row_server = RowServer(store, transport, self.outcomes)
         self.rows = RowClient(store, self.row_server)
-        self.transfers = Transfers(store, transport, workspace, self.outcomes)
+        self.transfers = Transfers(store, transport, workspace)
         self.server = Server(store, transport, self.row_server)
         self.shard_copies = ShardCopies(store, transport)
         self.deposits = Deposits()
-        self._lost = 0  # with a bit for each rank
         self.rings = Rings(store, self.outcomes)
         is_on_tree = rank == store.group[0] and membership.has_workers(rank)
         tree = None
@@ -86,8 +84,7 @@ class Executor:
 
     def plan_vote(self, call: Proposal) -> Plan:
         if not isinstance(call, EndStep):
-            subject = (isinstance(call, Enter) and call.ballot) or call.call
-            return self.planner.collective(subject, call.arrays, Style(True, bool(call.arrays)))
+            return self.planner.collective(call.call, call.arrays, Style(True, bool(call.arrays)))
         return self.planner.step((call.mask,), Style(True, call.streams))
 
     def new_vote(
@@ -113,52 +110,47 @@ class Executor:
             started = plan, self.new_vote(plan, exchange, operands, weight, clock)
         self.reductions.append(started)
 
-    def reduce_step(self, close: Close, operands: Operands) -> None:
-        if self._lost:
-            self.row_server.discard_step_of(self._lost & ~close.ended)
-        masks, weights = tuple(zip(*close.push_sets, strict=True)) or ((), ())
-        plan = self.planner.step(masks, Style(False, bool(operands.sources), not close.is_step))
+    def run(self, decision: Decision, operands: Operands) -> None:
+        exchange, offer, shares = decision
+        deposits = self.deposits.take(decision)
+        if not decision.is_reduction:
+            return
+        masks, weights = tuple(zip(*offer.push_sets, strict=True)) or ((), ())
+        if offer.kind is Kind.STEP:
+            plan = self.planner.step(masks, Style(False, bool(operands.sources), not offer.present))
+        else:
+            offer = offer if decision.moves_arrays else offer._replace(arrays=())
+            plan, operands, shares = self._plan_sum(exchange, offer, operands, shares)
         contributions = [
-            [(rank, w, streams) for rank, pushed, w, streams in close.pushes if pushed & mask]
+            [(rank, weight, streams) for rank, pushed, weight, streams in shares if pushed & mask]
             for mask in masks
         ]
-        self._run(plan, close.exchange, operands, contributions, weights)
+        run = self._queue(plan, exchange, operands, contributions, weights)
+        run.deposits = deposits
+        if offer.kind is Kind.STEP and not self._store.view.has_all_workers:
+            run.lost_workers = ~(self._store.view.worker_bits | offer.present)
 
-    def run_collective(self, release: Release, operands: Operands) -> None:
-        membership, root = self._store.membership, release.call.root
-        style = Style(False, bool(operands.destinations))
-        contributions = [
-            (rank, 1.0, True)
-            for rank in membership.group_workers(self._store.rank)
-            if root in (None, membership.worker_id[rank]) and release.present >> rank & 1
-        ]
-        plan = self.planner.collective(release.call, release.arrays, style)
-        self._run(
-            plan, release.exchange, operands, [contributions], [float(release.present.bit_count())]
-        )
-        self._take_deposits(contributions, release.arrays)
-
-    def run_average(self, combine: Combine, operands: Operands) -> None:
-        """If no worker counts in it, it moves nothing."""
-        call, arrays = combine.call, combine.arrays if combine.weight else ()
-        parts = [(rank, weight, True) for rank, weight in combine.parts]
-        device, is_summed = operands.device, combine.path is Path.DEVICE and bool(arrays)
-        if combine.path is Path.UNCHECKED and device:
-            self._check_device(combine.exchange)
+    def _plan_sum(
+        self, exchange: int, offer: Offer, operands: Operands, shares: tuple[Share, ...]
+    ) -> tuple[Plan, Operands, tuple[Share, ...]]:
+        """With the operands and shares that are left for the host."""
+        call, arrays, device = offer.call, offer.arrays, operands.device
+        is_summed = offer.path is Path.DEVICE and bool(arrays)
+        if offer.path is Path.UNCHECKED and device:
+            self._check_device(exchange)
+        if device:
+            weights = {rank: weight for rank, _, weight, _ in shares}
+            device.terms = Terms(weights, offer.push_sets[0][1]) if is_summed else None
         if is_summed:  # the group's first worker brings its sum to the host, and gets the job's
             call, arrays = call._replace(op="sum"), as_sums(arrays)
-            parts = [(rank, 1.0, True) for rank, _, _ in parts[:1]]
-        if device:
-            device.terms = Terms(dict(combine.parts), combine.weight) if is_summed else None
+            shares = tuple((rank, -1, 1.0, True) for rank, *_ in shares[:1])
         if device and not (is_summed and self._store.membership.is_one_group):
             room = device.make_room_on_host(arrays)
             operands = Operands(room if device.is_sender else {}, room, device)
         streams = bool(operands.destinations)
         ring_bytes = self.rings.common_bytes if device else 0
         style = Style(False, streams, on_device=ring_bytes, sums_on_device=is_summed)
-        plan = self.planner.collective(call, arrays, style)
-        self._run(plan, combine.exchange, operands, [parts], [combine.weight])
-        self._take_deposits(parts, combine.arrays)
+        return self.planner.collective(call, arrays, style), operands, shares
 
     def deposit(self, operands: Operands) -> Operands:
         """Before the worker asks for a sum. Returns what is left for it to bring."""
@@ -170,52 +162,45 @@ class Executor:
     def forget(self, rank: int) -> None:
         """It is lost."""
         store = self._store
-        self._lost |= 1 << rank
         self.server.backlog.pop(rank, None)
-        if rank in store.membership.worker_id:
-            store.live_workers -= 1
-            if rank in store.group and store.rank == store.group[0]:
-                self.barrier.excuse(rank)
-
-    def _take_deposits(self, parts: Sequence[Contribution], arrays: Sequence[ArraySpec]) -> None:
-        """For the run that has just been queued."""
-        if self._store.membership.min_workers and self._store.rank == self._store.group[0]:
-            self.reductions[-1][1].deposits = self.deposits.take(
-                (part[0] for part in parts), arrays
-            )
+        if rank in store.membership.group_workers(store.rank) and store.rank == store.group[0]:
+            self.barrier.excuse(rank)
 
     def _check_device(self, exchange: int) -> None:
         if not self.rings.has_begun_check:
             self.rings.has_begun_check, check = True, Check(self.rings)
-            self._run(Plan(check.tasks(), 0, None), exchange, check.operands, [], [])
-            self.reductions[-1][1].is_prelude = True
+            plan = Plan(check.tasks(), 0, None)
+            self._queue(plan, exchange, check.operands, [], []).is_prelude = True
 
     def advance(self, most_tasks: int, spin_seconds: float = 0.0) -> bool:
         """Works on the oldest reduction. Returns whether anything could be done."""
         plan, run = self.reductions[0]
+        if run.lost_workers:  # only now, as their rows may have counted in the step before
+            self.row_server.discard_step_of(run.lost_workers)
+            run.lost_workers = 0
         has_moved = run.is_over or advance(plan, run, most_tasks, spin_seconds)
         if run.is_over:
             self.reductions.popleft()
         if run.is_over and not run.is_prelude:
-            self.last_ended = run.number
             outcome = VoteLost if run.is_lost else ExchangeDone
             self.outcomes.append((self._store.rank, outcome(run.number)))
         return has_moved
 
-    def _run(
+    def _queue(
         self,
         plan: Plan,
         exchange: int,
         operands: Operands,
         contributions: Sequence[Sequence[Contribution]],
         weights: Sequence[float],
-    ) -> None:
+    ) -> Run:
         self._started = None  # of a vote that was vetoed before it could be adopted
         site = self._transport, self.barrier
         run = Run(
             *site, exchange, plan.signature, operands, 1.0, contributions or [()], weights or [1]
         )
         self.reductions.append((plan, run))
+        return run
 
     def abort(self) -> None:
         """After this, nothing writes to the user's arrays."""

@@ -147,6 +147,6 @@ def write(store: Store, action: int, span: Span, array: Array, last_pull: Array 
     if last_pull is not None and needs_last_pull(store, action, span):
         array = buffer.update_at(start).compensated(array, buffer.values[start:stop], last_pull)
     try:
-        buffer.apply(start, array, store.live_workers, not action & IN_FULL)
+        buffer.apply(start, array, len(store.view.workers), not action & IN_FULL)
     except FloatingPointError:
         raise store.undefined_sum_in([span]) from None

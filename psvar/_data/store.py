@@ -22,6 +22,7 @@ from psvar._protocol.chunks import Chunk, Span
 from psvar._protocol.membership import Membership
 from psvar._protocol.options import Options
 from psvar._protocol.placement import Directory, Placed, numbers_in
+from psvar._protocol.view import View
 
 
 class Store:
@@ -30,7 +31,7 @@ class Store:
         self.membership = membership
         self.options = options
         self.group = membership.group_of[rank]
-        self.live_workers = len(membership.workers)  # by which a mean divides outside sync mode
+        self.view = View(membership)  # outside sync mode, a mean divides by its workers
         self.directory = Directory(membership, options)
         self.kernels = Kernels()
         self.plans = PlanCache()

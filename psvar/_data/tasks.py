@@ -49,6 +49,7 @@ class Run:
     is_lost: bool = False  # the vote
     is_prelude: bool = False  # to another run of the same exchange
     deposits: dict[int, list[Array]] = field(default_factory=dict)  # by worker
+    lost_workers: int = 0  # with a bit for each rank whose rows count in no step any more
     sends: deque[Pending] = field(default_factory=deque)
 
     def inputs(self) -> Inputs:

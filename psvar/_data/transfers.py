@@ -7,9 +7,9 @@ may be patches. For that a server keeps its last answer to a worker whose push w
 
 import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class Transfer:
     sources: Arrays
     destinations: Arrays
     are_values: bool = False
-    then: Any = None  # a rank and a message, to send once the servers have done it all
+    then: Callable[[], None] | None = None  # for when the servers have done it all
     chunks_left: int = 1  # the group's part counts as one
 
 
@@ -58,9 +58,7 @@ class _Errand:
 class Transfers:
     """What is read goes to each piece's `pulled`, and from there to the destinations."""
 
-    def __init__(
-        self, store: Store, transport: Transport, workspace: Workspace, outcomes: list[Any]
-    ) -> None:
+    def __init__(self, store: Store, transport: Transport, workspace: Workspace) -> None:
         self.busy = 0  # the variables whose send buffers are still needed
         self.held_back = 0  # the variables of which compression may have held something back
         self.under_way = 0
@@ -69,7 +67,6 @@ class Transfers:
         self._has_copy = store.options.mode == "sync" and store.rank in store.membership.worker_id
         self._transport = transport
         self._scratch = workspace.room("transfer", store.membership.servers[0], 0)
-        self._outcomes = outcomes
         self._sparse: set[Chunk] = set()  # those whose last push was a patch
         # By mask: the chunks whose servers have a record of what `pulled` holds.
         self.recorded: dict[int, set[Chunk]] = {}
@@ -155,7 +152,7 @@ class Transfers:
             if self.busy and transfer.action != GET:
                 self.busy &= ~transfer.mask
             if transfer.then:
-                self._outcomes.append(transfer.then)
+                transfer.then()
 
     def plan(self, mask: int) -> TransferPlan:
         plans, key = self._store.plans, ("transfer", mask)

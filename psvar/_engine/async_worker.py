@@ -1,5 +1,6 @@
 """A worker in stale (SSP) or async mode: pushes go to the shards at once, and pulls read them."""
 
+import functools
 from typing import Any
 
 from psvar._data.dtypes import Array
@@ -10,14 +11,12 @@ from psvar._engine.rank import Rank
 from psvar._engine.replay import AsyncReplay, Replay
 from psvar._engine.worker import Worker
 from psvar._protocol.calls import BARRIER, Block, Call, Operation
-from psvar._protocol.messages import Clock
 
 
 class AsyncWorker(Worker):
     def __init__(self, rank: Rank) -> None:
         super().__init__(rank)
-        self._clocks = rank.protocol.clocks
-        self._is_stale = rank.options.mode == "stale"
+        self._stale = rank.stale_clock
         self._staleness = rank.options.staleness or 0
         self._has_read = False  # whether a sync that does not wait could read as it pushed
 
@@ -38,7 +37,7 @@ class AsyncWorker(Worker):
     def end_step_if_pushed(self, number: int) -> Operation[None]:
         if not self.has_pushed(number):
             return
-        if self._is_stale:
+        if self._stale:
             yield from self._end_step(0, NO_VARIABLES)
             return
         # No clock needs the pushes confirmed, and each server has them before the pull.
@@ -65,7 +64,7 @@ class AsyncWorker(Worker):
         self.state.bytes_pulled += selection.nbytes
 
     def replay_of_sync(self, selection: Selection) -> Replay | None:
-        if self._is_stale or selection.stand_ins or self._transfers.plan(selection.mask).remote:
+        if self._stale or selection.stand_ins or self._transfers.plan(selection.mask).remote:
             return None
         return AsyncReplay(self._rank, selection)
 
@@ -76,8 +75,8 @@ class AsyncWorker(Worker):
     def _start_overlap(self, selection: Selection, weight: float) -> Operation[None]:
         yield from self._settle()  # a clock vouches for all pushes before it
         changed, clock = self._open_push(selection), self.state.clock + 1
-        self._has_read = changed is selection and self._clocks.min_clock >= clock - self._staleness
-        announcement = (self._rank.number, Clock(clock)) if self._is_stale else None
+        self._has_read = changed is selection and self._may_read(clock)
+        announcement = self._stale and functools.partial(self._stale.announce, clock)
         yield from self._transfer(ADD | GET * self._has_read, changed, {}, announcement)
         self._count_step()
 
@@ -88,7 +87,7 @@ class AsyncWorker(Worker):
     def _finish_overlap(self, selection: Selection) -> Operation[None]:
         yield from self._flush()
         if not self._has_read:
-            yield self._wait_for_clock(self.state.clock - self._staleness)
+            yield self._wait_to_read()
             yield from self._get(selection, {})
 
     def _end_open_step(self) -> None:
@@ -105,18 +104,27 @@ class AsyncWorker(Worker):
 
     def _end_step(self, action: int, selection: Selection) -> Operation[None]:
         """Does `action`, ends the step and reads: in one round trip, if nobody is behind."""
-        needed = self.state.clock + 1 - self._staleness
-        may_read = self._clocks.min_clock >= needed
+        may_read = self._may_read(self.state.clock + 1)
         if action := action | GET if may_read else action:
             yield from self._transfer(action, selection, selection.arrays)
         if self._rows.held or not self._executor.is_idle:
             yield from self._settle()  # a clock vouches for the pushes before it
         self._count_step()
-        if self._is_stale:
-            self._rank.tell(Clock(self.state.clock))
+        if self._stale:
+            self._stale.announce(self.state.clock)
+            self._rank.pass_on_clock()
         if not may_read:
-            yield self._wait_for_clock(needed)
+            yield self._wait_to_read()
             yield from self._get(selection, selection.arrays)
+
+    def _may_read(self, clock: int) -> bool:
+        return not self._stale or self._stale.lowest() >= clock - self._staleness
+
+    def _wait_to_read(self) -> Block:
+        clock, in_memory = self.state.clock, self._rank.membership.is_one_group
+        return Block(
+            lambda: self._may_read(clock), "step", clock - self._staleness, None, in_memory
+        )
 
     def _transfer(
         self, action: int, selection: Selection, destinations: dict[int, Array], then: Any = None

@@ -2,7 +2,7 @@
 
 import functools
 
-from psvar._data.tasks import NO_OPERANDS, Operands
+from psvar._data.tasks import Operands
 from psvar._engine import replay
 from psvar._engine.rank import Rank
 from psvar._engine.state import Average
@@ -31,13 +31,10 @@ class AverageWorker:
         average = Average(rank.averages_begun, call, operands)
         state.averages.append(average)
         path = rank.executor.rings.path if operands.device else None
-        rank.tell(Submit(Contribute(call, arrays, weight, wait, rank.site(), path)))
+        rank.tell(Submit(Contribute(call, arrays, weight, rank.site(), path)))
         rank.progress.steps.count += 1
         if wait:
             yield from self.finish(average)
-        if wait and state.averages:  # no decision has taken it, so it has won its vote
-            state.averages.popleft().operands = NO_OPERANDS
-            average.present = len(rank.membership.workers)
         return average
 
     def replay_of(self, call: Call, arrays: tuple[ArraySpec, ...]) -> replay.Replay | None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from psvar._data.errors import DataError
 from psvar._protocol import actions
 from psvar._protocol.calls import Block, Operation
+from psvar._protocol.events import HeldBack
 from psvar._protocol.messages import BeginLoop, Part, Position, Snapshot
 
 if TYPE_CHECKING:
@@ -34,14 +35,14 @@ class Cutting:
 
     def can_stand(self) -> bool:
         rank, protocol, cuts = self._rank, self._protocol, self._cuts
-        if cuts.current is None or cuts.is_standing:
+        if cuts.current is None or cuts.is_standing or protocol.votes.proposal:
             return False
         if isinstance(cuts.current.task, Snapshot):
-            return not (protocol.failure or protocol.votes.proposal or protocol.steps.is_reducing)
+            return not (protocol.failure or protocol.exchanges.is_stepping)
         has_open_step = rank.worker.pushed and not (cuts.is_overdue or protocol.passes.own_stop)
-        is_behind = protocol.clocks.min_clock < cuts.current.min_clock
+        is_behind = protocol.steps.done < cuts.current.min_clock
         # One that did not wait may be writing to an entry of the loop.
-        is_averaging = protocol.passes.own_stop and protocol.averages.is_running
+        is_averaging = protocol.passes.own_stop and protocol.exchanges.running
         is_busy = is_averaging or rank.checkpoints.is_writing or not rank.executor.is_idle
         return not (has_open_step or is_behind or is_busy)
 
@@ -66,7 +67,7 @@ class Cutting:
         self.has_shards = False
         held_back, checkpoints.held_back = checkpoints.held_back, 0
         if rank.options.mode == "sync":
-            self._protocol.steps.held_back |= held_back
+            rank.tell(HeldBack(held_back))
         elif rank.number in rank.membership.worker_id:
             rank.executor.transfers.held_back |= held_back & ~rank.store.nonlinear_mask
         rank.tell(Part("leave", {rank.number: checkpoints.ends_job}))
@@ -77,7 +78,7 @@ class Cutting:
         assert self._cuts.current
         if isinstance(task := self._cuts.current.task, Snapshot):
             # With part of the next step done on the devices, the observer must ask again.
-            clock = None if protocol.steps.has_begun_on_device else protocol.clocks.min_clock
+            clock = None if protocol.exchanges.has_begun_on_device else protocol.steps.done
             for _, mask in task.masks if clock is not None else ():
                 worker.write_back(mask)
             rank.executor.shard_copies.send(task.masks, clock)
@@ -85,7 +86,7 @@ class Cutting:
         worker.write_back()
         position = None
         if (own := rank.membership.worker_id.get(rank.number)) is not None:
-            clock = max(worker.clock, protocol.collectives.clock)  # a barrier may just have ended
+            clock = max(worker.clock, protocol.exchanges.clock)  # a barrier may just have ended
             position = Position(own, clock, worker.is_inactive, worker.declared)
         return position, rank.checkpoints.stop_is_wanted
 

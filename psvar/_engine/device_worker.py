@@ -90,7 +90,7 @@ class DeviceWorker:
 
     def _agree(self, call: Call) -> Operation[bool]:
         protocol, state = self._rank.protocol, self._rank.worker
-        votes, won = protocol.votes, protocol.votes.won
+        votes, before = protocol.votes, protocol.votes.agreed
         self._rank.tell(Submit(Agree(call)))
         yield Block(lambda: not (votes.proposal or protocol.failure), "step", state.clock + 1)
-        return votes.won > won
+        return votes.agreed > before

@@ -47,7 +47,7 @@ class LoopWorker:
     def applied_since_stop(self) -> int:
         """The variables and tables whose pushes the servers have taken in. At a cut."""
         state, is_sync = self._rank.worker, self._rank.options.mode == "sync"
-        is_pending = is_sync and self._protocol.clocks.min_clock < state.clock
+        is_pending = is_sync and self._protocol.steps.done < state.clock
         return state.in_earlier_steps | (0 if is_pending else state.in_last_step)
 
     def sit_out_save(self) -> Operation[None]:

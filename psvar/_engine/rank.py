@@ -4,10 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from psvar import _errors
-from psvar._data.dtypes import Array, dtype_named
+from psvar._data.dtypes import Array
 from psvar._data.errors import DataError
 from psvar._data.executor import Executor
 from psvar._data.memory import Memory
@@ -20,9 +18,10 @@ from psvar._engine.cutting import Cutting
 from psvar._engine.interfaces import Checkpoints, Surroundings
 from psvar._engine.open_step import OpenStep
 from psvar._engine.progress import Progress
+from psvar._engine.stale_clock import StaleClock
 from psvar._engine.state import WorkerState
 from psvar._protocol import actions, events, messages
-from psvar._protocol.calls import Block, Operation, Result, Wait
+from psvar._protocol.calls import Block, Kind, Operation, Result, Wait
 from psvar._protocol.machine import PREEMPTION, Protocol
 from psvar._protocol.messages import Failure
 from psvar._protocol.steps import union
@@ -59,6 +58,10 @@ class Rank:
         self.open_step = OpenStep(self.worker, self.protocol)
         self.progress = Progress(surroundings.now())
         self.cutting = Cutting(self)
+        self.stale_clock: StaleClock | None = None
+        if self.options.mode == "stale" and not self.membership.is_observer(self.number):
+            is_leader = self.number == store.group[0]
+            self.stale_clock = StaleClock(self.protocol, self.executor.barrier, is_leader)
         # A `break` out of a resumable loop, and when. An exception looks the same at first, and no
         # save may hold that worker. So the others hear of it only at a further call, or in a while.
         self.quit: tuple[messages.Quit, float] | None = None
@@ -71,17 +74,15 @@ class Rank:
             actions.ChangeRate: self._change_rate,
             actions.Propose: self._propose,
             actions.PostVeto: self._post_veto,
-            actions.ReduceStep: self._reduce_step,
-            actions.RunCollective: self._run_collective,
-            actions.DropDeposits: self._drop_deposits,
-            actions.RunAverage: self._run_average,
+            actions.RunExchange: self._run_exchange,
+            actions.CountAverage: self._count_average,
             actions.RunCheckpoint: self.cutting.run,
             actions.TellCheckpoint: self._tell_checkpoint,
             actions.DescribePasses: self._describe_passes,
             actions.MakeRoom: self._make_room,
             actions.Inherit: self._inherit,
             actions.FetchFrom: lambda action: self.versions.fetch_from(*action),
-            actions.Forget: self._forget,
+            actions.ChangeView: self._change_view,
             actions.DescribePace: self._describe_pace,
             actions.DescribeActivity: self._describe_activity,
             actions.Blame: lambda action: surroundings.blame(*action),
@@ -92,12 +93,12 @@ class Rank:
 
     @property
     def is_finished(self) -> bool:
-        return self.protocol.collectives.is_finished
+        return self.protocol.ending.is_finished
 
     @property
     def averages_begun(self) -> int:
         """By the worker, with those that it has missed."""
-        return self.protocol.averages.passed + len(self.worker.averages)
+        return self.protocol.averages.decided + len(self.worker.averages)
 
     @property
     def is_overlapping(self) -> bool:
@@ -143,6 +144,7 @@ class Rank:
                 if not (is_served or self._receive()):
                     break
                 has_moved = True
+            has_moved |= self.pass_on_clock()
             if self.open_step.tables and self.open_step.can_advance():
                 self.open_step.advance()
                 self._pass_on_outcomes()
@@ -162,6 +164,11 @@ class Rank:
             self.progress.traffic.count += 1
             return True
         return has_moved or self.transport.backlog_sent > backlog_sent
+
+    def pass_on_clock(self) -> bool:
+        if news := self.stale_clock and self.stale_clock.take_news():
+            self.tell(news)
+        return bool(news)
 
     def tick(self) -> None:
         if self.is_finished:
@@ -183,7 +190,7 @@ class Rank:
     def describe_wait(self, block: Block) -> Wait:
         # Such a worker is about to end its step, perhaps by way of an average.
         is_ahead = isinstance(self.protocol.votes.proposal, events.Agree)
-        counts = self.protocol.collectives.passed, self.averages_begun + is_ahead
+        counts = self.protocol.barriers.decided, self.averages_begun + is_ahead
         clock = self.worker.clock + is_ahead
         versions = (
             self.protocol.topics.published,
@@ -259,7 +266,7 @@ class Rank:
             self.post(rank, failure)
 
     def fail_for(self, error: DataError) -> None:
-        workers = [rank for rank in self.membership.workers if rank not in self.protocol.lost]
+        workers = self.protocol.view.workers
         speaker = self.number if self.number in workers or not workers else workers[0]
         self.fail_job(Failure("Error", str(error), speaker, spoils_values=True))
 
@@ -278,7 +285,7 @@ class Rank:
         if (delivery := self.transport.receive()) is None:
             return False
         sender, message, buffers = delivery
-        if sender in self.protocol.lost:
+        if sender in self.protocol.view.lost:
             return True
         kind = type(message)
         self.progress.traffic.count += kind not in _NOT_PROGRESS
@@ -298,7 +305,7 @@ class Rank:
     def _serve(self) -> bool:
         if self.cutting.has_shards:  # observers do not stop for a checkpoint
             return False
-        return self.executor.server.serve(self.protocol.clocks.min_clock)
+        return self.executor.server.serve(self.protocol.steps.done)
 
     def _pass_on_outcomes(self) -> None:
         outcomes = self.executor.outcomes
@@ -345,38 +352,27 @@ class Rank:
     def _post_veto(self, action: actions.PostVeto) -> None:
         self.executor.barrier.veto(action.exchange)
 
-    def _reduce_step(self, action: actions.ReduceStep) -> None:
-        if not self.protocol.failure:
-            self.worker.before_step(pushed := union(action.close.push_sets))
+    def _run_exchange(self, action: actions.RunExchange) -> None:
+        if self.protocol.failure:
+            return
+        worker, offer, operands = self.worker, action.decision.offer, NO_OPERANDS
+        if offer.kind is Kind.STEP:
+            worker.before_step(pushed := union(offer.push_sets))
             self.open_step.note_close(pushed, self.store.directory.table_mask)
-            self.executor.reduce_step(action.close, self.worker.step_operands)
-
-    def _run_collective(self, action: actions.RunCollective) -> None:
-        if self.protocol.failure:
-            return
-        worker, arrays = self.worker, action.release.arrays
-        if worker.has_ballot:  # whose arrays were only for the vote
-            worker.operands = NO_OPERANDS
-        if self.number in self.membership.worker_id and not worker.operands.destinations:
-            made = {n: np.empty(size, dtype_named(dtype)) for n, (size, dtype) in enumerate(arrays)}
-            worker.operands = worker.operands._replace(destinations=made)
-        self.executor.run_collective(action.release, worker.operands)
-
-    def _drop_deposits(self, _action: actions.DropDeposits) -> None:
-        self.executor.deposits.clear()
-
-    def _run_average(self, action: actions.RunAverage) -> None:
-        if self.protocol.failure:
-            return
-        combine, operands = action.combine, NO_OPERANDS
-        if self.worker.averages:
-            average = self.worker.averages.popleft()
+            operands = worker.step_operands
+        elif offer.kind is Kind.BARRIER:
+            operands = worker.operands
+        elif worker.averages:
+            average, alive = worker.averages.popleft(), self.protocol.view.worker_bits
             operands, average.operands = average.operands, NO_OPERANDS
-            lost = self.protocol.lost.intersection(self.membership.workers)
-            average.present = (combine.present & ~sum(1 << rank for rank in lost)).bit_count()
-            average.absent = len(self.membership.workers) - len(lost) - average.present
-            average.has_weight, average.refusal = combine.weight > 0, combine.call.refusal
-        self.executor.run_average(combine, operands)
+            average.present = (alive & offer.present).bit_count()
+            average.absent = (alive & ~offer.present).bit_count()
+            average.has_weight, average.refusal = action.decision.moves_arrays, offer.call.refusal
+        self.executor.run(action.decision, operands)
+
+    def _count_average(self, _action: actions.CountAverage) -> None:
+        average = self.worker.averages.popleft()
+        average.operands, average.present = NO_OPERANDS, len(self.membership.workers)
 
     def _tell_checkpoint(self, action: actions.TellCheckpoint) -> None:
         self.checkpoints.on_message(self.number, action.message, ())
@@ -397,10 +393,11 @@ class Rank:
             for rank in range(self.membership.size):
                 self.post(rank, closed)
 
-    def _forget(self, action: actions.Forget) -> None:
-        self.executor.forget(action.rank)
-        self.versions.forget(action.rank)
-        self.checkpoints.forget(action.rank)
+    def _change_view(self, action: actions.ChangeView) -> None:
+        self.store.view = action.view
+        self.executor.forget(action.lost)
+        self.versions.forget(action.lost)
+        self.checkpoints.forget(action.lost)
 
     def _describe_pace(self, _action: actions.DescribePace) -> None:
         around = self._surroundings
@@ -414,7 +411,7 @@ class Rank:
 
     def _describe_activity(self, action: actions.DescribeActivity) -> None:
         now, site = self._surroundings.now(), self._surroundings.site()
-        is_done = self.protocol.collectives.have_workers_left and not self.protocol.watch.wait
+        is_done = self.protocol.ending.have_workers_left and not self.protocol.watch.wait
         self.progress.on_probe(is_free=is_done and self.membership.is_observer(self.number))
         seen = self.progress.look(now)
         watches_hosts = action.prober == self.number and self.options.host_timeout < math.inf

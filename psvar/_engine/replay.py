@@ -90,7 +90,7 @@ class VoteReplay(Replay):
                 return False
         elif not self._is_barrier:
             return self._protocol.can_vote_at_once()
-        elif executor.transfers.held_back or self._protocol.steps.held_back:
+        elif executor.transfers.held_back or self._protocol.exchanges.held_back:
             return False
         else:
             self._run.signature = self._plan.signature ^ state.clock

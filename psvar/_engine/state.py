@@ -51,7 +51,6 @@ class WorkerState:
     on_device: dict[int, DeviceCopy] = field(default_factory=dict)
     step_operands: Operands = NO_OPERANDS  # for the step that it has ended
     operands: Operands = NO_OPERANDS  # for the collective call that it is in
-    has_ballot: bool = False  # whether those only restate its value, for a vote
     averages: deque[Average] = field(default_factory=deque)  # those still to be decided
     in_last_step: int = 0  # pushed in the step that it has ended last, and
     in_earlier_steps: int = 0  # in those before. Both count from its last stop in a loop.

@@ -11,7 +11,7 @@ from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
 from psvar._engine.rank import Rank
 from psvar._engine.replay import Replay, VoteReplay
 from psvar._engine.worker import Worker
-from psvar._protocol.calls import BARRIER, Call, Operation
+from psvar._protocol.calls import BARRIER, Block, Call, Operation
 from psvar._protocol.events import EndStep, Submit
 
 
@@ -149,6 +149,10 @@ class SyncWorker(Worker):
         state.step_operands, state.to_pull = operands, to_pull.mask
         self._count_step()
         self._rank.tell(Submit(step))
+
+    def _wait_for_clock(self, clock: int) -> Block:
+        steps = self._protocol.steps
+        return Block(lambda: steps.done >= clock, "step", clock)
 
     def _buffer_changes(self, selection: Selection) -> None:
         """Adds each variable's change since its last pull to its send buffer."""

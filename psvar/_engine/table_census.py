@@ -24,8 +24,7 @@ class TableCensus:
     def refresh(self) -> Operation[None]:
         """It is no pull: it ends no step, and waits for no worker."""
         rank, questions = self._rank, self.out_of_reach()
-        clock = min(rank.worker.clock, rank.protocol.clocks.min_clock)
-        min_clock = int(clock) if rank.options.mode == "sync" else 0
+        min_clock = min(rank.worker.clock, rank.protocol.steps.done)
         answers = yield from rank.executor.rows.ask_servers(questions, CENSUS, min_clock)
         for (table, place), answer in zip(questions, answers, strict=True):
             self._answers[table.number, place] = Census(*answer.tolist())

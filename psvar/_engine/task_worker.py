@@ -32,7 +32,7 @@ class TaskWorker:
     def begin(self, items: Items, site: str, hides_changes: bool = False) -> TakeTicket:
         self._begun += 1
         if self._rank.membership.min_workers:
-            present = self._rank.protocol.collectives.present
+            present = self._rank.protocol.exchanges.last_barrier.present
             self._loops[self._begun] = _Loop(present, hides_changes)
         return TakeTicket(self._begun, items, site)
 

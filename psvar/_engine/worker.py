@@ -9,7 +9,6 @@ import numpy as np
 from psvar._data.dtypes import Array
 from psvar._data.errors import DataError
 from psvar._data.messages import ADD, IN_FULL, SET
-from psvar._data.pieces import Arrays
 from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._data.transfers import Transfer
 from psvar._engine.local_copy import LocalCopy, Selection
@@ -29,7 +28,6 @@ class Outcome(NamedTuple):
     """Of a collective call."""
 
     value: Any  # the workers' values, combined
-    arrays: Arrays
     present: int  # the workers that took part, with a bit for each rank
 
 
@@ -110,7 +108,7 @@ class Worker(abc.ABC):
         else:
             root = self._rank.membership.workers[spec.root]
             yield Block(
-                lambda: is_placed() or root in protocol.lost, "declaration", spec.root, name
+                lambda: is_placed() or root in protocol.view.lost, "declaration", spec.root, name
             )
             if not is_placed():
                 if not spec.starts_by_rule:
@@ -126,7 +124,8 @@ class Worker(abc.ABC):
         copy = LocalCopy(placed, self._rank.store.buffers[placed.span[0]], value)
         self.state.copies[placed.number] = copy
         if spec.root == self.id:
-            yield from self._write(SET, copy, value, (self._coordinator, Filled(placed.number)))
+            filled = self._coordinator, Filled(placed.number)
+            yield from self._write(SET, copy, value, lambda: self._executor.outcomes.append(filled))
             self._start_from(copy)
         else:
             yield from self.await_filling(placed)
@@ -182,14 +181,13 @@ class Worker(abc.ABC):
         value: object = None,
         arrays: tuple[ArraySpec, ...] = (),
         operands: Operands = NO_OPERANDS,
-        ballot: Call | None = None,
     ) -> Operation[Outcome]:
-        """`arrays` describes the `operands`. Destinations that are missing get made."""
+        """`arrays` describes the `operands`."""
         yield from self.finish_averages()
         yield from self._send_last_pushes()
         if self.state.pushed:
             self._end_open_step()
-        return (yield from self._arrive(call, value, arrays, operands, ballot))
+        return (yield from self._arrive(call, value, arrays, operands))
 
     def assign(self, copy: LocalCopy, value: Array | None, root: int) -> Operation[None]:
         call = Call("assign", copy.spec.name, root=root)
@@ -254,6 +252,8 @@ class Worker(abc.ABC):
             self._end_open_step()
         state.is_inactive = True
         self._rank.tell(Submit(Leave()))
+        if self._protocol.failure is None:  # or its pushes may be lost, so no wait for them may end
+            self._pause_clock()
 
     def await_averages(self, count: int) -> Operation[None]:
         """The first so many, each in turn, as the coordinator must know which one is stuck."""
@@ -296,7 +296,7 @@ class Worker(abc.ABC):
 
     def have_workers_left(self) -> Operation[bool]:
         yield POLL
-        return self._protocol.collectives.have_workers_left
+        return self._protocol.ending.have_workers_left
 
     def has_pushed(self, number: int) -> bool:
         return bool(self.state.pushed >> number & 1)
@@ -338,25 +338,29 @@ class Worker(abc.ABC):
         value: object = None,
         arrays: tuple[ArraySpec, ...] = (),
         operands: Operands = NO_OPERANDS,
-        ballot: Call | None = None,
     ) -> Operation[Outcome]:
-        state, collectives, executor = self.state, self._protocol.collectives, self._executor
-        before = collectives.passed
-        state.is_inactive, state.operands = True, executor.deposit(operands)
-        state.has_ballot = ballot is not None
+        state, exchanges, barriers = self.state, self._protocol.exchanges, self._protocol.barriers
+        before = barriers.decided
+        state.is_inactive, state.operands = True, self._executor.deposit(operands)
         try:
-            self._rank.tell(Submit(Enter(call, state.clock, value, arrays, ballot)))
-            yield Block(lambda: collectives.passed > before, "barrier", before, call)
-            state.clock, state.is_inactive = collectives.clock, False
-            if executor.last_ended < collectives.exchange:
-                yield Block(lambda: executor.last_ended >= collectives.exchange)
-            outcome = Outcome(collectives.value, state.operands.destinations, collectives.present)
+            self._pause_clock()
+            self._rank.tell(Submit(Enter(call, state.clock, value, arrays)))
+            yield Block(lambda: barriers.decided > before, "barrier", before, call)
+            state.clock, state.is_inactive, met = exchanges.clock, False, exchanges.last_barrier
+            if barriers.done == before:
+                yield Block(lambda: barriers.done > before)
+            outcome = Outcome(met.value, met.present)
         finally:
             state.operands = NO_OPERANDS
         self._rank.progress.steps.count += 1
-        if collectives.refusal and not call.refusal:
-            raise callers_own(UsageError(collectives.refusal))
+        if met.call.refusal and not call.refusal:
+            raise callers_own(UsageError(met.call.refusal))
         return outcome
+
+    def _pause_clock(self) -> None:
+        if self._rank.stale_clock:
+            self._rank.stale_clock.pause()
+            self._rank.pass_on_clock()
 
     def _write(
         self, action: int, copy: LocalCopy, array: Array, then: Any = None
@@ -392,10 +396,6 @@ class Worker(abc.ABC):
     def _count_step(self) -> None:
         self.state.count_step()
         self._rank.progress.steps.count += 1
-
-    def _wait_for_clock(self, clock: int) -> Block:
-        clocks = self._protocol.clocks
-        return Block(lambda: clocks.min_clock >= clock, "step", clock)
 
     def _note_pull(self, selection: Selection) -> None:
         for copy in selection.copies:

@@ -3,8 +3,9 @@
 from typing import Any, Literal, NamedTuple
 
 from psvar._protocol.events import Proposal
-from psvar._protocol.messages import BeginCheckpoint, Close, Combine, Release, Topic
+from psvar._protocol.messages import BeginCheckpoint, Decision, Topic
 from psvar._protocol.placement import Placed
+from psvar._protocol.view import View
 
 
 class Send(NamedTuple):
@@ -36,20 +37,12 @@ class PostVeto(NamedTuple):
     exchange: int
 
 
-class ReduceStep(NamedTuple):
-    close: Close
+class RunExchange(NamedTuple):
+    decision: Decision
 
 
-class RunCollective(NamedTuple):
-    release: Release
-
-
-class DropDeposits(NamedTuple):
-    """The collective call for which workers may have left their arrays is refused."""
-
-
-class RunAverage(NamedTuple):
-    combine: Combine
+class CountAverage(NamedTuple):
+    """The worker's oldest one has won its vote."""
 
 
 class RunCheckpoint(NamedTuple):
@@ -82,10 +75,11 @@ class FetchFrom(NamedTuple):
     heir: int
 
 
-class Forget(NamedTuple):
+class ChangeView(NamedTuple):
     """This rank is lost: wait for nothing of it."""
 
-    rank: int
+    view: View
+    lost: int
 
 
 class DescribePace(NamedTuple):

@@ -15,6 +15,14 @@ class ArraySpec(NamedTuple):
     dtype: str
 
 
+class Kind(enum.IntEnum):
+    """Of an exchange."""
+
+    STEP = 0
+    AVERAGE = 1  # or a sum of torch's process group
+    BARRIER = 2  # or any other collective call
+
+
 class Path(enum.IntEnum):
     """Where a group sums an average. It takes the lowest that any worker offers."""
 
@@ -85,6 +93,7 @@ class Errand(NamedTuple):
 
 
 BARRIER = Call("barrier")
+LEAVE = Call("leave")
 
 WaitKind = Literal[
     "step", "barrier", "average", "pass", "declaration", "leave", "servers", "serve", "checkpoint",

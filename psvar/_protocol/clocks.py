@@ -1,7 +1,12 @@
-"""The lowest clock of the job in stale mode (SSP), and in async mode, where nobody waits for it."""
+"""The lowest clock of the job in stale mode (SSP). Within a group, `_engine/stale_clock.py` has it.
+
+Each group's leader sends the lowest below it up, and the job's comes down. A clock counts only
+until the next barrier, after which all workers start from one that every rank knows.
+"""
 
 import sys
 
+from psvar._protocol.exchanges import Exchanges
 from psvar._protocol.messages import Clock, MinClock
 from psvar._protocol.outbox import Outbox
 
@@ -10,46 +15,27 @@ INACTIVE = sys.maxsize
 
 
 class Clocks:
-    """A worker announces a clock only once the servers have applied its pushes before it."""
-
-    is_settled = True  # so an inactive worker has left nothing to wait for
-
-    def __init__(self, out: Outbox, are_tracked: bool) -> None:
-        # A pull may count on all pushes of the steps before this.
-        self.min_clock = 0 if are_tracked else INACTIVE
+    def __init__(self, out: Outbox, exchanges: Exchanges) -> None:
         self._out = out
-        self._are_tracked = are_tracked
-        self._clocks = dict.fromkeys(out.membership.worker_branches(out.rank), 0)
-        self._lowest = 0
+        self._exchanges = exchanges
+        self._below = self._of_job = Clock(0, 0)
+        leaders = out.rank, *out.membership.child_leaders(out.rank)
+        self._heard = dict.fromkeys(leaders, self._below)
 
     @property
-    def announced(self) -> int:
-        return self.min_clock
+    def min_clock(self) -> int:
+        """A pull may count on all pushes of the steps before this."""
+        barriers, clock = self._of_job
+        return clock if barriers == self._exchanges.barriers.decided else self._exchanges.clock
 
-    def on_clock(self, sender: int, message: Clock) -> None:
-        self._clocks[sender] = message.clock
-        self._pass_on()
-
-    def drop(self, branches: list[int]) -> None:
-        self._clocks = {rank: clock for rank, clock in self._clocks.items() if rank not in branches}
-        if self._are_tracked and self._clocks:
-            self._pass_on()
-
-    def _pass_on(self) -> None:
-        if (lowest := min(self._clocks.values())) != self._lowest:
-            self._lowest = lowest
-            if self._out.parent is not None or lowest != INACTIVE:
-                self._out.send_up(Clock(lowest), MinClock(lowest))
+    def on_clock(self, leader: int, clock: Clock) -> None:
+        self._heard[leader] = clock
+        if (lowest := min(self._heard.values())) > self._below:
+            self._below = lowest
+            self._out.send_up(lowest, MinClock(lowest))
 
     def on_min_clock(self, _parent: int, message: MinClock) -> None:
-        self._out.send_down(message)
-        self.min_clock = message.clock
-
-    def on_inactive(self) -> None:
-        if self._are_tracked:
-            self.on_clock(self._out.rank, Clock(INACTIVE))
-
-    def on_release(self, clock: int) -> None:
-        if self._are_tracked:
-            self._clocks = dict.fromkeys(self._clocks, clock)
-            self._lowest = self.min_clock = clock
+        if message.lowest.clock != INACTIVE:
+            self._of_job = message.lowest
+            if not self._out.membership.is_one_group:
+                self._out.send_down(message)

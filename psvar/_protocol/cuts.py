@@ -28,7 +28,6 @@ from psvar._protocol.messages import (
     WantSnapshot,
 )
 from psvar._protocol.outbox import Outbox
-from psvar._protocol.votes import Votes
 
 # How long a checkpoint waits for a worker's open step. After that it cuts between two calls.
 GRACE_SECONDS = 5.0
@@ -40,7 +39,7 @@ def keeper(membership: Membership) -> int:
 
 
 class Cuts:
-    def __init__(self, out: Outbox, votes: Votes) -> None:
+    def __init__(self, out: Outbox) -> None:
         self.current: Cut | None = None  # that this rank is to stop at, or stands at
         self.is_standing = False  # whether it has promised to change nothing
         self.is_overdue = False
@@ -48,7 +47,6 @@ class Cuts:
         self.is_on_signal = False  # whether a rank had one when the last checkpoint began
         self.tasks_done = 0  # how many saves and loads that a call waits for have ended
         self._out = out
-        self._votes = votes
         self._overdue_at: float | None = None
         self._parts: dict[str, dict[int, Part]] = {}  # by phase and sender
         self._wanted: dict[int, int] = {}  # the variables that each observer asks for
@@ -103,7 +101,6 @@ class Cuts:
             assert self.current is not None
             self.is_standing = True
             if isinstance(self.current.task, Snapshot):
-                self._votes.veto_next()  # or a step could close before the others have copied
                 self._go_on()
 
     def pass_on(self) -> None:

@@ -60,10 +60,6 @@ class Detector:
     def on_waiting(self, rank: int, message: Waiting) -> None:
         self._told[rank], self.has_news = message.wait, True
 
-    def drop(self, rank: int) -> None:
-        self._told.pop(rank, None)
-        self.has_news = True
-
     def is_due(self, now: float) -> bool:
         if not self.has_news:
             return False
@@ -80,7 +76,8 @@ class Detector:
         waits, ranks = _standing(self._told, decided), self._membership.script_ranks
         hopeless: dict[int, Wait] = {}
         for rank, wait in self._told.items():
-            if wait.kind.startswith("version") and wait.subject not in decided.topics:
+            is_reading = wait.kind.startswith("version") and rank not in decided.lost
+            if is_reading and wait.subject not in decided.topics:
                 # A wait with a timeout ends anyway, so it counts for no other.
                 assumed = waits | {rank: wait._replace(kind="version")}
                 if len(assumed) == len(ranks) - len(decided.lost) and all(
@@ -172,7 +169,8 @@ def _standing(told: Mapping[int, Wait], decided: Decided) -> dict[int, Wait]:
     # Another rank may see a vote won before the coordinator does.
     passed = max([decided.barriers, *(wait.barriers for wait in told.values())])
     decided = decided._replace(barriers=passed)
-    return {r: decided.updated(w) for r, w in sorted(told.items()) if not decided.ends(w)}
+    alive = sorted(each for each in told.items() if each[0] not in decided.lost)
+    return {rank: decided.updated(wait) for rank, wait in alive if not decided.ends(wait)}
 
 
 def diagnose(membership: Membership, told: Mapping[int, Wait], decided: Decided) -> Failure | None:

@@ -46,7 +46,7 @@ class Declarations:
         self._out.send_down_to_all(message)
         self.ready.add(message.number)
 
-    def drop(self, rank: int) -> None:
+    def take_over_from(self, rank: int) -> None:
         for number in [number for number, root in self._awaited_roots.items() if root == rank]:
             self.on_unfilled(rank, Unfilled(number))
 

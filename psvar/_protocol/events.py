@@ -31,7 +31,6 @@ class Enter(NamedTuple):
     clock: int
     value: object = None
     arrays: tuple[ArraySpec, ...] = ()
-    ballot: Call | None = None  # what to vote on, if the arrays only restate the value for that
 
 
 class Contribute(NamedTuple):
@@ -40,7 +39,6 @@ class Contribute(NamedTuple):
     call: Call
     arrays: tuple[ArraySpec, ...]
     weight: float = 1.0
-    waits: bool = True  # whether it makes no other call until this one is done
     site: str = ""
     path: Path | None = None  # the best for its arrays, if they lie on a device
 
@@ -64,6 +62,12 @@ class Submit(NamedTuple):
     """One of the five above, which is put to a vote if that can save asking the coordinator."""
 
     call: Proposal | Leave
+
+
+class HeldBack(NamedTuple):
+    """A load has restored what compression had held back of these variables."""
+
+    mask: int
 
 
 class Died(NamedTuple):

@@ -2,7 +2,7 @@
 
 Such a rank is a leaf of the tree, and only its parent acts on its death. `Lost` goes up and `Gone`
 comes down, in order with all else on the tree. So a rank knows of every loss that came before a
-decision, and each part of the protocol only has to stop waiting for that branch.
+decision, and each part of the protocol only has to look at the new view.
 """
 
 from psvar._protocol import wording
@@ -13,18 +13,17 @@ from psvar._protocol.outbox import Outbox
 
 class Losses:
     def __init__(self, out: Outbox) -> None:
-        self.departed: set[int] = set()  # among this rank's children
         self._out = out
         self._membership = out.membership
         self._missed = 0  # on the coordinator: the workers that were lost before they left
 
-    def on_died(self, rank: int) -> None:
+    def on_died(self, rank: int, had_left: bool) -> None:
         """As this rank's MPI has seen."""
         if rank in self._membership.dedicated:
             text = f"{self._membership.describe(rank)} has died, and its shards with it."
             self._out.to_self.append(Failure("StallError", text, self._out.rank))
         elif self._membership.parent[rank] == self._out.rank:
-            self._out.to_self.append(Lost(rank, rank in self.departed))
+            self._out.to_self.append(Lost(rank, had_left))
 
     def on_lost(self, lost: Lost) -> None:
         out, membership = self._out, self._membership
@@ -38,7 +37,7 @@ class Losses:
             out.actions.append(Warn(f"{who} is lost. The job goes on with {left} worker(s)."))
         else:
             text = f"{who} is lost, which leaves {left} of min_workers={membership.min_workers}."
-            speaker = next((rank for rank in membership.workers if rank not in out.lost), out.rank)
+            speaker = next(iter(out.view.workers), out.rank)
             out.send_to_all(Failure("Error", text, speaker, spoils_values=True))
 
     def on_finish(self) -> None:

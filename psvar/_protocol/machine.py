@@ -4,14 +4,15 @@ from collections.abc import Callable
 from typing import Any
 
 from psvar._protocol import events, messages
-from psvar._protocol.actions import Abort, Forget, Warn
-from psvar._protocol.averages import Averages
+from psvar._protocol.actions import Abort, ChangeView, CountAverage, Warn
+from psvar._protocol.calls import Errand, Kind
 from psvar._protocol.clocks import Clocks
-from psvar._protocol.collectives import Collectives
 from psvar._protocol.cuts import Cuts
 from psvar._protocol.deadlock import Decided, Detector
 from psvar._protocol.declarations import Declarations
-from psvar._protocol.events import Agree, Contribute, EndStep, Enter, Proposal
+from psvar._protocol.ending import Ending
+from psvar._protocol.events import Agree, Contribute, EndStep, Enter, Leave, Proposal
+from psvar._protocol.exchanges import Exchanges
 from psvar._protocol.losses import Losses
 from psvar._protocol.membership import Membership
 from psvar._protocol.messages import Failure
@@ -20,10 +21,10 @@ from psvar._protocol.outbox import Outbox
 from psvar._protocol.passes import Passes
 from psvar._protocol.placement import Directory
 from psvar._protocol.stalls import Limits
-from psvar._protocol.steps import Steps
 from psvar._protocol.survey import Survey
 from psvar._protocol.tickets import Tickets
 from psvar._protocol.topics import Topics
+from psvar._protocol.view import View
 from psvar._protocol.votes import Votes
 from psvar._protocol.watch import Watch
 
@@ -43,14 +44,13 @@ class Protocol:
 
         self.declarations = declarations = Declarations(out, directory)
         self.votes = votes = Votes(out)
-        self.cuts = cuts = Cuts(out, votes)
-        self.steps = steps = Steps(out, directory, votes, cuts)
-        self._lowest_clock = clocks = Clocks(out, are_tracked=options.mode == "stale")
-        self.clocks: Steps | Clocks = steps if options.mode == "sync" else clocks
-        self.averages = averages = Averages(out, votes)
-        self.collectives = collectives = Collectives(out, self.clocks, averages, votes, cuts)
+        self.cuts = cuts = Cuts(out)
+        self.exchanges = exchanges = Exchanges(out, directory, votes)
+        self.steps, self.averages, self.barriers = exchanges.lanes
+        self.count_won_vote = exchanges.on_won
+        self.clocks = clocks = Clocks(out, exchanges)
+        self.ending = ending = Ending(out)
         self.passes = passes = Passes(out, cuts, options.mode)
-        self.lost = out.lost
         self._losses = Losses(out)
         self.topics = topics = Topics(out)
         self.tickets = tickets = Tickets(out)
@@ -72,27 +72,19 @@ class Protocol:
             events.Submit: votes.on_submit,
             events.VoteLost: votes.on_lost,
             messages.Veto: votes.on_veto,
+            messages.Offer: exchanges.on_offer,
+            messages.Decision: self._on_decision,
             events.ExchangeDone: self._on_exchange_done,
+            events.HeldBack: exchanges.on_held_back,
 
-            events.EndStep: steps.on_end_step,
-            messages.Report: steps.on_report,
-            messages.Close: steps.on_close,
             messages.Clock: clocks.on_clock,
             messages.MinClock: clocks.on_min_clock,
             messages.Hurry: self._on_hurry,
 
-            events.Contribute: averages.on_contribute,
-            messages.Offer: averages.on_offer,
-            messages.Combine: averages.on_combine,
-
-            events.Enter: collectives.on_enter,
-            messages.Arrive: collectives.on_arrive,
-            messages.Release: collectives.on_release,
-            events.Leave: self._on_leave,
-            messages.Depart: self._on_depart,
-            messages.WorkersLeft: collectives.on_workers_left,
-            messages.Shutdown: collectives.on_shutdown,
-            messages.ShutdownAck: collectives.on_shutdown_ack,
+            messages.WorkersLeft: self._on_workers_left,
+            messages.ObserverLeft: ending.on_observer_left,
+            messages.Shutdown: ending.on_shutdown,
+            messages.ShutdownAck: ending.on_ack,
             messages.Finish: self._on_finish,
 
             messages.WantSnapshot: cuts.on_want,
@@ -143,6 +135,10 @@ class Protocol:
         }  # fmt: skip
 
     @property
+    def view(self) -> View:
+        return self._out.view
+
+    @property
     def is_stalled(self) -> bool:
         return self.failure is not None and self.failure.error == "StallError"
 
@@ -157,38 +153,42 @@ class Protocol:
 
     def _settle(self) -> list[Any]:
         """Handles what this rank has sent to itself, and passes on what has become complete."""
-        out, votes = self._out, self.votes
+        out, votes, exchanges = self._out, self.votes, self.exchanges
         while True:
             while out.to_self:
                 message = out.to_self.popleft()
                 self._handlers[type(message)](out.rank, message)
-            if votes.waiting and not votes.proposal:
-                self._route(votes.waiting.popleft())
-                continue
+            if not votes.proposal:
+                if exchanges.has_offers or self.cuts.current:
+                    votes.veto_next()
+                if votes.waiting:
+                    self._route(votes.waiting.popleft())
+                    continue
             self.cuts.pass_on()
-            self.passes.review()
-            if not self.failure:
-                self.averages.pass_on()
-                if self._mode == "sync":
-                    self.steps.report_if_due()
-            self.collectives.pass_on(self.failure is not None)
-            if not (out.to_self or self.failure or self.collectives.is_assigning):
+            exchanges.pass_on(self.cuts.is_under_way)
+            self.ending.pass_on()
+            if not out.to_self:
+                self.passes.review()
+            if not (out.to_self or self.failure or exchanges.is_assigning):
                 self.cuts.begin_snapshot_if_wanted()
             if not out.to_self:
                 actions, out.actions = out.actions, []
                 return actions
 
-    def _route(self, call: Proposal | events.Leave) -> None:
-        if not isinstance(call, events.Leave) and self._may_vote_on(call):
+    def _route(self, call: Proposal | Leave) -> None:
+        must_flush = isinstance(call, Enter) and self.exchanges.held_back
+        if isinstance(call, Leave):
+            self._leave()
+        elif self.can_vote_at_once() and self.is_for_vote(call) and not must_flush:
             self.votes.propose(call)
+        elif isinstance(call, Agree):
+            self.votes.veto_next()
         else:
-            self.votes.veto_and_forward(call)
+            self.exchanges.offer(call)
 
     def can_vote_at_once(self) -> bool:
-        """For a replay, which proposes before the protocol hears of its call."""
-        votes = self.votes
-        is_busy = votes.proposal or self.cuts.current
-        return not (is_busy or self.failure) and votes.is_open
+        """Also for a replay, which proposes before the protocol hears of its call."""
+        return not (self.votes.proposal or self.failure) and self.votes.is_open
 
     def is_for_vote(self, call: Proposal) -> bool:
         """Not if the coordinator has to do more than see that all have made the call."""
@@ -196,91 +196,74 @@ class Protocol:
             return False
         if isinstance(call, EndStep):
             return call.is_plain
-        if isinstance(call, Contribute):  # a vote would hold up the worker's later calls
-            return call.waits and call.weight > 0 and call.path is None
+        if isinstance(call, Contribute):
+            return call.weight > 0 and call.path is None
         if isinstance(call, Agree):
             return True
-        # In stale mode the others would wait for the clock of a worker that only votes.
-        is_plain = (
-            call.call.kind in ("barrier", "allreduce", "broadcast", "allgather")
-            and call.value is None
-        )
-        return bool(is_plain or call.ballot) and not call.call.refusal and self._mode != "stale"
+        kind, rate, refusal = call.call.kind, call.call.rate, call.call.refusal
+        return not refusal and kind != "assign" and rate is None and call.value is None
 
-    def _may_vote_on(self, call: Proposal) -> bool:
-        if not self.votes.is_open or self.failure or self.cuts.current:
-            return False
-        return self.is_for_vote(call) and not (isinstance(call, Enter) and self.steps.held_back)
+    def _on_decision(self, _parent: int, decision: messages.Decision) -> None:
+        self.exchanges.on_decision(decision)
+        call, value = decision.offer.call, decision.offer.value
+        if self._out.parent is None and decision.offer.kind is Kind.BARRIER and not call.refusal:
+            # The coordinator does these for all, as any one worker might be lost.
+            if call.rate is not None:
+                self._out.to_self.append(messages.SetRate(call.mask, call.rate))
+            elif isinstance(value, Errand):
+                self.cuts.begin(value.task)
 
     def _on_exchange_done(self, _own: int, event: events.ExchangeDone) -> None:
-        call = self.votes.proposal
-        if call is None or event.exchange != self.votes.next:
-            self.steps.on_exchange_done(event.exchange)
-            self.averages.on_exchange_done(event.exchange)
-        else:
-            self.count_won_vote(call, call.clock if isinstance(call, Enter) else 0)
-
-    def count_won_vote(self, call: Proposal, clock: int) -> None:
-        """Also for a replay, which has taken the place of `Submit` and `ExchangeDone`."""
-        self.votes.on_won()
-        if isinstance(call, EndStep):
-            self.steps.on_closed_by_vote(call.mask)
-        elif isinstance(call, Contribute):
-            self.averages.on_passed_by_vote()
-        elif isinstance(call, Agree):
-            self.steps.has_begun_on_device = True
-        else:
-            self.collectives.on_passed(clock)
+        if (call := self.votes.proposal) and event.exchange == self.votes.next:
+            self.exchanges.on_won(call, call.clock if isinstance(call, Enter) else 0)
+            self._out.actions += [CountAverage()] if isinstance(call, Contribute) else []
+        elif not self.failure:
+            self.exchanges.on_done()
 
     def _on_hurry(self, _sender: int, hurry: messages.Hurry) -> None:
         if hurry.clock > self.hurry.clock:
             self.hurry = hurry
             self._out.send_down(hurry)
 
-    def _on_leave(self, rank: int, _event: events.Leave) -> None:
+    def _leave(self) -> None:
         if not self.failure:  # or a reader would take the failure for an end
             self.topics.on_leave()
-        self.collectives.on_leave(rank, self.failure is not None)
+        if self._out.membership.is_observer(self._out.rank):
+            self._out.send(self._out.membership.coordinator, messages.ObserverLeft())
+        else:
+            self.exchanges.offer(Leave())
 
-    def _on_depart(self, child: int, message: messages.Depart) -> None:
-        self._losses.departed.add(child)
-        self.collectives.on_depart(child, message)
+    def _on_workers_left(self, sender: int, message: messages.WorkersLeft) -> None:
+        self.cuts.close()
+        self.ending.on_workers_left(sender, message)
 
     def _on_finish(self, parent: int, message: messages.Finish) -> None:
         self._losses.on_finish()
-        self.collectives.on_finish(parent, message)
+        self.ending.on_finish(parent, message)
 
     def _on_died(self, rank: int, _event: events.Died) -> None:
-        self._losses.on_died(rank)
+        self._losses.on_died(rank, self.exchanges.has_left(rank))
 
     def _on_lost(self, _sender: int, message: messages.Lost) -> None:
         """The news goes first, as it may complete what this rank passes on."""
-        if message.rank not in self.lost:
-            branches = self._out.lose(message.rank)
+        if message.rank not in self.view.lost:
+            self._out.set_view(self.view.without(message.rank))
             self._losses.on_lost(message)
-            self._drop(message.rank, branches)
+            self._follow_view(message.rank)
 
     def _on_gone(self, _parent: int, message: messages.Gone) -> None:
-        is_new = message.rank not in self.lost
-        branches = self._out.lose(message.rank)
+        is_new = message.rank not in self.view.lost
+        self._out.set_view(self.view.without(message.rank))
         self._out.send_down_to_all(message)
         if is_new:
-            self._drop(message.rank, branches)
+            self._follow_view(message.rank)
 
-    def _drop(self, rank: int, branches: list[int]) -> None:
-        self._out.actions.append(Forget(rank))
-        self._lowest_clock.drop(branches)
-        self.averages.drop(branches)
-        self.collectives.drop(rank, branches)
-        for part in (
-            self.declarations,
-            self.passes,
-            self.topics,
-            self.tickets,
-            self.survey,
-            self.detector,
-        ):
-            part.drop(rank)
+    def _follow_view(self, lost: int) -> None:
+        """For the parts that have to do more than stop waiting for a lost rank."""
+        self._out.actions.append(ChangeView(self.view, lost))
+        self.detector.has_news = True
+        for part in (self.declarations, self.passes, self.topics, self.tickets):
+            part.take_over_from(lost)
 
     def _on_resume(self, sender: int, message: messages.Resume) -> None:
         if message.ends_job:
@@ -304,16 +287,16 @@ class Protocol:
         self.watch.on_tick(tick.now, self.failure is not None)
         self.cuts.on_tick(tick.now)
         self.passes.on_tick(tick.now)
-        if self._shows_progress and not (self.failure or self.collectives.have_workers_left):
+        if self._shows_progress and not (self.failure or self.ending.have_workers_left):
             self.survey.on_tick(tick.now, self.tickets.given)
         if self.detector.is_due(tick.now) and not self.failure:
             decided = Decided(
-                self.clocks.announced,
-                self.collectives.passed,
+                self.clocks.min_clock if self._mode == "stale" else self.steps.decided,
+                self.barriers.decided,
                 self._directory.by_name,
-                self.averages.passed,
+                self.averages.decided,
                 self.topics.by_name,
-                frozenset(self.lost),
+                self.view.lost,
                 self.hurry.clock,
             )
             if hopeless := self.detector.take_hopeless(decided):
@@ -334,6 +317,6 @@ class Protocol:
     def _on_failure(self, _sender: int, failure: Failure) -> None:
         if self.failure is None or (failure.error == "StallError" and not self.is_stalled):
             self.failure = PREEMPTION if failure == PREEMPTION else failure
-            self.votes.proposal = None
+            self.votes.proposal, self.exchanges.has_failed = None, True
             self.cuts.close()
             self._out.actions.append(Abort())

@@ -91,11 +91,6 @@ class Membership:
         """Whether this rank, or one below it, is a worker."""
         return rank in self.worker_id or any(map(self.has_workers, self.children[rank]))
 
-    def worker_branches(self, rank: int) -> list[int]:
-        """Whom this rank hears the workers of its subtree through: itself, then its children."""
-        own = [rank] if rank in self.worker_id else []
-        return own + [child for child in self.children[rank] if self.has_workers(child)]
-
     def child_leaders(self, rank: int) -> list[int]:
         """The children that lead groups of their own."""
         return [child for child in self.children[rank] if child not in self.group_of[rank]]

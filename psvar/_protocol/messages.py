@@ -7,16 +7,15 @@ import functools
 import operator
 from typing import Any, NamedTuple
 
-from psvar._protocol.calls import ArraySpec, Call, Leaf, Path, Wait
+from psvar._protocol.calls import ArraySpec, Call, Kind, Leaf, Path, Wait
 from psvar._protocol.specs import Spec
 
-# Variables that the same workers pushed in a step, and those workers' total weight.
+# Variables that the same workers pushed in a step, and those workers' total weight. In any other
+# exchange, -1 stands for all its arrays.
 PushSet = tuple[int, float]
-# One worker's part in a step: its rank, the variables that it pushed, its weight, and whether it
-# streams them from the user's arrays or has them in its send buffer.
-Push = tuple[int, int, float, bool]
-# A worker's weight, its rank, and the variables whose changes that weight does not reach.
-Unweighted = tuple[float, int, int]
+# One worker's share in a push set: its rank, the variables that it pushed, its weight, and whether
+# it streams them from the user's arrays or has them in its send buffer.
+Share = tuple[int, int, float, bool]
 
 
 # Declarations
@@ -59,7 +58,7 @@ class SetRate(NamedTuple):
     rate: float
 
 
-# Steps
+# Exchanges
 
 
 class Veto(NamedTuple):
@@ -68,99 +67,57 @@ class Veto(NamedTuple):
     exchange: int
 
 
-class Report(NamedTuple):
-    """Up, in sync mode: all workers below have ended the step, wait in a barrier or have left."""
+class Offer(NamedTuple):
+    """Up: the next call of this kind, of all workers below that are not absent."""
 
-    ended: int  # those that ended the step, with a bit for each rank
-    push_sets: tuple[PushSet, ...]
-    streams: bool = False  # of the sender's own worker
-    changed: int = -1  # the variables that a worker may have changed, as a mask
-    busy_sets: tuple[PushSet, ...] = ()  # the push sets without idle workers' means
-    goes_on: bool = False  # whether a worker below trains on, rather than wait in a barrier
-    unweighted: tuple[Unweighted, ...] = ()  # those with the lowest and the highest weight
+    kind: Kind
+    call: Call = Call("step")
+    present: int = 0  # those workers, with a bit for each rank
+    push_sets: tuple[PushSet, ...] = ()
+    arrays: tuple[ArraySpec, ...] = ()
+    value: Any = None
+    clock: int = 0  # the highest
+    path: Path = Path.HOST
+    streams: bool = True  # of the first of those workers, as are the next two
+    speaker: int = 0  # its rank and its line, for an error
+    site: str = ""
+    after: int = 0  # the last decided exchange, which all ranks below have run
 
 
-class Close(NamedTuple):
-    """Down: reduce the step's pushes, in the exchange of this number."""
+class Decision(NamedTuple):
+    """Down: run this exchange. A step of no worker sends what compression has held back."""
 
     exchange: int
-    push_sets: tuple[PushSet, ...]
-    pushes: tuple[Push, ...]  # of the receiver's group, if its leader sends this
-    ended: int  # as in the reports. With none, it only sends what compression has held back.
-    skips_idle: bool = False  # whether the reports' `busy_sets` count
+    offer: Offer
+    shares: tuple[Share, ...] = ()  # of the receiver's group, if its leader sends this
 
     @property
-    def is_step(self) -> bool:
-        return bool(self.ended)
+    def moves_arrays(self) -> bool:
+        return bool(self.offer.push_sets and not self.offer.call.refusal)
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.offer.kind is not Kind.BARRIER or self.moves_arrays
 
 
 class Clock(NamedTuple):
-    """Up, in stale mode: the lowest clock below."""
+    """Up, in stale mode: the lowest clock below, after so many barriers."""
 
+    barriers: int
     clock: int
 
 
 class MinClock(NamedTuple):
-    """Down: the lowest clock of the job."""
+    """Down: that of the job."""
 
-    clock: int
-
-
-# Averages
+    lowest: Clock
 
 
-class Offer(NamedTuple):
-    """Up: the next average of all workers below that are not absent."""
-
-    call: Call
-    arrays: tuple[ArraySpec, ...]
-    weight: float  # in all
-    present: int  # those workers, with a bit for each rank
-    rank: int  # the first of them, and its line, for an error
-    site: str
-    path: Path = Path.HOST
+# The end of the job
 
 
-class Combine(NamedTuple):
-    """Down: run the next average, in the exchange of this number."""
-
-    exchange: int
-    call: Call
-    arrays: tuple[ArraySpec, ...]
-    weight: float
-    present: int
-    path: Path = Path.HOST
-    parts: tuple[tuple[int, float], ...] = ()  # the ranks and weights of the receiver's group
-
-
-# Collective calls, and the end of the job
-
-
-class Arrive(NamedTuple):
-    """Up: all workers below are in this call."""
-
-    call: Call
-    clock: int  # the highest
-    value: Any = None  # their numbers combined, or what the root says of its data
-    arrays: tuple[ArraySpec, ...] = ()
-    present: int = 0  # those workers, with a bit for each rank
-
-
-class Release(NamedTuple):
-    """Down: all have arrived, and their clocks are level. The exchange moves the arrays."""
-
-    exchange: int
-    call: Call
-    clock: int
-    value: Any
-    arrays: tuple[ArraySpec, ...]
-    present: int
-
-
-class Depart(NamedTuple):
-    """Up: all workers below have left."""
-
-    has_failed: bool = False  # whether the sender knows the job to have failed
+class ObserverLeft(NamedTuple):
+    """To the coordinator."""
 
 
 class WorkersLeft(NamedTuple):

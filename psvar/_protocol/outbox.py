@@ -1,13 +1,11 @@
 """What the parts of one rank's protocol have in common: its place in the tree, and its output."""
 
 from collections import deque
-from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from psvar._protocol.actions import Send
 from psvar._protocol.membership import Membership
-
-Item = TypeVar("Item")
+from psvar._protocol.view import View
 
 
 class Outbox:
@@ -15,11 +13,16 @@ class Outbox:
         self.rank = rank
         self.membership = membership
         self.parent = membership.parent.get(rank)
-        self.children = list(membership.children[rank])  # less the lost, like the observers
-        self.lost: set[int] = set()
-        self.observers = list(membership.observers) if rank == membership.coordinator else []
         self.actions: list[Any] = []
         self.to_self: deque[Any] = deque()
+        self.set_view(View(membership))
+
+    def set_view(self, view: View) -> None:
+        membership, rank = view.membership, self.rank
+        self.view, self.lost = view, view.lost
+        self.children = view.alive(membership.children[rank])
+        self.observers = view.alive(membership.observers) if self.parent is None else ()
+        self.branches = view.worker_branches(rank)
 
     def send(self, rank: int, message: Any) -> None:
         """To any rank, this one included."""
@@ -39,46 +42,9 @@ class Outbox:
         """The observers too."""
         self.actions += [Send(rank, message) for rank in (*self.children, *self.observers)]
 
-    def lose(self, rank: int) -> list[int]:
-        """Returns the branches that have no worker any more, if this rank hears through any."""
-        self.lost.add(rank)
-        for ranks in (self.children, self.observers):
-            ranks[:] = [each for each in ranks if each != rank]
-
-        def has_worker(branch: int) -> bool:
-            is_one = branch in self.membership.worker_id and branch not in self.lost
-            return is_one or any(map(has_worker, self.membership.children[branch]))
-
-        return [each for each in self.membership.worker_branches(self.rank) if not has_worker(each)]
-
     def send_up(self, message: Any, decision: Any) -> None:
         """The coordinator has no parent, and so takes `decision` instead."""
         if self.parent is None:
             self.to_self.append(decision)
         else:
             self.actions.append(Send(self.parent, message))
-
-
-class Gather(Generic[Item]):
-    """Waits at one rank of the tree for an item from each of these ranks."""
-
-    def __init__(self, senders: Sequence[int]) -> None:
-        self._senders = senders
-        self._items: dict[int, Item] = {}
-
-    def add(self, sender: int, item: Item) -> None:
-        self._items[sender] = item
-
-    def drop(self, *senders: int) -> None:
-        """For good."""
-        self._senders = [sender for sender in self._senders if sender not in senders]
-        for sender in senders:
-            self._items.pop(sender, None)
-
-    @property
-    def complete(self) -> bool:
-        return len(self._items) == len(self._senders) > 0
-
-    def take(self) -> list[Item]:
-        """The items in the senders' order, whichever came first. Starts afresh."""
-        return [self._items.pop(sender) for sender in self._senders]

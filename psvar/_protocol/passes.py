@@ -143,7 +143,7 @@ class Passes:
             if self._out.lost.union(self._finished).issuperset(self._out.membership.workers):
                 self.on_end(self._out.rank, EndLoop())
 
-    def drop(self, rank: int) -> None:
+    def take_over_from(self, rank: int) -> None:
         """Nobody catches up with a lost worker, so the others say again where they are."""
         for known in (self._stopped, self._finished, self._heading, self._reached):
             known.pop(rank, None)
@@ -181,7 +181,7 @@ class Passes:
         """After any news."""
         if not self._stopped or self._cuts.is_under_way:
             return
-        workers = [rank for rank in self._out.membership.workers if rank not in self._out.lost]
+        workers = self._out.view.workers
         while early := self._early():
             for rank in early:
                 self._let_go(rank)

@@ -23,6 +23,8 @@ class Survey:
         if self._began is None:
             self._began = self._asked_at = now
         waited = now - self._asked_at
+        self._unanswered -= self._out.lost
+        self._is_open &= bool(self._answers or self._unanswered)
         if self._is_open and (
             not self._unanswered or waited >= min(_ANSWER_SECONDS, self._interval)
         ):
@@ -31,15 +33,9 @@ class Survey:
             self._earlier |= self._answers
         if waited >= self._interval:
             self._asked_at, self._is_open, self._answers = now, True, {}
-            for rank in sorted(self._earlier.keys() - self._unanswered):
+            for rank in sorted(set(self._out.view.workers) - self._unanswered):
                 self._unanswered.add(rank)
                 self._out.send(rank, AskPace())
-
-    def drop(self, rank: int) -> None:
-        self._earlier.pop(rank, None)
-        self._answers.pop(rank, None)
-        self._unanswered.discard(rank)
-        self._is_open &= bool(self._answers or self._unanswered)
 
     def on_ask(self, _coordinator: int, _message: AskPace) -> None:
         self._out.actions.append(DescribePace())

@@ -50,7 +50,7 @@ class Tickets:
             ):
                 del self._loops[take.loop]
 
-    def drop(self, worker: int) -> None:
+    def take_over_from(self, worker: int) -> None:
         for loop in self._loops.values():
             loop.returned += reversed(loop.held.pop(worker, ()))
 

@@ -86,7 +86,7 @@ class Topics:
         for name, version in self.published:
             self._out.send_to_all(Closed(name, version))
 
-    def drop(self, rank: int) -> None:
+    def take_over_from(self, rank: int) -> None:
         for topic in self.by_name.values():
             if topic.publisher == rank:
                 self._hand_down(topic)

@@ -3,7 +3,7 @@
 In a training loop all workers make the same call. So a worker proposes its call as the next
 exchange, and the executor compares the proposals as it moves the first data. If all are equal,
 the exchange runs, and no control message is sent. Otherwise nothing has changed, and every worker
-passes its call to `steps.py`, `collectives.py` or `averages.py`, where the coordinator decides.
+offers its call to the coordinator (`exchanges.py`).
 
 A worker that cannot take part vetoes the vote. It never withdraws a proposal, so a vote that one
 rank sees won is lost on none.
@@ -12,16 +12,7 @@ rank sees won is lost on none.
 from collections import deque
 
 from psvar._protocol.actions import PostVeto, Propose
-from psvar._protocol.events import (
-    Agree,
-    Contribute,
-    EndStep,
-    Enter,
-    Leave,
-    Proposal,
-    Submit,
-    VoteLost,
-)
+from psvar._protocol.events import Leave, Proposal, Submit, VoteLost
 from psvar._protocol.messages import Veto
 from psvar._protocol.outbox import Outbox
 
@@ -30,15 +21,13 @@ class Votes:
     def __init__(self, out: Outbox) -> None:
         membership = out.membership
         self.next = 1  # the number of the exchange that can be voted on
-        self.won = 0  # how many votes were
+        self.agreed = 0  # how many `Agree`s have won theirs
         self.proposal: Proposal | None = None
         self.waiting: deque[Proposal | Leave] = deque()
         self._out = out
         # A dedicated server could not tell what to expect.
         self.are_possible = not (membership.dedicated or membership.is_observer(out.rank))
         self._vetoed = 0
-        self._is_inactive = False  # whether the worker waits in a barrier, or has left
-        self._undecided: list[type] = []  # its steps and averages that the coordinator has
         is_leader = membership.group_of[out.rank][0] == out.rank
         above = [] if out.parent is None else [out.parent]
         self._other_leaders = [*above, *membership.child_leaders(out.rank)] if is_leader else []
@@ -59,42 +48,18 @@ class Votes:
         self.proposal = call
         self._out.actions.append(Propose(self.next, call))
 
-    def veto_and_forward(self, call: Proposal | Leave) -> None:
-        """Leaves the call to the coordinator."""
-        self._veto(self.next)
-        if isinstance(call, Agree):
-            return
-        if isinstance(call, EndStep | Contribute):
-            self._undecided.append(type(call))
-        if isinstance(call, Enter | Leave) or (isinstance(call, EndStep) and call.then_waits):
-            self._is_inactive = True
-        self._out.to_self.append(call)
-
     def veto_next(self) -> None:
         """While this rank has no proposal."""
         self._veto(self.next)
 
-    def on_won(self) -> None:
-        self.proposal = None
-        self.next += 1
-        self.won += 1
-
     def on_lost(self, _own: int, event: VoteLost) -> None:
-        if (call := self.proposal) and event.exchange == self.next:
+        if self.proposal and event.exchange == self.next:
+            self.waiting.appendleft(self.proposal)
             self.proposal = None
-            self.veto_and_forward(call)
+            self._veto(self.next)
 
     def on_veto(self, sender: int, message: Veto) -> None:
         self._veto(message.exchange, sender)
-
-    def on_decision(self, exchange: int, kind: type[Proposal]) -> None:
-        """The coordinator has announced this exchange, for a call of this kind."""
-        self.next = exchange + 1
-        self._is_inactive &= kind is not Enter
-        if kind in self._undecided:
-            self._undecided.remove(kind)
-        if self._is_inactive or self._undecided:
-            self._veto(self.next)
 
     def _veto(self, exchange: int, heard_from: int | None = None) -> None:
         if self.are_possible and exchange > self._vetoed:

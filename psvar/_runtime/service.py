@@ -114,10 +114,10 @@ class Service:
             gil.hand_over_as_usual()
 
     def _serve_between_calls(self) -> None:
-        rank, calls, clock, was_woken = self._rank, 0, self._rank.protocol.clocks.min_clock, False
+        rank, calls, clock, was_woken = self._rank, 0, self._rank.protocol.steps.done, False
         while not self._stopping:
             earlier_calls, calls = calls, rank.progress.calls
-            earlier_clock, clock = clock, rank.protocol.clocks.min_clock
+            earlier_clock, clock = clock, rank.protocol.steps.done
             is_stepping = calls > earlier_calls and clock > earlier_clock
             is_calling = is_stepping or calls > earlier_calls + 1
             if is_calling and not was_woken and not self.is_awaited():

@@ -117,7 +117,7 @@ class Session:
     def _speaks_for_the_lost(self, speaker: int) -> bool:
         """A lost worker gives the job no status, so the coordinator must."""
         own, membership = self.rank.number, self.membership
-        is_unspoken = speaker == own or speaker in self.rank.protocol.lost
+        is_unspoken = speaker == own or speaker in self.rank.protocol.view.lost
         return bool(membership.min_workers) and own == membership.coordinator and is_unspoken
 
     def worker_comm(self, observers: bool) -> Any:

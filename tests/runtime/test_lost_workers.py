@@ -101,6 +101,8 @@ def test_saves_go_on_after_a_kill_and_an_exception_and_a_restart_loads_them(scri
 @needs_open_mpi
 def test_a_worker_may_die_within_any_call(script, tmp_path):
     program = script(f"""{HELPERS}
+        from psvar._protocol.calls import Kind
+
         psvar.init()
         me, errors = psvar.worker_id(), []
         if me == 0:
@@ -108,7 +110,7 @@ def test_a_worker_may_die_within_any_call(script, tmp_path):
         errors.append(error_of(psvar.shared, np.zeros(2), "of the lost"))
         W, T = psvar.shared(np.zeros(2), "W", root=5), psvar.table("T", (2, 1), init=7)
         if me == 1:
-            die_on_sending("Arrive")
+            die_on_sending("Offer", Kind.BARRIER)
         psvar.sync(barrier=True)
         if me == 2:
             die_on_sending("RowRequest")

@@ -9,7 +9,6 @@ import numpy as np
 from psvar._data.messages import Reply, Request, RowReply, RowRequest, Sending
 from psvar._data.network import DATA_TAGS, Transport
 from psvar._protocol.chunks import WINDOW
-from psvar._protocol.messages import Report
 from simulator.violation import Violation
 
 # Messages keep their order between two ranks, and so does data, but either may overtake the other.
@@ -47,8 +46,6 @@ class Network:
             message = copy.deepcopy(message)
         letter = Letter(message, list(arrays), tuple([array.tobytes() for array in arrays]))
         link = self.links.setdefault((sender, receiver, lane), deque())
-        if type(message) is Report and any(type(other.message) is Report for other in link):
-            raise Violation(f"rank {sender} has two reports on their way")
         link.append(letter)
         self.lent[sender] += bool(arrays)
 

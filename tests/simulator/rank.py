@@ -125,6 +125,7 @@ class Process:
             or save_can_move
             or rank.versions.can_advance()
             or rank.open_step.can_advance()
+            or (rank.stale_clock and rank.stale_clock.news())
         ):
             events.append(("retry", self.number))
         if rank.protocol.detector.has_news or may_run_out or (is_stuck and not self._is_watched):

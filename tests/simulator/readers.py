@@ -155,7 +155,7 @@ class ObserverUser:
         self._check(op.names)
 
     def outlast(self, _):
-        yield Block(lambda: self._rank.protocol.collectives.have_workers_left)
+        yield Block(lambda: self._rank.protocol.ending.have_workers_left)
         oracle = self._oracle
         kinds = {oracle.current_op(worker).kind for worker in range(len(oracle.begun))}
         if not (self._rank.protocol.failure or (all(oracle.begun) and kinds <= {"leave", "lost"})):

@@ -4,13 +4,12 @@ import random
 
 import pytest
 
+from psvar._data.barrier import Barrier
 from psvar._data.deposits import StageDeposits
-from psvar._protocol.averages import Averages
-from psvar._protocol.clocks import Clocks
-from psvar._protocol.collectives import Collectives
 from psvar._protocol.declarations import Declarations
 from psvar._protocol.passes import Passes
 from psvar._protocol.tickets import Tickets
+from psvar._protocol.view import View
 from simulator.explore import explore
 from simulator.generate import generate
 from simulator.schedules import run_seed
@@ -31,11 +30,9 @@ def test_a_death_at_every_moment_lets_the_other_worker_finish():
 @pytest.mark.parametrize(
     ("owner", "method", "needs", "symptom"),
     [
-        (Clocks, "drop", "sync", _HANGS),
-        (Collectives, "drop", "leave", _HANGS),
-        (Declarations, "drop", "declare", _HANGS),
-        (Averages, "drop", "average", "hangs|average"),
-        (Tickets, "drop", "shared_tasks", "the tasks of loop"),
+        (Barrier, "excuse", "sync", _HANGS),
+        (Declarations, "take_over_from", "declare", _HANGS),
+        (Tickets, "take_over_from", "shared_tasks", "the tasks of loop"),
         (StageDeposits, "perform", "allreduce", "(allreduce|average|broadcast) gave"),
     ],
 )
@@ -48,10 +45,19 @@ def test_a_part_that_does_nothing_is_caught(monkeypatch, owner, method, needs, s
                 run_seed(seed)
 
 
+def test_a_branch_of_dead_workers_that_is_waited_for_is_caught(monkeypatch):
+    shipped = View.worker_branches
+    monkeypatch.setattr(
+        View, "worker_branches", lambda view, rank: shipped(View(view.membership), rank)
+    )
+    with pytest.raises(Violation, match=_HANGS):
+        explore(small("declare"))
+
+
 def test_a_save_that_waits_for_a_dead_worker_is_caught(monkeypatch):
     def drop(passes, _rank):
         passes._stopped.clear()  # it forgets those that live instead
 
-    monkeypatch.setattr(Passes, "drop", drop)
+    monkeypatch.setattr(Passes, "take_over_from", drop)
     with pytest.raises(Violation, match=f"{_HANGS}|crashed"):
         explore(small("loop's save"))

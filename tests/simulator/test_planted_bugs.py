@@ -36,16 +36,13 @@ from psvar._engine.replay import VoteReplay
 from psvar._engine.state import WorkerState
 from psvar._engine.table_worker import TableWorker
 from psvar._engine.worker import Worker
-from psvar._protocol import collectives, deadlock
-from psvar._protocol.averages import Averages
-from psvar._protocol.calls import Block
-from psvar._protocol.clocks import Clocks
-from psvar._protocol.collectives import Collectives
+from psvar._protocol import deadlock, exchanges
+from psvar._protocol.calls import Block, Kind
 from psvar._protocol.cuts import Cuts
 from psvar._protocol.declarations import Declarations
-from psvar._protocol.messages import Depart, Part, Ready
+from psvar._protocol.exchanges import Exchanges
+from psvar._protocol.messages import Part, Ready
 from psvar._protocol.passes import Passes
-from psvar._protocol.steps import Steps
 from psvar._protocol.tickets import Tickets
 from psvar._protocol.votes import Votes
 from simulator.explore import explore
@@ -79,27 +76,28 @@ def barrier_overtakes_push(patch):
 
 
 def barrier_overtakes_last_step(patch):
-    patch.setattr(Steps, "is_settled", True)
+    patch.setattr(Exchanges, "_has_caught_up", lambda exchanges, child: True)
 
 
 def step_closes_before_own_worker_ends_it(patch):
-    def on_report(shipped, steps, child, report):
-        shipped(steps, child, report)
-        steps.on_inactive()
+    def next_offers(shipped, own, lane):
+        branches = own._out.branches
+        if lane is own.steps:
+            own._out.branches = [
+                each for each in branches if each != own._out.rank or each in lane.offers
+            ]
+        offers, own._out.branches = shipped(own, lane), branches
+        return offers
 
-    wrap(patch, Steps, "on_report", on_report)
+    wrap(patch, Exchanges, "_next_offers", next_offers)
 
 
 def leaver_holds_clock_back(patch):
-    patch.setattr(Collectives, "on_leave", lambda own, rank, _: own.on_depart(rank, Depart()))
+    patch.setattr(Barrier, "post_pause", lambda barrier, barriers: None)
 
 
 def staleness_is_off_by_one(patch):
-    def on_clock(shipped, clocks, sender, message):
-        is_own = sender == clocks._out.rank and message.clock < 1000
-        shipped(clocks, sender, message._replace(clock=message.clock + is_own))
-
-    wrap(patch, Clocks, "on_clock", on_clock)
+    wrap(patch, Barrier, "post_clock", lambda post, barrier, clock: post(barrier, clock + 1))
 
 
 def request_is_applied_twice(patch):
@@ -148,24 +146,33 @@ def barrier_does_not_veto_the_vote(patch):
     patch.setattr(Barrier, "veto", lambda barrier, exchange: None)
 
 
-def inactive_worker_vetoes_only_once(patch):
-    def on_decision(decide, votes, *decision):
-        votes._is_inactive = False
-        decide(votes, *decision)
+def vetoing_only_once(patch, kind):
+    def offer(shipped, own, call):
+        own._votes.veto_next()
+        shipped(own, call)
 
-    wrap(patch, Votes, "on_decision", on_decision)
+    def has_offers(own):
+        return any(lane.offers for lane in own.lanes if lane is not own.lanes[kind])
+
+    wrap(patch, Exchanges, "offer", offer)
+    patch.setattr(Exchanges, "has_offers", property(has_offers))
+
+
+def inactive_worker_vetoes_only_once(patch):
+    vetoing_only_once(patch, Kind.BARRIER)
 
 
 def undecided_call_vetoes_only_once(patch):
-    def on_decision(decide, votes, *decision):
-        votes._undecided.clear()
-        decide(votes, *decision)
-
-    wrap(patch, Votes, "on_decision", on_decision)
+    vetoing_only_once(patch, Kind.AVERAGE)
 
 
 def worker_stays_absent_after_its_barrier(patch):
-    patch.setattr(Averages, "on_release", lambda averages: None)
+    def on_decision(shipped, own, decision):
+        offers = {branch: queue.copy() for branch, queue in own.barriers.offers.items()}
+        shipped(own, decision)
+        own.barriers.offers = offers
+
+    wrap(patch, Exchanges, "on_decision", on_decision)
 
 
 def turn_is_posted_before_its_kernels_end(patch):
@@ -197,7 +204,7 @@ def ticket_is_given_twice(patch):
 
 def step_closes_during_a_snapshot(patch):
     patch.setattr(Votes, "veto_next", lambda votes: None)
-    patch.setattr(Steps, "is_reducing", False)
+    patch.setattr(Exchanges, "is_stepping", False)
 
 
 def barrier_waits_for_an_observers_snapshot(patch):
@@ -326,10 +333,7 @@ def circle_of_waits_goes_unnoticed(patch):
 
 
 def different_calls_meet(patch):
-    def combined(shipped, arrivals):
-        return shipped([each._replace(call=arrivals[0].call) for each in arrivals])
-
-    wrap(patch, collectives, "_combined", combined)
+    patch.setattr(exchanges, "clash", lambda calls: None)
 
 
 def different_calls_win_a_vote(patch):
@@ -629,7 +633,7 @@ def test_seeds_catch_the_bug_and_replay_it(plant, monkeypatch):
     ("plant", "job"),
     [
         (barrier_overtakes_push, SmallJob("barrier", "2 workers, 2 servers", "async")),
-        (leaver_holds_clock_back, SmallJob("train", "2 workers, 2 servers", "sync")),
+        (leaver_holds_clock_back, SmallJob("train", "2 workers, 2 servers", "stale")),
         (circle_of_waits_goes_unnoticed, SmallJob("circle", "2 workers, 2 hosts", "sync")),
         (
             server_answers_before_its_step_has_closed,

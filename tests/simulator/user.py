@@ -221,20 +221,18 @@ class User:
         return self._averages.finish()
 
     def _barrier(self, _):
-        self._present((yield from self._collective(BARRIER, None, (), NO_OPERANDS)))
+        self._present((yield from self._collective(BARRIER, (), NO_OPERANDS)))
 
     def _save(self, _):
         return self._worker.checkpoint(Call("save"), "a save")
 
-    def _collective(self, call, value, specs, operands, ballot=None):
+    def _collective(self, call, specs, operands):
         def usual(operands, _=1):
-            return self._worker.collective(call, value, specs, operands, ballot)
+            return self._worker.collective(call, None, specs, operands)
 
-        enter = Enter(call, 0, None, specs, ballot)
+        enter = Enter(call, 0, None, specs)
         replay = self._replay_of(enter, lambda: of_vote(self._rank, enter, usual))
-        # Only a replay votes on numbers.
-        plain = self._worker.collective(call, value) if ballot else usual(operands)
-        return self._replayed(replay, operands, 1, plain)
+        return self._replayed(replay, operands, 1, usual(operands))
 
     def _ramp(self):
         """Its length varies, so that it follows the tree or takes several rounds."""
@@ -244,11 +242,7 @@ class User:
         ramp = self._ramp()
         operands = Operands({0: ramp * 3**self._id}, {0: (total := np.empty_like(ramp))})
         call = Call("allreduce", "total", "sum", shape=ramp.shape, dtype="int64")
-        # A short ramp stands for numbers, which also travel with the call.
-        value, ballot = None, None
-        if len(ramp) == 2:
-            value, ballot = tuple(operands.sources[0].tolist()), call._replace(dtype="numbers")
-        usual = self._collective(call, value, (ArraySpec(len(ramp), "int64"),), operands, ballot)
+        usual = self._collective(call, (ArraySpec(len(ramp), "int64"),), operands)
         if op.refuses:
             usual = self._rank.call(
                 self._worker.collective(Call("allreduce", "total", refusal="no"))
@@ -261,34 +255,16 @@ class User:
         self._oracle.check_refusal(self._id, op.refuses)
         if op.refuses:
             return
-        if outcome and outcome.value:
-            total[...] = outcome.value
         if (total != ramp * sum(3**worker for worker in self._present(outcome))).any():
             raise Violation(f"allreduce gave worker {self._id} {total}")
 
     def _broadcast(self, op):
-        news, specs, operands = (
-            [self._ramp() * (op.root + 1), np.float32([op.root])],
-            (),
-            NO_OPERANDS,
-        )
-        if op.root == self._id:
-            specs = tuple(ArraySpec(len(array), array.dtype.name) for array in news)
-            operands = Operands(dict(enumerate(news)), {})
+        news = [self._ramp() * (op.root + 1), np.float32([op.root])]
+        specs = tuple(ArraySpec(len(array), array.dtype.name) for array in news)
+        heard = {number: np.empty_like(array) for number, array in enumerate(news)}
+        operands = Operands(dict(enumerate(news)) if op.root == self._id else {}, heard)
         call = Call("broadcast", "news", root=op.root)
-        if op.root == self._id and len(news[0]) > 2:
-            outcome = yield from self._worker.collective(call, None, specs, operands)
-            heard = outcome.arrays
-        else:  # Short news is voted on. The others cannot know whether it will be short.
-            value = news[0].tolist() if op.root == self._id else None
-            own, voted = np.array(value or [0, 0]), np.empty(2, np.int64)
-            ballot, specs = Call("broadcast", "news", "or"), (ArraySpec(2, "int64"),)
-            outcome = yield from self._collective(
-                call, value, specs, Operands({0: own}, {0: voted}), ballot
-            )
-            heard = outcome.arrays if outcome else {}
-            if len(news[0]) == 2:
-                heard = {0: np.array((outcome and outcome.value) or voted), 1: news[1]}
+        outcome = yield from self._collective(call, specs, operands)
         if op.root not in self._present(outcome):
             return
         if [array.tolist() for array in heard.values()] != [array.tolist() for array in news]:

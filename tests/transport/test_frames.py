@@ -21,7 +21,8 @@ def sent(message):
 def test_records_and_plain_values_arrive_as_they_are():
     call = calls.Call("allreduce", "é", leaves=(("x", (2,), "int8"),))
     values = {0: [b"x" * 100_000, 2**80, 1j, Path("/a"), None, {1}, calls.Path.DEVICE]}
-    assert repr(sent(messages.Arrive(call, 3, values))) == repr(messages.Arrive(call, 3, values))
+    offer = messages.Offer(calls.Kind.BARRIER, call, 3, value=values)
+    assert repr(sent(offer)) == repr(offer)
 
 
 def test_a_users_kind_of_number_or_text_arrives_plain():

@@ -31,7 +31,7 @@ class Collective:
         workers = session.membership.workers
         self._proposal = Enter(call, 0, None, specs) if is_barrier else Contribute(call, specs)
         self._won = (
-            Outcome(None, {}, sum(1 << rank for rank in workers))
+            Outcome(None, sum(1 << rank for rank in workers))
             if is_barrier
             else Average(-1, call, NO_OPERANDS, present=len(workers))
         )

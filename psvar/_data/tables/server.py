@@ -128,7 +128,7 @@ class RowServer:
             joined = totals and Totals((table.kernels.joined(totals),))
             self._staged.append((worker, part._replace(totals=joined)))
         elif action == ADD:
-            bundle.at(place).apply(part, self._store.live_workers)
+            bundle.at(place).apply(part, len(self._store.view.workers))
         elif action == SET:
             shard.overwrite(keys, table.kernels.joined(totals), columns)
         elif action & GET and not into and len(sizes) <= 1:

@@ -174,7 +174,7 @@ class Progress:
             raise psvar.Error(f"{task.goal()[1]} needs {who}, which the job has lost.")
 
     def _lost(self, task: Task) -> set[int]:
-        lost = self.rank.protocol.lost
+        lost = self.rank.protocol.view.lost
         return {rank for rank in task.goal()[1].ranks if rank in lost} if lost else set()
 
     def _advance_queue(self, key: Hashable) -> None:
