@@ -7,6 +7,11 @@ from packages import HEAVY
 
 pytest.register_assert_rewrite("launching")
 
+THRIFTY = str(Path(__file__).resolve().parent / "thrifty")
+if THRIFTY not in (_paths := os.environ.get("PYTHONPATH", "")):
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_paths, THRIFTY]))
+    importlib.import_module("thrifty.sitecustomize")
+
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the costly variants")

@@ -81,6 +81,11 @@ def barrier(comm):
         time.sleep(0.0002)
 
 
+def from_rank_0(case):
+    barrier(WORLD)
+    return WORLD.bcast(case)
+
+
 def draw(case, rng, variable):
     """With one kind of infinity, as its opposite would end the job."""
     special = [np.nan, np.inf] if case.has_specials else [1.0]
@@ -155,7 +160,7 @@ compared = []
 )
 @given(cases)
 def compare(case):
-    assert all(run(WORLD.bcast(case)))
+    assert all(run(from_rank_0(case)))
     compared.append(case)
 
 
@@ -163,14 +168,14 @@ def main():
     warnings.simplefilter("ignore")
     np.seterr(all="ignore")
     if WORLD.rank:
-        while case := WORLD.bcast(None):
+        while case := from_rank_0(None):
             run(case)
     else:
         try:
             compare()
             print(len(compared), "programs agree")
         finally:
-            WORLD.bcast(None)
+            from_rank_0(None)
 
 
 main()
