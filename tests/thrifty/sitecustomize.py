@@ -8,7 +8,7 @@ import time
 
 
 class _FreezeAtImports:
-    """Modules live for ever, and searching them for cycles is a quarter of what torch's import costs.
+    """Modules live for ever, and their search for cycles is a quarter of torch's import time.
 
     Only the imports at the top of a script or a test file count. Later there are objects which
     the collector must see.
