@@ -25,6 +25,7 @@ Item = TypeVar("Item")
 
 OPENERS: dict[str, Callable[..., Any]] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 SEPARATORS = ",;\t| "
+NAME_THE_ENCODING = "Name its encoding, as in --encoding cp1252 or utf-16."
 
 
 class InputError(Exception):
@@ -58,7 +59,15 @@ def known_encoding(name: str) -> str:
     return name
 
 
-def parser_for(summary: str, epochs: int, batch: int, held_out: float) -> argparse.ArgumentParser:
+def picture(name: str) -> Path:
+    if Path(name).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise argparse.ArgumentTypeError(f"{name!r} does not end in .png, .svg or .pdf")
+    return Path(name)
+
+
+def parser_for(
+    summary: str, epochs: int, batch: int, held_out: float = 0
+) -> argparse.ArgumentParser:
     """A parser with the options that every application has."""
     parser = argparse.ArgumentParser(
         description=summary, formatter_class=argparse.ArgumentDefaultsHelpFormatter
@@ -67,7 +76,8 @@ def parser_for(summary: str, epochs: int, batch: int, held_out: float) -> argpar
     add("--save", type=Path, metavar="FILE", help="where to write the result")
     add("--epochs", type=count, default=epochs, help="passes over the data")
     add("--batch", type=count, default=batch, help="examples in a step, of all workers together")
-    add("--held-out", type=fraction, default=held_out, help="share of the data kept for the score")
+    if held_out:
+        add("--held-out", type=fraction, default=held_out, help="share of the data for the score")
     add("--seed", type=natural, default=0, help="of everything that is random")
     add("--encoding", type=known_encoding, help="of files that are not UTF-8")
     add_checkpoint_options(parser)
@@ -86,15 +96,17 @@ def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
     opener, name = OPENERS.get(path.suffix.lower(), open), encoding or "UTF-8"
     try:
         with opener(path, "rt", encoding=encoding or "utf-8-sig") as file:
-            if "\0" in file.buffer.peek(1024).decode(name, errors="ignore"):
-                raise UnicodeError
             yield file
     except UnicodeError:
-        raise InputError(
-            f"{path} is not {name} text. Name its encoding, as in --encoding cp1252 or utf-16."
-        ) from None
+        raise InputError(f"{path} is not {name} text. {NAME_THE_ENCODING}") from None
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None
+
+
+def refuse_nul(path: Path, text: str) -> str:
+    if "\0" in text:
+        raise InputError(f"{path} has NUL characters, which text does not. {NAME_THE_ENCODING}")
+    return text
 
 
 def separator_in(line: str) -> str:
@@ -104,24 +116,27 @@ def separator_in(line: str) -> str:
         return ","
 
 
-def check_destination(path: Path, inputs: Sequence[Path]) -> None:
+def check_destination(path: Path, inputs: Sequence[Path], option: str = "--save") -> None:
     if any(path.resolve() == source.resolve() for source in inputs):
-        raise InputError(f"--save {path} would overwrite the input.")
+        raise InputError(f"{option} {path} would overwrite the input.")
     if path.is_dir():
-        raise InputError(f"--save {path} is a folder. Name a file.")
+        raise InputError(f"{option} {path} is a folder. Name a file.")
     if not path.parent.is_dir():
-        raise InputError(f"--save {path}: there is no folder {path.parent}.")
+        raise InputError(f"{option} {path}: there is no folder {path.parent}.")
     if not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"--save {path}: no permission to write there.")
+        raise InputError(f"{option} {path}: no permission to write there.")
 
 
-def prepare(read: Callable[[], Item], inputs: Sequence[Path], save: Path | None) -> Item:
+def prepare(
+    read: Callable[[], Item], inputs: Sequence[Path], save: Path | None, plot: Path | None = None
+) -> Item:
     """Returns `read()`. Bad input, even on one host only, ends the job with a single message."""
     me, workers = psvar.worker_id(), psvar.num_workers()
     problem = None
     try:
-        if save and me == 0:  # Better known now than after the training.
-            check_destination(save, inputs)
+        for option, path in ("--save", save), ("--plot", plot):
+            if path and me == 0:  # Better known now than after the training.
+                check_destination(path, inputs, option)
         data = read()
     except InputError as error:
         problem = f"error: {error}"
@@ -151,6 +166,7 @@ class Training:
     def __init__(self, size: int, batch: int, args: argparse.Namespace) -> None:
         self.batches = psvar.batches(size, batch, epochs=args.epochs, seed=args.seed)
         self.steps_in_epoch = len(self.batches) // args.epochs
+        self.losses: dict[int, float] = {}  # By epoch, from 1.
         self._args = args
         self._loss_and_examples = np.zeros(2)
 
@@ -170,7 +186,8 @@ class Training:
                     # A barrier: in every mode, later pulls see all that the epoch has pushed.
                     loss, examples = psvar.allreduce(self._loss_and_examples)
                     self._loss_and_examples[:] = 0
-                    bar.set_postfix(loss=f"{loss / (examples or 1):.4f}", refresh=False)
+                    self.losses[(step + 1) // self.steps_in_epoch] = mean = loss / (examples or 1)
+                    bar.set_postfix(loss=f"{mean:.4f}", refresh=False)
                 bar.n = (step + 1) / self.steps_in_epoch
                 bar.update(0)
 

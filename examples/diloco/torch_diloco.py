@@ -69,7 +69,8 @@ class LanguageModel(nn.Module):
 def read(args: argparse.Namespace) -> tuple[int, Array, Array]:
     """The size of the alphabet, the passages to train on, and those held out."""
     with common.open_text(args.text, args.encoding) as file:
-        text = " ".join(unicodedata.normalize("NFC", file.read(args.characters)).split())
+        text = common.refuse_nul(args.text, file.read(args.characters))
+    text = " ".join(unicodedata.normalize("NFC", text).split())
     codes = np.frombuffer(text.encode("utf-32-le"), np.uint32)
     alphabet, characters = np.unique(codes, return_inverse=True)
     count = len(text) // (CONTEXT + 1)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from common import InputError, open_text
 
-LINE = re.compile(r"__label__(\S+)\s+(?!__label__)(\S.*)", re.DOTALL)
+LINE = re.compile(r"__label__(\S+) (?!__label__)(.+)")
 
 
 def read_labelled(path: Path, encoding: str | None = None) -> tuple[list[str], list[str]]:
@@ -13,7 +13,7 @@ def read_labelled(path: Path, encoding: str | None = None) -> tuple[list[str], l
     labels, texts = [], []
     with open_text(path, encoding) as file:
         for number, line in enumerate(file, 1):
-            if not (line := line.strip().removeprefix("\ufeff")):
+            if not (line := " ".join(line.split()).removeprefix("\ufeff")):
                 continue
             if not (match := LINE.fullmatch(line)):
                 raise InputError(

@@ -406,6 +406,23 @@ def test_matrix_factorization(example, folder):
 
 
 @thorough
+@runs(find("examples", "psvar run -n 4 examples/lda/lda.py"))
+def test_lda(example, folder):
+    lines = (" ".join(f"{topic}{n}" for n in range(10)) + "\n" for topic in "abcdefghij" * 20)
+    (folder / "news.txt").write_text("".join(lines))
+    assert "200 documents, 2,000 tokens, 100 words" in shell(example.text, folder).stdout
+    assert (folder / "topics.png").exists()
+
+
+@thorough
+@runs(find("examples", "psvar run -n 4 examples/pagerank/pagerank.py"))
+def test_pagerank(example, folder):
+    (folder / "edges.csv").write_text("source,target\na,b\nb,a\nc,c\n")
+    printed = shell(example.text, folder).stdout
+    assert "2 components" in printed and printed.count("0.333333") == 3
+
+
+@thorough
 @runs(find("examples", "psvar run -n 2 examples/click_through/click_through.py"))
 def test_click_through(example, folder):
     need("torch")

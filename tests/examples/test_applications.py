@@ -1,11 +1,13 @@
 """The applications in examples/: a small run of each on real data, and the files that they read."""
 
 import argparse
+import bz2
 import gzip
 import importlib
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,11 +18,12 @@ pytestmark = pytest.mark.long
 
 EXAMPLES = ROOT / "examples"
 with pytest.MonkeyPatch.context() as patch:
-    for folder in ("", "logistic_regression", "matrix_factorization", "word2vec"):
+    for folder in ("", "logistic_regression", "matrix_factorization", "pagerank", "word2vec"):
         patch.syspath_prepend(EXAMPLES / folder)
     common, libsvm_file, ratings_file, text_file, word2vec = map(
         importlib.import_module, ["common", "libsvm_file", "ratings_file", "text_file", "word2vec"]
     )
+    edges_file = importlib.import_module("edges_file")
 
 
 def path_of(script):
@@ -162,6 +165,64 @@ def test_word2vec_pairs_words_within_a_line_by_their_distance(monkeypatch):
     np.testing.assert_allclose(noise.sum(axis=2), 5 * context.sum(axis=2), rtol=1e-5)
 
 
+def alone_and_on_three(folder, script, *arguments):
+    """What both print, which must be the same. They save to `one` and `three`."""
+    job, picture = [path_of(script), *arguments, "--save"], folder / "plot.png"
+    one = run([sys.executable, *job, folder / "one", "--plot", picture]).check()
+    three = run_job(3, *job, folder / "three", env={"PSVAR_PRETEND_HOSTS": "2,1"}).check()
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    assert "Warning" not in one.stderr + three.stderr
+    assert one.stdout == three.stdout
+    return one.stdout
+
+
+@pytest.mark.one_mpi
+def test_lda_finds_the_topics_of_news_stories_as_one_process_does(tmp_path):
+    from gensim.test.utils import datapath
+
+    news = Path(datapath("lee_background.cor"))
+    printed = alone_and_on_three(tmp_path, "lda.py", news, "--epochs", "40", "--batch", "100")
+    topics = [set(line.split()[2:]) for line in printed.splitlines()[1:]]
+    assert len(topics) == 20
+    for words in "palestinian israeli arafat", "bin laden qaeda", "test cricket", "fire fires":
+        assert any(set(words.split()) <= topic for topic in topics), words
+
+    vocabulary, text = text_file.read_text(news, min_count=5)
+    occurrences = dict(zip(vocabulary, np.bincount(text.words), strict=True))
+    with np.load(tmp_path / "one") as one, np.load(tmp_path / "three") as three:
+        assert np.array_equal(one["counts"], three["counts"]) and one["counts"].min() == 0
+        assert one["counts"].sum(axis=1).tolist() == [occurrences[word] for word in one["words"]]
+
+
+@pytest.mark.one_mpi
+def test_pagerank_of_wikipedias_links_is_that_of_a_linear_solver(tmp_path):
+    import pandas as pd
+    from gensim.test.utils import datapath
+    from scipy import sparse
+    from scipy.sparse import csgraph, linalg
+
+    dump = datapath("enwiki-latest-pages-articles1.xml-p000000010p000030302-shortened.bz2")
+    pages = bz2.decompress(Path(dump).read_bytes()).decode().split("<title>")[1:]
+    links = [
+        (page.partition("<")[0], target)
+        for page in pages
+        for target in re.findall(r"\[\[(\w[\w ,()]*\w)[|\]]", page)
+    ]
+    pd.DataFrame(links, columns=["From", "To"]).to_csv(tmp_path / "links.csv", index=False)
+    printed = alone_and_on_three(tmp_path, "pagerank.py", tmp_path / "links.csv")
+    assert (tmp_path / "one").read_bytes() == (tmp_path / "three").read_bytes()
+
+    saved = pd.read_csv(tmp_path / "one", keep_default_na=False, index_col="node")
+    sources, targets = (saved.index.get_indexer(ends) for ends in zip(*links, strict=True))
+    shares = 0.85 / np.bincount(sources)[sources]
+    matrix = sparse.csc_array((shares, (targets, sources)), shape=(len(saved),) * 2)
+    ranks = linalg.spsolve(sparse.identity(len(saved), format="csc") - matrix, np.ones(len(saved)))
+    np.testing.assert_allclose(saved["rank"], ranks / ranks.sum(), rtol=1e-6)
+    count, labels = csgraph.connected_components(matrix, directed=False)
+    assert count > 10 and f"{count} components" in printed
+    assert saved["component"].equals(saved.index.to_series().groupby(labels).transform("min"))
+
+
 def test_bad_input_ends_a_job_with_one_message(tmp_path):
     outcome = run_job(2, path_of("word2vec.py"), tmp_path / "absent.txt", limit=60)
     assert outcome.status != 0
@@ -271,6 +332,44 @@ def test_columns_by_name_or_number(tmp_path, columns):
 def test_a_bad_ratings_file_is_refused_with_the_cause(tmp_path, content, message):
     with pytest.raises(common.InputError, match=message):
         ratings_file.read_ratings(written(tmp_path, content))
+
+
+EDGES = "1,zoé\nzoé,03\n03,1\n1,zoé\n"
+
+
+def pairs(edges):
+    return list(map(",".join, zip(edges.ids[edges.sources], edges.ids[edges.targets], strict=True)))
+
+
+@cases(
+    as_people_save_it(EDGES)
+    | {repr(mark): EDGES.replace(",", mark) for mark in [";", "\t", "|", " ", ", "]}
+    | {
+        "snap": "# Directed graph: a, b\n# FromNodeId\tToNodeId\n" + EDGES.replace(",", "\t"),
+        "konect": "% asym\n% 4 3 3\n" + EDGES.replace(",", " ").replace("\n", " 1 99\n"),
+        "header": "Source,Target\n" + EDGES,
+        "other order": "when,to,from\n0,zoé,1\n0,03,zoé\n0,1,03\n0,zoé,1\n",
+        "decomposed": EDGES.replace("é", "e\N{COMBINING ACUTE ACCENT}", 1),
+    }
+)
+def test_ordinary_edge_lists_read_alike(tmp_path, content):
+    assert pairs(edges_file.read_edges(written(tmp_path, content))) == EDGES.split()
+
+
+@pytest.mark.parametrize(
+    ("content", "message", "cure"),
+    [
+        ("fan,star\n" + EDGES, "a header or an edge", {"columns": ["fan", "star"]}),
+        ("from,star\n" + EDGES, "which of .* is the target", {"columns": ["1", "2"]}),
+        (EDGES.replace(",", ";").replace("\n", ";1,5\n"), "--separator", {"separator": ";"}),
+        ("My graph\n" + EDGES, "line 2: .*Remove any title", {"separator": ","}),
+        (EDGES.encode("cp1252"), "--encoding", {"encoding": "cp1252"}),
+    ],
+)
+def test_other_edge_lists_name_the_option_that_reads_them(tmp_path, content, message, cure):
+    with pytest.raises(common.InputError, match=message):
+        edges_file.read_edges(path := written(tmp_path, content))
+    assert pairs(edges_file.read_edges(path, **cure)) == EDGES.split()
 
 
 LIBSVM = f"1 17:1 3:0.5\n-1\n-1 0:-2.5e1 {2**63 + 1}:2\n"

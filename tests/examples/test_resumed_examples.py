@@ -21,6 +21,7 @@ COMMANDS = {
         "matrix_factorization/matrix_factorization.py table.csv --epochs 2 --batch 99 --every 5",
         "logistic_regression/logistic_regression.py lines.svm --epochs 2 --batch 99 --every 5",
         "word2vec/word2vec.py text.txt --epochs 2 --batch 300 --sample 0.01 --every 5",
+        "lda/lda.py text.txt --epochs 2 --batch 99 --max-share 1 --every 5",
         "reinforcement/evolution_strategies.py --generations 3 --pairs 4 --every 2",
     ],
     "torch": [

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
-from common import Array, InputError, open_text
+from common import Array, InputError, open_text, refuse_nul
 
 COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")  # In text that was saved from a terminal.
 
@@ -44,6 +44,7 @@ def read_text(
     words, lengths, spacing = array("i"), array("i"), Spacing()
     with open_text(path, encoding) as file:
         for line in file:
+            refuse_nul(path, line)
             if not verbatim:
                 line = COLOUR_CODE.sub("", line)
                 line = unicodedata.normalize("NFKC", line).lower().translate(spacing)
