@@ -100,9 +100,11 @@ class Job:
     @exclusive
     def _leave(self, error: BaseException | None) -> None:
         context, session = self._context, self._context.session
-        must_tell = session.loops.is_unfinished or session.membership.min_workers
-        if error and session.is_healthy and must_tell:
-            # Or the others would go on to save steps that lack this worker's part, or wait for it.
+        if error and session.is_healthy and session.membership.min_workers:
+            context.end().leave_once_handled()
+            return
+        if error and session.is_healthy and session.loops.is_unfinished:
+            # Or the others would go on to save steps that lack this worker's part.
             context.end().abandon(error, is_in_call=False)
             return
         if session.is_healthy and not (error or session.is_observer):

@@ -11,6 +11,7 @@ import fcntl
 import functools
 import logging
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,6 +20,8 @@ from psvar._errors import CheckpointError
 NAME = "psvar.lock"
 OF_LOOP = "psvar-loop.lock"  # in the folder of a series, for as long as its loop runs
 
+# The job before a restart may still be ending, and NFS keeps a dead host's lock for 90 s.
+_RESTART_SECONDS = 120
 _NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 _TAKEN = (errno.EAGAIN, errno.EACCES)
 _REMOVED = (errno.ENOENT, errno.ESTALE)
@@ -32,13 +35,20 @@ def locked(folder: Path, name: str = NAME) -> Iterator[None]:
     """Raises CheckpointError if another saver has the folder. The file is gone afterwards."""
     path = folder / name
     with _claimed_in_this_process(folder, name), contextlib.ExitStack() as stack:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
-        stack.callback(os.close, descriptor)
-        if not _acquire(descriptor, path):
-            raise CheckpointError(
-                f"another job is saving to {folder}. Give each job a path of its own. If that "
-                f"job's host has crashed, delete {path}."
-            )
+        is_restart = os.environ.get("PSVAR_RESTART_COUNT", "0") != "0"
+        deadline = time.monotonic() + _RESTART_SECONDS * is_restart
+        while True:
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            stack.callback(os.close, descriptor)
+            if _acquire(descriptor, path):
+                break
+            if time.monotonic() >= deadline:
+                raise CheckpointError(
+                    f"another job is saving to {folder}. Give each job a path of its own. If that "
+                    f"job's host has crashed, delete {path}."
+                )
+            stack.close()
+            time.sleep(0.1)
         owner = os.getpid()
         with contextlib.suppress(OSError):
             # If this job is killed, whoever may write to the folder can take the file over.

@@ -1,6 +1,7 @@
 """`psvar run`."""
 
 import argparse
+import functools
 import os
 import signal
 import socket
@@ -10,15 +11,17 @@ from importlib.util import find_spec
 
 from psvar._cli import options
 from psvar._cli.errors import CommandError
-from psvar._cli.hosts.placement import Layout, place, place_on_fewer
+from psvar._cli.hosts.hostfile import FollowedHostfile
+from psvar._cli.hosts.placement import Host, Layout, place, place_on_fewer
 from psvar._cli.launch.command_line import Launch
+from psvar._cli.launch.host_pool import HostPool
 from psvar._cli.launch.launcher import find_launcher
-from psvar._cli.launch.preflight import check_hosts, name_secrets, other_way_in
-from psvar._cli.launch.restarts import run_once, run_with_restarts
+from psvar._cli.launch.preflight import check_hosts, name_secrets, other_way_in, trouble_of
+from psvar._cli.launch.restarts import Restarts, run_once
 from psvar._cli.launch.signals import stop_without_a_job
+from psvar._protocol.watch import SILENT_SECONDS
 from psvar._trace import destination
 
-_HOST_SECONDS_WITH_RESTARTS = "60"
 SUMMARY = "start a script as a job, under the launcher that matches the MPI library"
 
 
@@ -54,7 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--host-timeout",
         type=options.seconds,
         metavar="SECONDS",
-        help="end the job when a host is cut off for so long (default: 60 with --max-restarts)",
+        help="end the job when a host is cut off for so long (default: 8 with restarts)",
     )
     parser.add_argument(
         "--grace",
@@ -68,6 +71,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=0,
         metavar="N",
         help="start a failed job again, up to N times (default: 0)",
+    )
+    parser.add_argument(
+        "--elastic",
+        action="store_true",
+        help="follow the hostfile: save and start again when hosts come or go, or a rank is lost",
     )
     parser.add_argument(
         "--min-hosts",
@@ -97,33 +105,49 @@ def execute(args: argparse.Namespace) -> int:
     if args.torch and not find_spec("torch"):
         raise CommandError(f"--torch needs PyTorch: `{sys.executable} -m pip install torch`.")
     hosts = options.chosen_hosts(args)
-    layout = place(hosts, args.ranks, args.npernode)
-    if args.min_hosts:
-        _check_min_hosts(args, len(hosts))
+    _check_choice_of_hosts(args, len(hosts))
+    layout = (place_on_fewer if args.elastic else place)(hosts, args.ranks, args.npernode)
     settings = options.job_settings(args) | _trace_settings(args)
     for name in ("observers", "min_workers", "host_timeout", "grace"):
         if (value := getattr(args, name)) is not None:
             settings[f"PSVAR_{name.upper()}"] = str(value)
-    if args.max_restarts and not os.environ.get("PSVAR_HOST_TIMEOUT"):
-        settings.setdefault("PSVAR_HOST_TIMEOUT", _HOST_SECONDS_WITH_RESTARTS)
+    may_restart = args.max_restarts or args.elastic
+    if may_restart and not os.environ.get("PSVAR_HOST_TIMEOUT"):
+        settings.setdefault("PSVAR_HOST_TIMEOUT", f"{SILENT_SECONDS:g}")
     launch = Launch(find_launcher(), layout, script, settings, args.interface, sent, args.torch)
-    name_secrets(hosts if args.min_hosts else list(layout), sent, "run")
+    name_secrets(None if args.elastic else hosts if args.min_hosts else list(layout), sent, "run")
     if args.dry_run:
         print(launch.as_shell_text())
         return 0
 
-    def on_usable_hosts() -> Layout:
-        usable = check_hosts(hosts, launch.launcher, args.interface, script, args.min_hosts or 1)
-        return place_on_fewer(usable, args.ranks, args.npernode)
+    def usable(hosts: list[Host]) -> list[Host]:
+        return check_hosts(hosts, launch.launcher, args.interface, script, args.min_hosts or 1)
 
+    def check_listed(hosts: list[Host]) -> None:
+        replace(launch, layout=place_on_fewer(hosts, args.ranks, args.npernode)).as_shell_text()
+
+    pool = HostPool(hosts, usable, functools.partial(trouble_of, args.interface, script))
     # Unless the user allows for it, a host that is missing from the start may be a typing mistake.
-    if args.min_hosts:
-        launch = replace(launch, layout=on_usable_hosts())
+    if args.min_hosts or args.elastic:
+        launch = replace(launch, layout=_place_on(args, pool.choose(hosts)))
     else:
         check_hosts(list(layout), launch.launcher, args.interface, script)
-    if args.max_restarts:
-        return run_with_restarts(launch, args.max_restarts, on_usable_hosts)
-    return run_once(launch)
+        pool.admit(hosts)
+    if not may_restart:
+        return run_once(launch)
+    followed = FollowedHostfile(args.hostfile, hosts, check_listed) if args.elastic else None
+    place_on = functools.partial(_place_on, args)
+    return Restarts(args.max_restarts, pool, place_on, followed).run(launch)
+
+
+def _place_on(args: argparse.Namespace, hosts: list[Host]) -> Layout:
+    if len(hosts) < (least := args.min_hosts or 1):
+        raise CommandError(f"{len(hosts)} host(s) can be used, and --min-hosts is {least}.")
+    layout = place_on_fewer(hosts, args.ranks, args.npernode)
+    workers = sum(layout.values()) - len(layout) - (args.observers or 0)
+    if args.elastic and args.min_workers and workers < args.min_workers:
+        raise CommandError(f"{workers} worker(s) fit, and --min-workers is {args.min_workers}.")
+    return layout
 
 
 def _trace_settings(args: argparse.Namespace) -> dict[str, str]:
@@ -139,13 +163,19 @@ def _trace_settings(args: argparse.Namespace) -> dict[str, str]:
     return settings
 
 
-def _check_min_hosts(args: argparse.Namespace, listed: int) -> None:
+def _check_choice_of_hosts(args: argparse.Namespace, listed: int) -> None:
+    if not (option := "--elastic" if args.elastic else args.min_hosts and "--min-hosts"):
+        return
     if not args.hostfile:
-        raise CommandError("--min-hosts needs --hostfile, which lists the hosts to choose from.")
-    if args.min_hosts > listed:
+        raise CommandError(f"{option} needs --hostfile, which lists the hosts to choose from.")
+    if args.elastic and not args.hostfile.is_file():
+        raise CommandError(
+            f"--elastic reads {args.hostfile} again and again, so it must be a file."
+        )
+    if (args.min_hosts or 1) > listed:
         raise CommandError(f"--min-hosts is {args.min_hosts}, but {args.hostfile} lists {listed}.")
     if variable := other_way_in():
         raise CommandError(
-            f"--min-hosts asks the hosts over ssh, but with {variable} set the launcher may take "
-            "another way to them. Leave --min-hosts out."
+            f"{option} asks the hosts over ssh, but with {variable} set the launcher may take "
+            f"another way to them. Leave {option} out."
         )

@@ -96,7 +96,7 @@ class Blame(NamedTuple):
     """Tell those who could end these ranks that they have not answered for too long."""
 
     ranks: tuple[int, ...]
-    cause: Literal["cut-off", "silent", "frozen"]
+    cause: Literal["cut-off", "silent", "frozen", "lost"]
 
 
 class Warn(NamedTuple):

@@ -168,7 +168,7 @@ class Watch:
             out.actions.append(Blame(tuple(sorted(frozen)), "frozen"))
             return
         elif late := tuple(rank for rank in silent if silent[rank] >= self._silence):
-            out.actions.append(Blame(late, "silent"))
+            out.actions.append(Blame(late, "lost" if verdict and verdict.stalled else "silent"))
         if verdict and verdict.stalled:
             for rank in answers:
                 out.send(rank, Failure("StallError", verdict.text, out.rank))

@@ -10,6 +10,7 @@ import contextlib
 import os
 
 WANTED = "_PSVAR_NOTICES_WANTED"  # set by a command that reads them
+END_WANTED = "_PSVAR_END_WANTED"  # by one that must know which rank has died first
 MARK = b"\x1epsvar "
 
 STARTED = "started"  # The detail is the process's id, its start time and its host.
@@ -21,6 +22,9 @@ SAVES_NO_MORE = "saves-no-more"
 HANDLES_SIGTERM = "handles-sigterm"  # with a handler of the program's own
 HANDLES_NO_MORE = "handles-no-more"
 EXITED = "exited"  # The detail is the host.
+ENDED = "ended"  # Its process is gone.
+RESUMES = "resumes"  # The detail is the position of a loop that has just begun.
+MOST_RANKS = "most-ranks"  # The detail is their number, and the servers that each host may add.
 FAILED = "failed"  # by an exception or an exit of the program's
 # Here the detail is another rank.
 LOST = "lost"
@@ -37,7 +41,30 @@ def open_channel(rank: int) -> bool:
         os.environ[_CHANNEL] = f"{os.getpid()} {rank} {copy} {os.fstat(copy).st_ino}"
         os.register_at_fork(after_in_child=_close_channel)
         atexit.register(send_exit)  # the first, so it runs after the script's threads and handlers
+        if os.environ.pop(END_WANTED, None):
+            _report_end(rank)
     return is_wanted
+
+
+def _report_end(rank: int) -> None:
+    """A shell waits for the end of a pipe. It is no child, and a launcher's signals miss it."""
+    read_end, write_end = os.pipe()
+    words = [
+        "sh",
+        "-c",
+        'exec 3<&0; (read -r _ <&3; echo "$0" >&2) &',
+        _line(ENDED, rank)[:-1].decode(),
+    ]
+    with_pipe = [(os.POSIX_SPAWN_DUP2, read_end, 0)]
+    with contextlib.suppress(OSError, NotImplementedError):
+        shell = os.posix_spawn("/bin/sh", words, {}, file_actions=with_pipe, setpgroup=0)
+        os.waitpid(shell, 0)
+    os.close(read_end)
+    os.register_at_fork(after_in_child=os.fdopen(write_end, "wb", buffering=0).close)
+
+
+def _line(kind: str, rank: int | str, detail: str = "") -> bytes:
+    return MARK + f"{kind} {rank} {detail}\n".encode()
 
 
 def send(kind: str, detail: str = "") -> None:
@@ -45,7 +72,7 @@ def send(kind: str, detail: str = "") -> None:
         pid, rank, descriptor = channel
         if pid == os.getpid():
             with contextlib.suppress(OSError):
-                os.write(descriptor, MARK + f"{kind} {rank} {detail}\n".encode())
+                os.write(descriptor, _line(kind, rank, detail))
 
 
 def send_joined() -> None:
@@ -56,7 +83,7 @@ def send_joined() -> None:
             send(JOINED)
         elif os.stat(path := f"/proc/{pid}/fd/{descriptor}").st_ino == int(inode):
             with open(path, "ab") as channel:
-                channel.write(MARK + f"{JOINED} {rank} \n".encode())
+                channel.write(_line(JOINED, rank))
 
 
 def send_exit() -> None:

@@ -21,6 +21,7 @@ from psvar._protocol.messages import Claim
 from psvar._protocol.topics import CONSTANT
 from psvar._runtime import sites
 from psvar._runtime.options import is_integer
+from psvar._transport import notices
 
 _SHUFFLE_ROUNDS = 8
 _recordings: list[list[dict[str, Any]]] = []
@@ -71,6 +72,7 @@ class Batches:
         if job.num_workers() > 1:
             _check_alike(job, self.settings | {"epochs": self._epochs})
         self.most_workers = self._size // self._in_epoch
+        _limit_growth(job._context, self.most_workers)
         if job.num_workers() > self.most_workers:
             raise UsageError(
                 f"with size={size} and batch_size={batch_size} a batch has as few as "
@@ -142,6 +144,13 @@ def _check_alike(job: Workers, arguments: dict[str, Any]) -> None:
             "samples would be repeated or left out. Pass the same on all workers, with the size "
             "of the whole data set: batches gives each worker its part."
         )
+
+
+def _limit_growth(context: Context, workers: int) -> None:
+    """For `psvar run --elastic`."""
+    membership, each = context.session.membership, context.session.options.servers == "per-node"
+    others = len(membership.observers) + (0 if each else len(membership.dedicated))
+    notices.send(notices.MOST_RANKS, f"{workers + others}-{each:d}")
 
 
 def _parts(samples: Array, are_wanted: list[bool]) -> Array:

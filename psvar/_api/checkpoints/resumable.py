@@ -23,6 +23,7 @@ from psvar._errors import CheckpointError, UsageError, echo_if
 from psvar._protocol.calls import Call
 from psvar._protocol.messages import BeginLoop
 from psvar._runtime import process
+from psvar._transport import notices
 
 _NOTHING = LoopWorker(False, {}, {}, {}, {}, {}, {})
 
@@ -60,6 +61,7 @@ class Loop:
             series.close()
             raise
         self._watched = self._entries.objects_without_nan()
+        notices.send(notices.RESUMES, str(self._position))
         return self._iterations(series, plan.load.path)
 
     # Resuming

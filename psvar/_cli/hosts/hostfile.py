@@ -3,9 +3,11 @@
 import contextlib
 import ipaddress
 import json
+import math
 import re
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +18,8 @@ from psvar._cli.hosts.placement import LOOPBACK_NAMES, Host
 _LARGEST_MIB = 16
 _LONGEST_LINE = 10_000
 _MOST_AFTER_A_COLON = 1000
+# A file that has just changed may be half written, and more likely so if it stops within a line.
+_SETTLE_SECONDS, _UNFINISHED_SECONDS = 1.5, 4
 _IF_A_PORT = "If you meant ssh's port, set that in ~/.ssh/config. If not, write slots=N."
 # Launchers hand these names to ssh and to a shell: no leading "-", and nothing a shell reads.
 _HOST_NAME = re.compile(r"[a-z0-9_][a-z0-9_.-]{0,252}")
@@ -33,8 +37,39 @@ _SETTINGS = {
 
 def read_hostfile(path: Path) -> list[Host]:
     """Returns each host once, in the order of first mention, with the slots of all its lines."""
+    return _parse(_read_text(path), path)
+
+
+class FollowedHostfile:
+    """One that is edited while a job runs. What cannot be read, or used, changes nothing."""
+
+    def __init__(self, path: Path, hosts: list[Host], check: Callable[[list[Host]], None]) -> None:
+        self._path, self._hosts, self._check = path, hosts, check
+        self._text: str | None = None
+        self._settles_at = math.inf
+
+    def hosts(self) -> list[Host]:
+        try:
+            text, problem = _read_text(self._path), None
+        except CommandError as error:  # some editors move it away as they save
+            text, problem = "", error
+        if text != self._text:
+            self._text = text
+            pause = _SETTLE_SECONDS if text.endswith(("\n", "\r")) else _UNFINISHED_SECONDS
+            self._settles_at = time.monotonic() + pause
+        elif time.monotonic() > self._settles_at:
+            self._settles_at = math.inf
+            try:
+                self._check(hosts := _parse(text, self._path))
+                self._hosts = hosts
+            except CommandError as error:
+                say(f"psvar run: keeping the earlier hosts: {problem or error}")
+        return self._hosts
+
+
+def _parse(text: str, path: Path) -> list[Host]:
     lines: dict[str, Host] = {}
-    for entry, (number, repeats) in _entries(path).items():
+    for entry, (number, repeats) in _entries(text, path).items():
         where = f"{path}, line {number}: {entry[:80]!r}"
         with _blaming(where):
             host = _parse_entry(entry)
@@ -55,10 +90,10 @@ def read_hostfile(path: Path) -> list[Host]:
     return list(hosts.values())
 
 
-def _entries(path: Path) -> dict[str, tuple[int, int]]:
+def _entries(text: str, path: Path) -> dict[str, tuple[int, int]]:
     """Each different line, without its comment: where it first stands, and how often."""
     entries: dict[str, tuple[int, int]] = {}
-    for number, line in enumerate(re.split(r"\r{0,2}\n|\r", _read_text(path)), start=1):
+    for number, line in enumerate(re.split(r"\r{0,2}\n|\r", text), start=1):
         if len(line) > _LONGEST_LINE:
             raise CommandError(
                 f"{path}, line {number} has {len(line):,} characters, and the limit is "

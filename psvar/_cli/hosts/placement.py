@@ -61,6 +61,20 @@ def place_on_fewer(hosts: Sequence[Host], ranks: int | None, npernode: int | Non
     return place(hosts, ranks, npernode)
 
 
+def limited(layout: Layout, most: int, servers_each: int) -> Layout:
+    """Its first ranks: at most so many, beside `servers_each` on each host."""
+    kept = {}
+    for host, count in layout.items():
+        if most > 0:
+            kept[host] = min(count, most + servers_each)
+            most -= kept[host] - servers_each
+    return kept
+
+
+def host_of_rank(layout: Layout, rank: int) -> Host:
+    return [host for host, count in layout.items() for _ in range(count)][rank]
+
+
 def _deal_out(ranks: int, layout: Layout) -> None:
     """Adds ranks beyond the slots, each to the host that is least crowded."""
     for _ in range(ranks):

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field, replace
 from psvar._cli.hosts import environment, schedulers, slurm
 from psvar._cli.hosts.placement import Layout, local_cores
 from psvar._cli.launch.launcher import Launcher, OpenMpi
+from psvar._cli.launch.rank_states import RankStates
 from psvar._cli.launch.signals import Relay
-from psvar._cli.launch.supervisor import run_supervised
+from psvar._cli.launch.supervisor import Watch, run_supervised
 from psvar._cli.time_limit import Ending, run_limited
 from psvar._runtime import script as runner
 from psvar._runtime import supervised
@@ -59,7 +60,7 @@ class Launch:
         command = " ".join([*variables, shlex.join(unset + self._command("psvar.hosts", env))])
         return f"cat > psvar.hosts <<'END'\n{hosts}END\n{command}" if hosts else command
 
-    def supervise(self, relay: Relay) -> int:
+    def supervise(self, relay: Relay, states: RankStates, watch: Watch | None = None) -> int:
         with self._late_report() as report:
             launch = replace(self, settings={**self.settings, **report, notices.WANTED: "1"})
             with launch._written_command() as command:
@@ -68,6 +69,8 @@ class Launch:
                     launch._environment(),
                     self.layout,
                     relay,
+                    states,
+                    watch,
                     is_fault_tolerant=self._is_fault_tolerant,
                     must_join=not {"-h", "--help"}.intersection(self.script),
                 )

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from psvar._cli.display import name_some, say
 from psvar._cli.errors import CommandError
@@ -11,9 +11,9 @@ from psvar._cli.hosts.placement import Host
 from psvar._cli.launch.launcher import Launcher, OpenMpi
 from psvar._cli.launch.sources import program_files
 from psvar._cli.probing import network, probe
-from psvar._cli.probing.remote import Answers, Questions, ask_each, is_this_machine
+from psvar._cli.probing.remote import Answers, Questions, ask, ask_each, is_this_machine
 
-_ANSWER_SECONDS = 30
+ANSWER_SECONDS = 30
 _OPTIONAL_ANSWER_SECONDS = 10
 # With any of these the launcher has its own way to the hosts, and ssh may not be one.
 _NOT_BY_SSH = (
@@ -27,8 +27,9 @@ def other_way_in() -> str | None:
     return next((name for name in os.environ if name.startswith(_NOT_BY_SSH)), None)
 
 
-def name_secrets(hosts: Sequence[Host], sent: Sequence[str], subcommand: str) -> None:
-    if (names := environment.secrets(os.environ, sent)) and _others(hosts):
+def name_secrets(hosts: Sequence[Host] | None, sent: Sequence[str], subcommand: str) -> None:
+    """None stands for any hosts."""
+    if (names := environment.secrets(os.environ, sent)) and (hosts is None or _others(hosts)):
         say(
             f"psvar {subcommand}: other hosts do not get the secret{'s' * (len(names) > 1)} "
             f"{', '.join(names)}. To send one, pass -x NAME."
@@ -49,8 +50,7 @@ def check_hosts(
     """Returns the hosts that can run this script: all of them, or at least `min_hosts`."""
     others = _others(hosts)
     files = program_files(script) if script and others else []
-    questions: Questions = {"machine": [os.getcwd()], "digests": [files]}
-    here = probe.digests(files)
+    questions, here = _questions(files), probe.digests(files)
     if other_way_in():
         # Only a stale copy counts: the launcher may reach a host that ssh does not.
         answers = ask_each(
@@ -59,7 +59,7 @@ def check_hosts(
         if stale := _by_trouble({host: _staleness(answers[host], here) for host in answers}):
             raise CommandError("\n".join(stale))
         return list(hosts)
-    answers = ask_each(dict.fromkeys(hosts, questions), _ANSWER_SECONDS)
+    answers = ask_each(dict.fromkeys(hosts, questions), ANSWER_SECONDS)
     troubles = {
         host: _trouble(answer, interface) or _staleness(answer, here)
         for host, answer in answers.items()
@@ -79,6 +79,22 @@ def check_hosts(
     if isinstance(launcher, OpenMpi) and not chosen:
         _warn_of_repeated_addresses(interfaces_of(sound))
     return list(sound)
+
+
+def trouble_of(
+    interface: str | None,
+    script: Sequence[str],
+    host: Host,
+    limit: float,
+    on_tick: Callable[[float], None],
+) -> str | None:
+    """The same check of one host, without a word."""
+    answer = ask(host, _questions(files := program_files(script)), limit, on_tick)
+    return _trouble(answer, interface) or _staleness(answer, probe.digests(files))
+
+
+def _questions(files: list[str]) -> Questions:
+    return {"machine": [os.getcwd()], "digests": [files]}
 
 
 def host_problems(answers: Mapping[Host, Answers], interface: str | None) -> list[str]:

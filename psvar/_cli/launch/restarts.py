@@ -1,4 +1,4 @@
-"""Starts a failed job again, and says why."""
+"""Starts a job again after a failure or, with --elastic, on other hosts, and says why."""
 
 import contextlib
 import itertools
@@ -9,41 +9,164 @@ from dataclasses import replace
 
 from psvar._cli.display import name_some, say
 from psvar._cli.errors import CommandError
-from psvar._cli.hosts.placement import Layout
+from psvar._cli.hosts.hostfile import FollowedHostfile
+from psvar._cli.hosts.placement import Host, Layout, host_of_rank, limited
 from psvar._cli.launch.command_line import Launch
-from psvar._cli.launch.signals import Relay
+from psvar._cli.launch.host_pool import HostPool
+from psvar._cli.launch.preflight import other_way_in
+from psvar._cli.launch.rank_states import RankStates
+from psvar._cli.launch.signals import Job, Relay
 from psvar._errors import PREEMPTED_STATUS
+from psvar._transport import notices
+
+_LOOK_SECONDS = 0.25
+_USUAL_START = 10  # seconds, after which a host may have been lost before the job could notice
+# A rank that crashes by itself looks like one that is killed, and would do so for ever.
+_MOST_FRUITLESS_STARTS = 5
 
 
 def run_once(launch: Launch) -> int:
     with contextlib.closing(Relay()) as relay:
-        return _as_status(launch.supervise(relay))
+        return _as_status(launch.supervise(relay, RankStates(launch.ranks)))
 
 
-def run_with_restarts(launch: Launch, most: int, next_layout: Callable[[], Layout]) -> int:
-    """Returns the last job's status. `next_layout` raises CommandError if too few hosts remain."""
-    with contextlib.closing(Relay()) as relay:
-        for restarts in itertools.count():
-            settings = {**launch.settings, "PSVAR_RESTART_COUNT": str(restarts)}
-            began = time.monotonic()
-            code = replace(launch, settings=settings).supervise(relay)
-            if code in (0, PREEMPTED_STATUS):
-                break
-            say(f"psvar run: after {time.monotonic() - began:.0f} s {_what_happened(code)}.")
-            if relay.stopped_by:
-                say(f"psvar run: no restart after {relay.stopped_by.name}.")
-                break
-            if restarts == most:
-                say(f"psvar run: no restart is left of --max-restarts {most}.")
-                break
-            try:
-                with relay.between_jobs():
-                    launch = replace(launch, layout=next_layout())
-            except CommandError as error:
-                say(f"psvar run: cannot restart: {error}")
-                break
-            say(f"psvar run: restart {restarts + 1} of {most}, with {_ranks_and_hosts(launch)}.")
-    return _as_status(code)
+class Restarts:
+    def __init__(
+        self,
+        most: int,
+        pool: HostPool,
+        place: Callable[[list[Host]], Layout],
+        hostfile: FollowedHostfile | None,
+    ) -> None:
+        """`place` raises CommandError for too few hosts. With `hostfile`, the job is elastic."""
+        self._most, self._pool, self._place, self._hostfile = most, pool, place, hostfile
+        self._used = self._fruitless = 0
+        self._resumed_at: set[str] = set()
+        self._limits: set[tuple[int, int]] = set()  # which the script's batches have set
+        self._began = self._looked_at = 0.0
+        self._change = ""  # for which the running job is to save and end
+        self._has_asked = False
+
+    def run(self, launch: Launch) -> int:
+        """Returns the last job's status."""
+        with contextlib.closing(Relay()) as relay, contextlib.closing(self._pool):
+            for count in itertools.count():
+                settings = {**launch.settings, "PSVAR_RESTART_COUNT": str(count)}
+                settings |= {notices.END_WANTED: "1"} if self._hostfile else {}
+                states = RankStates(launch.ranks)
+                self._began, self._change, self._has_asked = time.monotonic(), "", False
+                code = replace(launch, settings=settings).supervise(relay, states, self._watch)
+                if not (restart := self._next_restart(code, states, relay)):
+                    break
+                try:
+                    with relay.between_jobs():
+                        launch = replace(launch, layout=self._next_layout(launch.layout, states))
+                except CommandError as error:
+                    say(f"psvar run: cannot restart: {error}")
+                    break
+                say(f"psvar run: {restart}, with {_ranks_and_hosts(launch)}.")
+        return _as_status(code)
+
+    # While a job runs
+
+    def _watch(self, job: Job) -> str | None:
+        """Returns why the job must be ended, if it must."""
+        now, pool, states = time.monotonic(), self._pool, job.states
+        if now < self._looked_at + _LOOK_SECONDS:
+            return None
+        self._looked_at, self._limits = now, self._limits | states.limits.copy()
+        if ranks := states.cut_off():  # for which a launcher would wait until TCP gives up
+            return f"{name_some(host_of_rank(job.layout, r).name for r in ranks)} is cut off."
+        if other_way_in():
+            return None
+        is_late = states.are_connecting() and now > self._began + _USUAL_START
+        self._follow_hosts(job.layout if is_late else {})
+        if is_late and (silent := [host.name for host in job.layout if pool.is_silent(host)]):
+            return f"{name_some(silent)} has stopped answering as the job starts."
+        if self._hostfile and not self._has_asked and pool.is_settled:
+            self._ask_for_change(job)
+        return None
+
+    def _follow_hosts(self, doubted: Layout) -> None:
+        self._pool.poll(self._hostfile.hosts() if self._hostfile else self._pool.listed, doubted)
+
+    def _ask_for_change(self, job: Job) -> None:
+        old, new = _counts(job.layout), {}
+        with contextlib.suppress(CommandError):  # then the job saves, and waits for more
+            new = _counts(self._layout_on(self._pool.ready))
+        change = "a worker is lost" if job.states.lost else "the hosts have changed" * (old != new)
+        self._has_asked = bool(change and job.states.resumed_at)
+        if self._has_asked:
+            say(f"psvar run: {change}. The job saves at its next pass, and starts again.")
+            job.signal_ranks(signal.SIGUSR1, job.states.saving.copy(), one_is_enough=True)
+        elif change and not self._change:
+            say(f"psvar run: {change}. The job can follow only in a psvar.resumable loop.")
+        self._change = change
+
+    # Between two jobs
+
+    def _next_restart(self, code: int, states: RankStates, relay: Relay) -> str | None:
+        """What to call it, or None if there is none."""
+        self._limits |= states.limits
+        if code in (0, PREEMPTED_STATUS):
+            is_change = code and self._has_asked and not relay.stopped_by
+            return "starting again" if is_change else None
+        say(f"psvar run: after {time.monotonic() - self._began:.0f} s {_what_happened(code)}.")
+        if relay.stopped_by:
+            say(f"psvar run: no restart after {relay.stopped_by.name}.")
+            return None
+        is_further = bool(states.resumed_at - self._resumed_at)
+        self._fruitless = 1 if is_further else self._fruitless + 1
+        self._resumed_at |= states.resumed_at
+        if self._hostfile and states.was_loss():
+            if self._fruitless < _MOST_FRUITLESS_STARTS:
+                return "starting again"
+            say(f"psvar run: {self._fruitless} jobs in a row have died without a new checkpoint.")
+        if self._used == self._most:
+            say(f"psvar run: no restart is left of --max-restarts {self._most}.")
+            return None
+        self._used += 1
+        return f"restart {self._used} of {self._most}"
+
+    def _next_layout(self, last: Layout, states: RankStates) -> Layout:
+        pool = self._pool
+        if other_way_in():
+            return self._layout_on(pool.choose(pool.listed))
+        for host in {host_of_rank(last, rank) for rank in states.cut_off(at_once=True)}:
+            say(f"psvar run: leaving out {host.name} until it answers again.")
+            pool.blame(host)
+            pool.leave_out(host)
+        if not self._hostfile:
+            return self._layout_on(pool.choose([h for h in pool.listed if not pool.is_silent(h)]))
+        try:
+            asked = pool.ready
+            sound = pool.choose(asked)
+            # With a host that is gone, the first rank that was seen to die may be any other.
+            if states.culprit is not None and sound == asked and not states.cut_off(at_once=True):
+                pool.blame(host_of_rank(last, states.culprit))
+            if not self._has_enough_hosts():
+                pool.admit(sound)
+            return self._layout_on(pool.ready)
+        except CommandError as error:
+            say(f"psvar run: waiting for more hosts: {error}")
+        while not (self._has_enough_hosts() and pool.is_settled):
+            time.sleep(_LOOK_SECONDS)
+            self._follow_hosts({})
+        return self._layout_on(pool.ready)
+
+    def _has_enough_hosts(self) -> bool:
+        with contextlib.suppress(CommandError):
+            return bool(self._layout_on(self._pool.ready))
+        return False
+
+    def _layout_on(self, hosts: list[Host]) -> Layout:
+        layout = self._place(hosts)
+        return limited(layout, *min(self._limits)) if self._limits else layout
+
+
+def _counts(layout: Layout) -> dict[tuple[str, str | None], int]:
+    """All that makes a layout another one. The order of the hosts does not."""
+    return {(host.name, host.user): ranks for host, ranks in layout.items()}
 
 
 def _as_status(code: int) -> int:

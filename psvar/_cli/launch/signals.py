@@ -12,9 +12,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from psvar._cli.display import name_some, say
-from psvar._cli.hosts.placement import Host, Layout, this_machine
+from psvar._cli.hosts.placement import Host, Layout, host_of_rank, this_machine
 from psvar._cli.launch.rank_states import Process, RankStates
-from psvar._cli.probing.remote import ask_each
+from psvar._cli.probing.remote import ask, ask_each
 from psvar._errors import PREEMPTED_STATUS
 
 _STOPPING = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
@@ -40,12 +40,28 @@ class Job:
         # In a thread, so that a silent host holds up neither Ctrl-C nor the end of the grace time.
         threading.Thread(target=self._send, args=(number, ranks, one_is_enough)).start()
 
+    def kill_if_stopped(self, rank: int) -> None:
+        """A rank that does not answer may be only busy. Its host's kernel knows."""
+
+        def kill(process: Process) -> None:
+            host = self._host_of(rank, process.host)
+            question = {"send_signal": [signal.SIGKILL, [process], True]}
+            if ask(host, question, _ANSWER_SECONDS, self._while_running).get("send_signal"):
+                say(f"psvar run: rank {rank} on {process.host} was frozen, and has been killed.")
+
+        if process := self.states.processes().get(rank):
+            threading.Thread(target=kill, args=[process]).start()
+
+    def _while_running(self, _seconds: float) -> None:
+        if self.launcher.returncode is not None:
+            sys.exit()  # which ends only this thread
+
     def _send(self, number: int, ranks: Collection[int], one_is_enough: bool) -> None:
         found: dict[Host, list[Process]] = defaultdict(list)
         for rank, process in self.states.processes().items():
             if rank in ranks:
                 found[self._host_of(rank, process.host)].append(process)
-        questions = {host: {"send_signal": [number, found[host]]} for host in found}
+        questions = {host: {"send_signal": [number, found[host], False]} for host in found}
         answers = ask_each(questions, _ANSWER_SECONDS)
         missed = [host.name for host in found if not answers[host].get("send_signal")]
         if found and (not missed or (one_is_enough and len(missed) < len(found))):
@@ -59,8 +75,8 @@ class Job:
         if own_name == os.uname().nodename:
             return this_machine()
         names = {own_name.lower(), own_name.lower().partition(".")[0]}
-        by_rank = [host for host, count in self.layout.items() for _ in range(count)]
-        return next((host for host in self.layout if host.name.lower() in names), by_rank[rank])
+        named = (host for host in self.layout if host.name.lower() in names)
+        return next(named, host_of_rank(self.layout, rank))
 
 
 class Relay:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from psvar._cli.display import say
 from psvar._cli.errors import JobError
@@ -23,7 +23,7 @@ from psvar._runtime.options import grace_seconds
 from psvar._transport import loopback
 
 _TICK_SECONDS = 0.05
-_GRACE_SECONDS = 5  # for a launcher to end its ranks on other hosts
+_PATIENCE_SECONDS = 0.4
 _BLOCK_BYTES = 1 << 20  # all that a pipe can hold
 # Open MPI 5's only sign of a lost host: it ends the job, but may exit with status 0.
 _LOST_HOST = b"PRTE has lost communication with a remote daemon"
@@ -31,39 +31,47 @@ _LOST_HOST = b"PRTE has lost communication with a remote daemon"
 # sent to the others, and gives 255 on several hosts.
 _KILLED_BY_SIGUSR1 = (128 + signal.SIGUSR1, signal.SIGUSR1, signal.SIGUSR1 | signal.SIGKILL, 255)
 
+Watch = Callable[[Job], str | None]  # called often. It returns why the job must end, if it must.
+
 
 def run_supervised(
     command: Sequence[str],
     env: Mapping[str, str],
     layout: Layout,
     relay: Relay,
+    states: RankStates,
+    watch: Watch | None,
     *,
     is_fault_tolerant: bool,
     must_join: bool,
 ) -> int:
-    """Returns the job's status, or minus the signal that ended the launcher."""
-    ranks = sum(layout.values())
-    states, grace = RankStates(ranks), grace_seconds(env)
+    """Returns the job's status, or minus the signal that ended the launcher.
+
+    A job has a `watch` if it may be started again.
+    """
+    ranks, grace = sum(layout.values()), grace_seconds(env)
     has_needless_ports = len(layout) == 1 and is_this_machine(next(iter(layout)).name)
     with (
         contextlib.closing(_ErrorPipe(states)) as errors,
         _started(command, env, errors) as launcher,
     ):
-        while launcher.poll() is None and not (endless_wait := states.endless_wait()):
+        job = Job(launcher, layout, states)
+        while launcher.poll() is None and not (
+            cause := states.endless_wait() or (watch and watch(job))
+        ):
             if has_needless_ports and states.started:
                 loopback.close_ports_of(launcher.pid)  # which a rank may lack the right to do
                 has_needless_ports = False
-            relay.pass_on(Job(launcher, layout, states), grace)
+            for rank in states.take_silent() if watch or is_fault_tolerant else ():
+                job.kill_if_stopped(rank)
+            relay.pass_on(job, grace)
             time.sleep(_TICK_SECONDS)
-        code = launcher.returncode
-        if code is None:
-            launcher.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                launcher.wait(_GRACE_SECONDS)
+        if (code := launcher.returncode) is None:
+            _end(launcher)
     if code is None:
-        say(f"psvar run: {endless_wait}. Every rank must call it, so the job has been ended.")
+        say(f"psvar run: {cause}")
         return 1
-    if code == 0 and errors.told_of_lost_host:
+    if code == 0 and states.has_lost_host:
         say("psvar run: the launcher lost a host, so the job has failed.")
         return 1
     # With fault tolerance, the launcher takes no rank's death for a failure.
@@ -83,13 +91,20 @@ def run_supervised(
     return code
 
 
+def _end(launcher: subprocess.Popen[bytes]) -> None:
+    """Open MPI's waits for a host that is cut off until the third request, and still clears up."""
+    for number in (*[signal.SIGTERM] * 3, signal.SIGKILL):
+        launcher.send_signal(number)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            launcher.wait(_PATIENCE_SECONDS)
+
+
 class _ErrorPipe:
     """Passes the launcher's stderr on. In a thread, so that a slow reader holds up no signal."""
 
     def __init__(self, states: RankStates) -> None:
         self._states = states
         self.read_end, self.write_end = os.pipe()
-        self.told_of_lost_host = False
         self._is_closing = False
         self._thread = threading.Thread(target=self._copy, daemon=True)
 
@@ -111,7 +126,7 @@ class _ErrorPipe:
             if select.select([self.read_end], [], [], _TICK_SECONDS)[0]:
                 data = os.read(self.read_end, _BLOCK_BYTES)
                 recent = recent[-len(_LOST_HOST) :] + data
-                self.told_of_lost_host |= _LOST_HOST in recent
+                self._states.has_lost_host |= _LOST_HOST in recent
                 self._show(self._states.take_notices(data))
         self._show(self._states.take_notices(b""))
 

@@ -64,12 +64,13 @@ def digests(paths: list[str]) -> dict[str, str]:
     return found
 
 
-def send_signal(number: int, processes: list[tuple[int, int, str]]) -> int:
+def send_signal(number: int, processes: list[tuple[int, int, str]], if_stopped: bool) -> int:
     """To those of these ids that still have this start time. Returns how many those were."""
     count = 0
     for pid, start, _ in processes:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-            if int(file.read().rpartition(b")")[2].split()[19]) == start:
+            fields = file.read().rpartition(b")")[2].split()
+            if int(fields[19]) == start and (fields[0] == b"T" or not if_stopped):
                 os.kill(pid, number)
                 count += 1
     return count
