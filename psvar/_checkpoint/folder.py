@@ -96,8 +96,9 @@ class Draft:
             old, new = source / file.name, self.folder / file.name
             if old.stat().st_size != file.nbytes:
                 raise CheckpointError(f"{old}, which this save builds on, is cut or altered.")
-            if new.exists():
+            if new.exists() and new.samefile(old):
                 continue
+            new.unlink(missing_ok=True)  # a copy, in a checkpoint that was passed over as damaged
             self._taken_over.append(new)
             try:
                 os.link(old, new)

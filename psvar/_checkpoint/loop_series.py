@@ -96,6 +96,9 @@ class LoopSeries:
     def newest(self) -> Path | None:
         return self._known[max(self._known)] if self._known else self._loaded
 
+    def note_files(self, path: Path, saved: Manifest) -> None:
+        self._linkable = path, {file.name for file in saved.files}
+
     def can_be_linked_to(self) -> bool:
         """Whether the last save is still there."""
         with contextlib.suppress(OSError):
@@ -111,7 +114,7 @@ class LoopSeries:
         if self._linkable:
             self._has_links &= draft.take_over(self._linkable[0], new.files)
         draft.commit(new)
-        self._linkable = path, {file.name for file in new.files}
+        self.note_files(path, new)
         with contextlib.suppress(OSError):
             self._prune(path, with_nan)
         return is_sound

@@ -52,7 +52,7 @@ class Section(NamedTuple):
         """Of the nodes, and of the tensors."""
         return [
             {name: zlib.crc32(json.dumps(node).encode()) for name, node in self.nodes.items()},
-            {each.name: (each.dtype, each.shape, _checksum(each)) for each in self.tensors},
+            {each.name: (each.dtype, each.shape, tensors.checksum(each)) for each in self.tensors},
         ]
 
     def unlike(self, ours: list[Any], theirs: list[Any], prefix: str) -> "Section":
@@ -77,13 +77,6 @@ def _has_nan(tensor: Tensor) -> bool:
         return any((each.view(np.uint16) & 0x7FFF).max(initial=0) > 0x7F80 for each in blocks)
     is_float = tensor.dtype.startswith(("float", "complex"))
     return is_float and any(np.isnan(each.view(tensor.dtype).max(initial=0)) for each in blocks)
-
-
-def _checksum(tensor: Tensor) -> int:
-    crc = 0
-    for block in tensor.blocks():
-        crc = tensors.crc32()(tensors.raw(block), crc)
-    return crc
 
 
 class Snapshot(NamedTuple):

@@ -17,6 +17,7 @@ from psvar._checkpoint.loop_state import EXTRA_PREFIX, STATE_PREFIX, Snapshot, o
 from psvar._checkpoint.manifest import DamagedError, Manifest
 from psvar._checkpoint.requests import LoadRequest, LoopRequest, Outcome, SaveRequest
 from psvar._checkpoint.saving import Behind, Contents, Save
+from psvar._checkpoint.shard_files import as_loaded
 from psvar._checkpoint.stop_signals import StopSignals
 from psvar._data.messages import Note
 from psvar._data.network import Buffer
@@ -258,6 +259,9 @@ class CheckpointManager(Checkpoints):
             self.held_back, with_nan = io.stage(
                 lambda: (held_back.restore(io, outcome.arrays), names_with_nan(shards)), _united
             )
+            if path and outcome.manifest:
+                loop.note_files(path, outcome.manifest)
+                loop.written = as_loaded(shards, outcome.manifest, with_nan)
         except BaseException:
             loop.close()
             raise

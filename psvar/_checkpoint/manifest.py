@@ -7,7 +7,7 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,10 +81,9 @@ class Piece(NamedTuple):
     def rows(self) -> int:
         return self.patches[-1].rows if self.patches else self.size
 
-    def shifted(self, files: int) -> "Piece":
-        """With so many files ahead of its own."""
-        patches = tuple(each._replace(file=each.file + files) for each in self.patches)
-        return self._replace(file=self.file + files, patches=patches)
+    def renumbered(self, new_file: Callable[[int], int]) -> "Piece":
+        patches = tuple(each._replace(file=new_file(each.file)) for each in self.patches)
+        return self._replace(file=new_file(self.file), patches=patches)
 
 
 class Entry(NamedTuple):

@@ -197,11 +197,11 @@ class Save:
             raise CheckpointError(
                 f"worker {self._workers.index(furthest)} was lost while it saved."
             )
-        files = [file for each in written for file in each.files]
+        files = [file for each in written for file in each.all_files]
         entries = [_entry(shard.entry, written) for shard in self._shards.values()]
         for own in owns.values():
             for entry in own.entries:
-                entries.append(entry._replace(pieces=(entry.pieces[0].shifted(len(files)),)))
+                entries.append(entry._replace(pieces=(entry.pieces[0]._replace(file=len(files)),)))
             files += [own.file] if own.file else []
         state, extra = owns[furthest].nodes.pop("state"), owns[furthest].nodes.get("extra", {})
         workers = tuple(
@@ -289,8 +289,8 @@ def _entry(entry: Entry, written: Sequence[Written]) -> Entry:
         files = 0
         for each in written:
             if piece := each.pieces.get((entry.name, are_candidates)):
-                yield piece.shifted(files)
-            files += len(each.files)
+                yield piece.renumbered(files.__add__)
+            files += len(each.all_files)
 
     entry = entry._replace(
         updates=max(each.updates[entry.name] for each in written),

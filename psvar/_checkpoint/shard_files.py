@@ -13,7 +13,16 @@ import numpy as np
 
 from psvar._checkpoint import tensors
 from psvar._checkpoint.local_shards import LocalShard, RowSet, VariableShard, finding_nan
-from psvar._checkpoint.manifest import VALUES, Patch, Piece, ShardFile, Stretch
+from psvar._checkpoint.manifest import (
+    KEYS,
+    TABLE,
+    VALUES,
+    Manifest,
+    Patch,
+    Piece,
+    ShardFile,
+    Stretch,
+)
 from psvar._checkpoint.tensors import Tensor
 
 _LEAST_BYTES_APART = 1 << 20  # a smaller table is written as quickly as it is linked
@@ -25,12 +34,17 @@ Write = Callable[[Sequence[Tensor], bool], tuple[ShardFile, dict[str, Stretch]]]
 
 
 class Written(NamedTuple):
-    """One server's share of a checkpoint. Its pieces count these files from 0."""
+    """One server's share of a checkpoint. Its pieces count `all_files` from 0."""
 
-    files: tuple[ShardFile, ...] = ()  # those apart, and then the one with all else
+    files: tuple[ShardFile, ...] = ()  # those apart
     pieces: Mapping[Key, Piece] = {}
     updates: Mapping[str, int] = {}
     with_nan: frozenset[str] = frozenset()
+    main_file: ShardFile | None = None  # with all else
+
+    @property
+    def all_files(self) -> list[ShardFile]:
+        return [*self.files, *filter(None, [self.main_file])]
 
 
 class ShardFiles:
@@ -61,7 +75,7 @@ class ShardFiles:
 
     def find_changes(self) -> None:
         """It clears the rows' marks, so a save that fails from here on leaves nothing to patch."""
-        linkable = self._last.files[:-1]
+        linkable = self._last.files
         for key, rows in self._apart.items():
             patch, earlier = rows.tensors(rows.take_changed()), self._last.pieces.get(key)
             is_small = 2 * _nbytes([patch]) <= _nbytes([self._whole[key]])
@@ -80,7 +94,7 @@ class ShardFiles:
             by_role.update({role: copied(tensor) for role, tensor in by_role.items()})
 
     def write(self, write: Write) -> Written:
-        files = list(self._last.files[:-1] if self._patches else ())
+        files = list(self._last.files if self._patches else ())
         with_nan = {name for name, _ in self._patches} & self._last.with_nan
         pieces = {key: self._last.pieces[key] for key in self._patches}
         chosen = {
@@ -107,7 +121,28 @@ class ShardFiles:
                 else:
                     pieces[key] = Piece(len(files), start, size, stretches)
             files.append(file)
-        return Written(tuple(files), pieces, self._updates, frozenset(with_nan))
+        return Written(tuple(files[:-1]), pieces, self._updates, frozenset(with_nan), files[-1])
+
+
+def as_loaded(shards: Mapping[str, LocalShard], saved: Manifest, with_nan: set[str]) -> Written:
+    """Lets a resumed loop patch what it has just loaded, where the rows have their old slots."""
+    numbers: dict[int, int] = {}
+    pieces = {}
+    for entry in saved.entries:
+        shard = shards.get(entry.name)
+        if not (shard and isinstance(rows := shard.contents, RowSet)):
+            continue
+        if not shard.shares_state_with(entry) or entry.evict != shard.entry.evict:
+            continue
+        keys = rows.size, tensors.checksum(rows.tensors()[KEYS])
+        for piece in entry.pieces:
+            is_in_order = entry.kind == TABLE or not piece.patches
+            if is_in_order and (piece.size, piece.arrays[KEYS].crc32) == keys:
+                rows.take_changed()
+                pieces[entry.name, False] = piece.renumbered(
+                    lambda file: numbers.setdefault(file, len(numbers))
+                )
+    return Written(tuple(saved.files[each] for each in numbers), pieces, {}, frozenset(with_nan))
 
 
 def _nbytes(parts: Iterable[Mapping[str, Tensor]]) -> int:

@@ -44,6 +44,10 @@ def crc32() -> Callable[[Any, int], int]:
     return function
 
 
+def checksum(tensor: Tensor) -> int:
+    return functools.reduce(lambda crc, block: crc32()(raw(block), crc), tensor.blocks(), 0)
+
+
 def raw(array: Array) -> Array:
     return array.reshape(-1).view(np.uint8)
 
@@ -57,12 +61,12 @@ def write(
     ordered = sorted(tensors, key=lambda tensor: -itemsize(tensor.dtype))  # so all are aligned
     header = _header(ordered, metadata)
     put(np.frombuffer(header, np.uint8))
-    offset, stretches, checksum = len(header), {}, crc32()
+    offset, stretches, update = len(header), {}, crc32()
     for tensor in ordered:
         crc, end = 0, offset
         for data in map(raw, tensor.blocks()):
             for start in range(0, len(data), BLOCK_BYTES):
-                crc = checksum(block := data[start : start + BLOCK_BYTES], crc)
+                crc = update(block := data[start : start + BLOCK_BYTES], crc)
                 put(block)
             end += len(data)
         assert end - offset == tensor.nbytes

@@ -83,13 +83,20 @@ def test_every_reader_gets_from_patches_what_a_whole_save_gives(tmp_path, monkey
                 table.delete(keys)
             elif step == 4 and is_open:
                 table.pull(keys + 10_000)  # which may make rows
+            elif step == 1 and not table.name.startswith(("fixed", "open")):
+                table.put(keys[:10], rng.random((10, 2)), columns=slice(1, 3))
+                table.push_at(keys[10:], keys[10:] % 4, rng.random(20))
+                table.push(keys[:0] if is_open else slice(70, 90), 1, columns=slice(2))
+            elif step == 7 and table.name == "twin":
+                for _, values in table.local(write=True):
+                    values += 1
             elif step != 6 and "twin" not in table.name:
                 table.push(keys, rng.random((30, 4)))
         twins = [tables["twin"], tables["other twin"]]
         psvar.push_many([(twin, rng.choice(2000, 9), rng.random((9, 4))) for twin in twins])
         psvar.sync()
         psvar.save(tmp_path / f"whole{step + 1}")
-    assert min(patches_of(tmp_path / "loop", name) for name in tables) >= 5
+    assert min(patches_of(step_folder(tmp_path / "loop", 7), name) for name in tables) >= 4
     assert reader.open_newest(tmp_path / "loop").entry("lfu").candidates[0].patches
     for step in range(1, 9):
         alone = shutil.copytree(step_folder(tmp_path / "loop", step), tmp_path / f"alone{step}")
@@ -149,6 +156,29 @@ def test_the_saves_after_a_mishap_are_right(tmp_path, monkeypatch, mishap):
     after["a NaN"] = {3: 2, 4: 0, 5: 1}
     assert patches == {1: 0, 2: 1} | after.get(mishap, {4: 0, 5: 1})
     assert reader.open_newest(tmp_path).manifest.before_nan is None
+
+
+@pytest.mark.parametrize("change", ["nothing", "more rows", "an optimizer", "a damaged copy"])
+def test_a_resumed_loop_patches_what_it_has_loaded_if_that_fits(tmp_path, change):
+    def train(passes, rows=ROWS, **options):
+        psvar.shutdown(), psvar.init()
+        table = psvar.table("E", (rows, WIDTH), init=psvar.normal(1), **options)
+        for step in psvar.resumable(range(passes), tmp_path / "loop", every=1, strict=False):
+            push_some(table, np.random.default_rng(step))
+        psvar.save(tmp_path / "whole")
+
+    train(3)
+    if change == "a damaged copy":
+        base = max(step_folder(tmp_path / "loop", 3).iterdir(), key=os.path.getsize)
+        data = base.read_bytes()
+        base.unlink()
+        base.write_bytes(data[:-1] + b"\7")
+    options = {"optimizer": psvar.optim.Adagrad(1)} if change == "an optimizer" else {}
+    train(4, ROWS + 5 * (change == "more rows"), **options)
+    assert patches_of(tmp_path / "loop") == (0 if change in ("more rows", "an optimizer") else 3)
+    psvar.load(tmp_path / "loop", strict=False)
+    psvar.save(tmp_path / "again")
+    assert everything_in(tmp_path / "again") == everything_in(tmp_path / "whole")
 
 
 def test_a_write_that_sets_no_mark_is_refused():

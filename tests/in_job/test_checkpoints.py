@@ -218,21 +218,23 @@ def test_a_periodic_save_holds_what_compression_has_held_back(job, folder):
 @pytest.mark.every_setup
 def test_a_loops_patches_hold_every_workers_changes(job, folder):
     me, ones = psvar.worker_id(), np.ones((4, 160))
-    tables = [psvar.table(f"rows{size}", (size, 160), init=2) for size in (4000, None)]
+    tables = [psvar.table(f"rows{size}", (size, 160), init=2) for size in (9000, None)]
     tables[1].pull(range(4000))
-    for step in psvar.resumable(range(3), folder, every=1):
-        for table in tables:
-            table.push(np.arange(4) + 100 * step + 10 * me, ones)
-        tables[1].delete([3000 + 10 * step + me])
-        psvar.barrier()
+    for passes in 2, 4:  # the second loop goes on from the first one's checkpoint
+        for step in psvar.resumable(range(passes), folder, every=1):
+            for table in tables:
+                table.push(np.arange(4) + 100 * step + 10 * me, ones)
+            tables[1].delete([3000 + 10 * step + me])
+            psvar.barrier()
     keys = np.sort(tables[1].keys())
     rows, saved = [tables[0].pull(), tables[1].pull(keys)], psvar.read_checkpoint(folder)
     assert any(piece.patches for piece in saved._reader.entry("rowsNone").pieces)
+    assert max(len(piece.patches) for piece in saved._reader.entry("rows9000").pieces) >= 2
     psvar.barrier()
     for table in tables:
         table.push(range(4), ones)
     psvar.load(folder)
     assert_array_equal(np.sort(tables[1].keys()), keys)
-    for table, expected, names in zip(tables, rows, (range(4000), keys), strict=True):
+    for table, expected, names in zip(tables, rows, (range(9000), keys), strict=True):
         assert_array_equal(saved[table.name], expected)
         assert_array_equal(table.pull(names), expected)

@@ -1,6 +1,6 @@
 """One server's rows of an open table: makes, admits, evicts and deletes them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -123,13 +123,6 @@ class OpenShard(Shard):
 
     # Checkpoints
 
-    def dump(self, column: int | None, most: int) -> Iterator[Array]:
-        return self._dump(self.rows, column, most)
-
-    def dump_candidates(self, column: int | None, most: int) -> Iterator[Array]:
-        assert self.candidates
-        return self._dump(self.candidates, column, most)
-
     def restore(self, keys: Array, columns: Mapping[int, Array]) -> None:
         """The scores are the column after the table's own. Without them, all rows tie."""
         slots, _ = self._find(self.rows, keys)
@@ -159,11 +152,6 @@ class OpenShard(Shard):
         self._follow()
         for each in self._sets:
             each.clear()
-
-    def _dump(self, rows: KeyedRows, column: int | None, most: int) -> Iterator[Array]:
-        self._follow()
-        array = rows.keys if column is None else rows.arrays[column][: rows.size]
-        return (array[start : start + most] for start in range(0, len(array), most))
 
     def _keep_clock_ahead(self, scores: Array | int) -> None:
         self._header[_CLOCK] = np.max(scores, initial=self._header[_CLOCK])

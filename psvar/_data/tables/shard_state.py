@@ -44,13 +44,12 @@ def unpack(table: TableLayout, words: Array) -> ShardState:
 def dump(table: TableLayout, shard: Shard) -> Array:
     candidates = shard.candidates if isinstance(shard, OpenShard) else None
     words, state = empty(table, shard.updates, candidates.size if candidates else 0, shard.size)
-    for column, room in [(None, state.keys), *enumerate(state.columns)]:
-        for whole in shard.dump(column, max(shard.size, 1)):
-            room[...] = whole
-    if isinstance(shard, OpenShard) and candidates:
-        for column, room in zip((None, 0, 1), state.candidates.T, strict=True):
-            for whole in shard.dump_candidates(column, max(candidates.size, 1)):
-                room[...] = whole.view(_INT).reshape(-1)
+    state.keys[...] = shard.keys()  # which also brings the arrays up to date
+    for room, array in zip(state.columns, shard.arrays, strict=True):
+        room[...] = array[: shard.size]
+    if candidates:
+        columns = (array[: candidates.size] for array in candidates.arrays)
+        state.candidates[...] = np.column_stack([candidates.keys.view(_INT), *columns])
     return words
 
 

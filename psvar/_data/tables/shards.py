@@ -45,8 +45,8 @@ class Shard(abc.ABC):
         """How many rows it has."""
 
     @abc.abstractmethod
-    def dump(self, column: int | None, most: int) -> Iterator[Array]:
-        """One of the table's columns, or the keys for None, in blocks of up to `most` rows."""
+    def keys(self) -> Array:
+        """Of each slot."""
 
     @abc.abstractmethod
     def restore(self, keys: Array, columns: Mapping[int, Array]) -> None: ...
@@ -239,10 +239,8 @@ class FixedShard(Shard):
     def size(self) -> int:
         return self._table.ranges.slots_below(self._place, self._table.spec.shape[0])
 
-    def dump(self, column: int | None, most: int) -> Iterator[Array]:
-        for start in range(0, size := self.size, most):
-            stop = min(start + most, size)
-            yield self._keys(start, stop) if column is None else self.arrays[column][start:stop]
+    def keys(self) -> Array:
+        return self._keys(0, self.size)
 
     def restore(self, keys: Array, columns: Mapping[int, Array]) -> None:
         arrays = self.rows.changing(slots := self._slots(keys))
