@@ -1,6 +1,9 @@
 """The soak command. Run it in tests/, as `python -m simulator`."""
 
 import argparse
+import functools
+import multiprocessing
+import os
 import sys
 import time
 from collections import Counter
@@ -12,17 +15,39 @@ from simulator.small_jobs import SMALL_JOBS
 from simulator.violation import Violation
 
 SCHEDULES, REAL_JOBS = 100_000, 1_000
+_MOST_FAILURES = 5
 
 
-def replay(seed):
-    outcome = run_seed(seed, show=print)
+def replay(seed, order):
+    outcome = run_seed(seed, print, order)
     print(f"\nEvery check passed. The job's end: {outcome.ending}.")
+
+
+def _on_all_cores(function, items, chunk=1):
+    """Yields the results in order. A violation comes as its text, so that the others go on."""
+    with multiprocessing.Pool(min(len(os.sched_getaffinity(0)), len(items))) as pool:
+        failures = 0
+        for result in pool.imap(functools.partial(_or_text, function), items, chunk):
+            if not isinstance(result, str):
+                yield result
+                continue
+            print(f"FAILED: {result}\n", flush=True)
+            if (failures := failures + 1) == _MOST_FAILURES:
+                break
+    if failures:
+        sys.exit(f"{failures} failed")
+
+
+def _or_text(function, item):
+    try:
+        return function(item)
+    except Violation as violation:
+        return str(violation)
 
 
 def schedules(count=SCHEDULES, first=0):
     endings, events, deaths = Counter(), 0, 0
-    for done, seed in enumerate(range(first, first + count), 1):
-        outcome = run_seed(seed)
+    for done, outcome in enumerate(_on_all_cores(run_seed, range(first, first + count), 10), 1):
         deaths += outcome.deaths
         endings[outcome.ending] += 1
         events += outcome.events
@@ -31,19 +56,20 @@ def schedules(count=SCHEDULES, first=0):
             print(f"{done:,} schedules, {events:,} events, {deaths:,} deaths: {ends}", flush=True)
 
 
+def _explore_job(job):
+    return job, explore(job.scenario(), slow_waits=job.slow_waits)
+
+
 def exploration(only=""):
-    jobs = [(str(job), job.scenario(), job.slow_waits) for job in SMALL_JOBS]
-    jobs = [job for job in jobs if only in job[0]]
-    if not jobs:
+    if not (jobs := [job for job in SMALL_JOBS if only in str(job)]):
         sys.exit(f"No job has {only!r} in its name. Names look like {str(SMALL_JOBS[0])!r}.")
     states = transitions = 0
-    for name, scenario, slow_waits in jobs:
-        census = explore(scenario, slow_waits=slow_waits)
+    for job, census in _on_all_cores(_explore_job, jobs):
         states += census.states
         transitions += census.transitions
         errors = {error for ending in census.endings for error in ending if error}
         ends = ", ".join(sorted(errors)) or "finishes"
-        print(f"{name:45} {census.states:9,} states  {ends}", flush=True)
+        print(f"{job!s:45} {census.states:9,} states  {ends}", flush=True)
     print(f"{len(jobs)} jobs, {states:,} states, {transitions:,} transitions")
 
 
@@ -70,6 +96,7 @@ def _parser():
 
     replaying = add("replay", replay, "print one seed's transcript")
     replaying.add_argument("seed", type=int)
+    replaying.add_argument("--order", type=int, default=0, help="another order of its events")
     scheduling = add("schedules", schedules, "simulate one schedule for each seed")
     for command, count in (
         (scheduling, SCHEDULES),
@@ -92,7 +119,7 @@ def main():
         if not isinstance(violation.__cause__, Violation | None):
             raise  # a crash, whose traceback is the clue
         sys.exit(f"FAILED: {violation}")
-    print(f"{time.monotonic() - began:.0f} s, of which {time.process_time():.0f} s on this process")
+    print(f"{time.monotonic() - began:.0f} s")
 
 
 if __name__ == "__main__":

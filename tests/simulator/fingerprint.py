@@ -52,56 +52,72 @@ class _Walker:
         self._seen = {}  # by id. It holds the objects, so that no id is used twice.
 
     def add(self, thing):
-        kind, words = type(thing), self.words
-        if kind in _PLAIN:
-            words.append(thing)
-        elif kind in _LEFT_OUT:
-            pass
-        elif kind in (types.MethodType, types.BuiltinMethodType):
-            words.append(thing.__name__)
-            self.add(thing.__self__)
-        elif isinstance(thing, tuple):
-            self._add_all(thing)
-        elif isinstance(thing, np.dtype):
-            words.append(thing.num)
-        elif id(thing) in self._seen:
-            words.append([self._seen[id(thing)][0]])
-        else:
-            self._seen[id(thing)] = len(self._seen), thing
-            self._add_all(_parts(thing))
+        self._add_all((thing,))
 
     def _add_all(self, things):
-        words = self.words
-        words.append(len(things))
+        append, seen = self.words.append, self._seen
+        append(len(things))
         for thing in things:
-            if type(thing) in _PLAIN:
-                words.append(thing)
+            if (kind := type(thing)) in _PLAIN:
+                append(thing)
+            elif (parts := _parts_of(kind)) is None:
+                pass
+            elif parts is tuple or parts is _method or parts is _dtype:  # which have no identity
+                self._add_all(thing if parts is tuple else parts(thing))
+            elif known := seen.get(id(thing)):
+                append([known[0]])
             else:
-                self.add(thing)
+                seen[id(thing)] = len(seen), thing
+                self._add_all(parts(thing))
 
 
-def _parts(thing):
-    match thing:
-        case list() | deque():
-            return thing
-        case np.ndarray() | np.generic() | bytearray() | memoryview():
-            return [memoryview(thing).tobytes()]
-        case dict():
-            return [*thing, *thing.values()]
-        case set() | frozenset():
-            return sorted(thing)
-        case types.GeneratorType():
-            if (frame := thing.gi_frame) is None:
-                return []
-            return [thing.__qualname__, frame.f_lasti, dict(frame.f_locals), thing.gi_yieldfrom]
-        case types.FunctionType():
-            return [thing.__qualname__, *(cell.cell_contents for cell in thing.__closure__ or ())]
-        case type() | range() | slice():
-            return [repr(thing)]
-        case functools.partial():
-            return [thing.func, thing.args, thing.keywords]
-        case Detector() | Passes() | Cuts() | Watch():
-            # A timer event outlasts every delay, so times decide nothing.
-            return ["a time" if isinstance(each, float) else each for each in vars(thing).values()]
-    slots = [getattr(thing, name) for name in getattr(thing, "__slots__", ())]
-    return slots or list(vars(thing).values())
+def _method(method):
+    return method.__name__, method.__self__
+
+
+def _dtype(dtype):
+    return (dtype.num,)
+
+
+def _generator(generator):
+    if (frame := generator.gi_frame) is None:
+        return ()
+    return generator.__qualname__, frame.f_lasti, dict(frame.f_locals), generator.gi_yieldfrom
+
+
+def _function(function):
+    return function.__qualname__, *(cell.cell_contents for cell in function.__closure__ or ())
+
+
+def _without_times(part):
+    """A timer event outlasts every delay, so times decide nothing."""
+    return ["a time" if isinstance(each, float) else each for each in vars(part).values()]
+
+
+_PARTS = [
+    (tuple, tuple),
+    (types.MethodType | types.BuiltinMethodType, _method),
+    (np.dtype, _dtype),
+    (list | deque, list),
+    (np.ndarray | np.generic | bytearray | memoryview, lambda raw: (memoryview(raw).tobytes(),)),
+    (dict, lambda items: (*items, *items.values())),
+    (set | frozenset, sorted),
+    (types.GeneratorType, _generator),
+    (types.FunctionType, _function),
+    (type | range | slice, lambda thing: (repr(thing),)),
+    (functools.partial, lambda partial: (partial.func, partial.args, partial.keywords)),
+    (Detector | Passes | Cuts | Watch, _without_times),
+]
+
+
+@functools.cache
+def _parts_of(kind):
+    """The function that lists what a thing of this type holds, or None if it is left out."""
+    if kind in _LEFT_OUT:
+        return None
+    for kinds, parts in _PARTS:
+        if issubclass(kind, kinds):
+            return parts
+    if slots := getattr(kind, "__slots__", ()):
+        return lambda thing: [getattr(thing, name) for name in slots]
+    return lambda thing: vars(thing).values()

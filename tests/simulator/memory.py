@@ -11,6 +11,8 @@ from psvar._data.tables.regions import _FIRST as _FIRST_REGION
 from simulator.violation import Violation
 
 _MOST_GROWN_BYTES = 512
+_COUNTERS = STAGED, REDUCED, ON_DEVICE, OPENED
+_EXCUSED = 1 << 62  # a leader's store for a dead worker, which vouches for nothing
 
 
 class Group:
@@ -18,8 +20,8 @@ class Group:
         self.regions = {}  # by offset
         self.cells = []  # of the barrier
         self.exported = {}  # the rings on the devices, by rank
-        self.locks = set()  # (rank, key)
-        self.recent_locks = set()  # all that were held at some time during the current event
+        self.locks = frozenset()  # (rank, key)
+        self.recent_locks = frozenset()  # all that were held at some time during the current event
 
     def contents(self):
         return [region.tobytes() for region in self.regions.values()]
@@ -42,36 +44,44 @@ class SimulatedLock(Lock):
         return True
 
     def release(self):
-        for each in self._held:
-            self._group.locks.remove(each)
+        assert self._held <= self._group.locks
+        self._group.locks -= self._held
 
 
 class Cells:
-    """One rank's view of the barrier. The other ranks see its stores one at a time, in order."""
+    """One rank's view of the barrier. The other ranks see its stores one at a time, in order.
+
+    Data shows at once. So a write after a counter is looked for, as no rank could see it come late.
+    """
 
     def __init__(self, group, rank):
         self.unseen = deque()
+        self.is_watched = False  # whether any other rank reads them
         self._group = group
         self._rank = rank
-        self._vouched_for = None  # the group's memory at this event's last store
+        self._vouched_for = None  # the group's memory at this event's first store to a counter
 
     def __getitem__(self, place):
-        own = [value for where, value in self.unseen if where == place]
-        return own[-1] if own else self._group.cells[place]
+        if self.unseen:
+            for where, value in reversed(self.unseen):
+                if where == place:
+                    return value
+        return self._group.cells[place]
 
     def __setitem__(self, place, value):
         self.unseen.append((place, value))
-        # Only counters vouch for data. A lost vote's last store is followed by the next exchange.
-        is_counter = place % CELLS in (STAGED, REDUCED, ON_DEVICE, OPENED)
-        self._vouched_for = self._group.contents() if is_counter else None
+        is_counter = place % CELLS in _COUNTERS and value < _EXCUSED
+        if is_counter and self.is_watched and self._vouched_for is None:
+            self._vouched_for = self._group.contents()
 
-    def end_event(self, is_watched):
+    def end_event(self):
+        """Shows the oldest store."""
         before, self._vouched_for = self._vouched_for, None
-        if is_watched and before is not None and before != self._group.contents():
+        # A region that has been mapped since holds nothing that a counter could stand for.
+        if before is not None and before != self._group.contents()[: len(before)]:
             raise Violation(f"rank {self._rank} wrote data after the store that vouches for it")
-        if self.unseen:
-            place, value = self.unseen.popleft()
-            self._group.cells[place] = value
+        place, value = self.unseen.popleft()
+        self._group.cells[place] = value
 
 
 class SimulatedMemory:

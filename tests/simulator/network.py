@@ -28,7 +28,7 @@ class Received(NamedTuple):
 
 class Letter(NamedTuple):
     message: Any
-    arrays: Any  # still the sender's, until they are received
+    arrays: Any  # the sender's sends of them, which end as the letter is received
     contents: tuple[bytes, ...]  # what the arrays held when they were sent
 
     def __str__(self):
@@ -37,17 +37,14 @@ class Letter(NamedTuple):
 
 
 class Network:
-    def __init__(self, size):
+    def __init__(self):
         self.links = {}  # by (sender, receiver, lane); none is empty
-        self.lent = [0] * size  # how many of each rank's letters on their way have arrays
 
     def post(self, sender, receiver, message, arrays, lane=MESSAGES):
         if getattr(message, "value", None) is not None:  # the only field that could change
             message = copy.deepcopy(message)
-        letter = Letter(message, list(arrays), tuple([array.tobytes() for array in arrays]))
-        link = self.links.setdefault((sender, receiver, lane), deque())
-        link.append(letter)
-        self.lent[sender] += bool(arrays)
+        letter = Letter(message, arrays, tuple([each.content for each in arrays]))
+        self.links.setdefault((sender, receiver, lane), deque()).append(letter)
 
     def post_data(self, sender, receiver, message, *contents):
         self.links.setdefault((sender, receiver, DATA), deque()).append(
@@ -59,26 +56,16 @@ class Network:
         letter = link.popleft()
         if not link:
             del self.links[sender, receiver, lane]
-        self.lent[sender] -= bool(letter.arrays)
+        for each in letter.arrays:
+            each.end()
         return letter
-
-    def check_lent_arrays(self, rank):
-        for (sender, receiver, _), link in self.links.items() if self.lent[rank] else ():
-            for letter in link if sender == rank else ():
-                for array, content in zip(letter.arrays, letter.contents, strict=False):
-                    _check_unchanged(array, content, rank, receiver, letter)
-
-
-def _check_unchanged(array, content, sender, receiver, what):
-    if array.tobytes() != content:
-        raise Violation(
-            f"an array changed while rank {sender} was sending it to rank {receiver}, in {what}"
-        )
 
 
 class _Pending:
-    def __init__(self, array, fills):
-        self.array, self.fills, self.content = array, fills, array.tobytes()
+    """A send or receive. MPI has its array until it ends."""
+
+    def __init__(self, array, fills=False):
+        self.array, self.fills = array, fills
 
     def is_done(self):
         return self.array is None
@@ -90,6 +77,7 @@ class _Pending:
 class SimulatedTransport(Transport):
     def __init__(self, network, rank):
         self.offered = None  # the sender and lane whose oldest message the next poll may receive
+        self.lent = []  # its sends, each with the receiver and what it is part of
         self._network = network
         self._rank = rank
         self._unanswered = Counter()
@@ -104,7 +92,9 @@ class SimulatedTransport(Transport):
             if (rank, message) in self._versions_sent:
                 raise Violation(f"{message} crosses the network to rank {rank} twice")
             self._versions_sent.add((rank, message))
-        self._network.post(self._rank, rank, message, arrays)
+        self._network.post(
+            self._rank, rank, message, [self._lend(a, rank, message) for a in arrays]
+        )
 
     def receive(self):
         if self.offered is None:
@@ -112,13 +102,15 @@ class SimulatedTransport(Transport):
         (sender, lane), self.offered = self.offered, None
         letter = self._network.take(sender, self._rank, lane)
         if question := _ANSWERS.get(type(letter.message)):
-            self._unanswered -= Counter([(question.__name__, sender)])
-        return sender, letter.message, [bytearray(array.tobytes()) for array in letter.arrays]
+            self._count_answer(question.__name__, sender)
+        return sender, letter.message, list(map(bytearray, letter.contents))
 
     def send_data(self, rank, tag, data, fills):
         if tag and not tag % 2:  # a partial sum outside the tree
             self._count_question("partial", rank)
-        self._sends.setdefault((rank, tag), deque()).append(pending := _Pending(data, fills))
+        self._sends.setdefault((rank, tag), deque()).append(
+            pending := self._lend(data, rank, Data(tag))
+        )
         self._network.post_data(self._rank, rank, Data(tag), pending.content)
         return pending
 
@@ -141,10 +133,19 @@ class SimulatedTransport(Transport):
         return any(link[::2] == (self._rank, MESSAGES) for link in self._network.links)
 
     def check_lent_arrays(self):
-        self._network.check_lent_arrays(self._rank)
-        for (rank, tag), sends in self._sends.items():
-            for send in sends:
-                _check_unchanged(send.array, send.content, self._rank, rank, Data(tag))
+        self.lent = [each for each in self.lent if each[0].array is not None]
+        for send, rank, what in self.lent:
+            if send.array.tobytes() != send.content:
+                raise Violation(
+                    f"an array changed while rank {self._rank} was sending it to rank {rank}, "
+                    f"in {what!r}"
+                )
+
+    def _lend(self, array, rank, what):
+        send = _Pending(array)
+        send.content = array.tobytes()
+        self.lent.append((send, rank, what))
+        return send
 
     def _match(self, sender, tag):
         if (key := (sender, tag)) not in self._receives or key not in self._unexpected:
@@ -159,7 +160,12 @@ class SimulatedTransport(Transport):
         receive.end()
         self._network.post_data(self._rank, sender, Received(tag))
         if tag % 2 and tag < DATA_TAGS - 1:
-            self._unanswered -= Counter([("partial", sender)])
+            self._count_answer("partial", sender)
+
+    def _count_answer(self, kind, rank):
+        self._unanswered[kind, rank] -= 1
+        if self._unanswered[kind, rank] <= 0:  # or equal states would differ
+            del self._unanswered[kind, rank]
 
     def _count_question(self, kind, rank):
         self._unanswered[kind, rank] += 1

@@ -1,7 +1,7 @@
 """Judges one run of a scenario: its calls' returns and errors, and every write to a shard."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 
 from simulator.guesses import Guesses
 from simulator.ledger import make_ledger
@@ -50,8 +50,8 @@ class Oracle:
         self._returned = [0] * len(scenario.programs)
         self._agreed = {}
         self._orphans = set()  # the names whose root was lost before it had given their values
-        self._watches = {}  # by group, and then by name and server
-        self._declared = {}  # by rank: how many declarations it had heard of after its last event
+        self._watches = defaultdict(dict)  # by group, and then by name and server
+        self._declared = defaultdict(int)  # by rank: how many declarations it has heard of
 
     def begin(self, worker):
         self.begun[worker] += 1
@@ -182,14 +182,15 @@ class Oracle:
 
     def check_shards(self, store, group):
         """After an event on this rank, which can have written only to its group's memory."""
-        watches = self._watches.setdefault(group, {})
-        for placed in store.directory.variables[self._declared.get(store.rank, 0) :]:
-            self._watch(store, placed, watches)
-        self._declared[store.rank] = len(store.directory.variables)
+        watches, variables = self._watches[group], store.directory.variables
+        while self._declared[store.rank] < len(variables):
+            self._watch(store, variables[self._declared[store.rank]], watches)
+            self._declared[store.rank] += 1
         for (name, _), watch in watches.items():
-            if name in self._orphans:
+            if watch.look() == watch.seen or name in self._orphans:
                 continue
             has_changed = watch.check(self.begun, store.rank, group)
+            watch.seen = watch.look()
             if has_changed and any(name in names for names in self.saving.values()):
                 raise Violation(f"rank {store.rank} changed {name} while it was being saved")
 

@@ -85,7 +85,13 @@ class PolicyWatch:
         # What the shard may have applied by now: how many items of each queue, and their outcome.
         self._now = [((0,) * len(self.queues), ShardModel(share, evict, min_count, START))]
         self._past = []
-        self._seen = {}, {}
+        self._seen, self.seen = ({}, {}), None
+
+    def look(self):
+        seen = [self._shard._header.tobytes()]
+        for rows in self._shard._sets:
+            seen += rows.keys.tobytes(), rows.arrays[0].tobytes()
+        return seen
 
     def check(self, begun, rank, group):
         if (now := self._contents()) == self._seen:

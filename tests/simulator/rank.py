@@ -50,6 +50,7 @@ class Process:
         self._surroundings = Surroundings()
         memory = SimulatedMemory(group, number)
         self.cells = memory.barrier
+        self.cells.is_watched = len(membership.group_of[number]) > 1
         store = Store(number, membership, options, memory)
         saves, self.host = Saves(store, oracle, group), host
         self.rank = Rank(
@@ -84,9 +85,9 @@ class Process:
 
     def can_receive(self, lane):
         """A replay moves its data, and looks at no message."""
-        if lane == DATA and self.user and self.user.is_replaying:
-            return not self.cells.unseen
-        return self.can_poll
+        if self.is_dead or not (self._block is None or self.cells.unseen):
+            return True
+        return lane == DATA and self.user and self.user.is_replaying and not self.cells.unseen
 
     def discards(self, sender):
         return self.is_dead or sender in self._known_dead
@@ -116,15 +117,17 @@ class Process:
         cuts = rank.protocol.cuts
         saves, cutting = rank.checkpoints, rank.cutting
         save_can_move = (
-            saves.outbox or (cutting.has_shards and saves.can_leave) or cutting.can_stand()
+            saves.outbox
+            or (cutting.has_shards and saves.can_leave)
+            or (cuts.current and cutting.can_stand())
         )
         may_run_out = cuts.current and not (cuts.is_standing or cuts.is_overdue)
         if (
             self.should_retry
             or rank.executor.row_server.filling
             or save_can_move
-            or rank.versions.can_advance()
-            or rank.open_step.can_advance()
+            or (rank.versions.is_busy and rank.versions.can_advance())
+            or (rank.open_step.tables and rank.open_step.can_advance())
             or (rank.stale_clock and rank.stale_clock.news())
         ):
             events.append(("retry", self.number))
@@ -184,7 +187,7 @@ class Process:
 
     def receive(self, sender, lane):
         """Returns whether the rank took the letter."""
-        if self.discards(sender):
+        if self.is_dead or sender in self._known_dead:
             letter = self._network.take(sender, self.number, lane)
             if self.is_dead and lane == DATA and type(letter.message) is not Received:
                 self._network.post_data(self.number, sender, Received(letter.message.tag))

@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import random
+from bisect import bisect
 from collections import Counter
+from itertools import accumulate
 from typing import NamedTuple
 
 from simulator.generate import generate
@@ -24,23 +27,21 @@ class Outcome(NamedTuple):
     deaths: int
 
 
-def run_seed(seed, show=None):
-    """`show` gets the transcript, line by line."""
-    rng = random.Random(seed)
-    scenario, order = generate(rng), rng.random()
-    with failing_with_seed(seed), simulating():
+def run_seed(seed, show=None, order=0):
+    """`show` gets the transcript, line by line. Each `order` gives the seed's job other events."""
+    scenario = generate(random.Random(seed))
+
+    def run(scenario, expectations=None, guesses=None):
+        world = World(scenario, Oracle(scenario, expectations, guesses))
+        return run_schedule(world, random.Random(f"{seed} {order} {scenario.sharing}"), show)
+
+    with failing_with_seed(f"{seed} --order {order}" if order else seed), simulating():
         if scenario.victims:
-            return with_some_guesses(
-                lambda guesses: run_schedule(
-                    World(scenario, Oracle(scenario, None, guesses)), random.Random(order), show
-                )
-            )
-        expectations = Expectations(scenario)
-        outcome = run_schedule(World(scenario, Oracle(scenario, expectations)), rng, show)
+            return with_some_guesses(functools.partial(run, scenario, None))
+        outcome = run(scenario, expectations := Expectations(scenario))
         if _has_bits_to_compare(scenario) and outcome.ending == "finished":
             flipped = tuple(not shares for shares in scenario.sharing)
-            twin = dataclasses.replace(scenario, sharing=flipped)
-            run_schedule(World(twin, Oracle(twin, expectations)), rng, show)
+            run(dataclasses.replace(scenario, sharing=flipped), expectations)
     return outcome
 
 
@@ -111,7 +112,8 @@ def run_schedule(world, rng, show=None):
             return Outcome(count, ending, *facts, len(oracle.dead))
         if rng.random() < 0.02:
             paces.clear()
-        (event,) = rng.choices(events, map(paces.__getitem__, events))
+        sums = list(accumulate(map(paces.__getitem__, events)))
+        event = events[bisect(sums, rng.random() * sums[-1], 0, len(sums) - 1)]
         if world.narrate(event, show) if show else world.apply(event):
             refused.clear()
         else:

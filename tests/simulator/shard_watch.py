@@ -1,4 +1,7 @@
-"""Looks into the shards of one group after each event, and shows the ledgers every change."""
+"""Looks into the shards of one group after each event, and shows the ledgers every change.
+
+A watch's `look` gives raw bytes, cheaply. Its `check` is called when they differ from its `seen`.
+"""
 
 import numpy as np
 
@@ -20,13 +23,11 @@ class VariableWatch:
         self._buffer, self._start = buffer, start
         self._values = buffer.values[start:stop]
         self._state = [array[start:stop] for array in buffer.state]
-        self._seen = bytes(self._values.nbytes)
+        self.look, self.seen = self._values.tobytes, bytes(self._values.nbytes)
 
     def check(self, begun, rank, group):
-        if (now := self._values.tobytes()) == self._seen:
-            return False
-        olds = np.frombuffer(self._seen, self._values.dtype).tolist()
-        changes, self._seen = _changes(olds, self._values.tolist(), self._first), now
+        olds = np.frombuffer(self.seen, self._values.dtype).tolist()
+        changes = _changes(olds, self._values.tolist(), self._first)
         if self._ledger.check_write(begun, changes):
             for index, _, _ in changes:
                 if not group.was_locked(rank, self._key_of(index)):
@@ -76,7 +77,11 @@ class TableWatch:
         self._start = None if is_array else [ledger.starting_number()] * table.width
         blank = self._start if table.is_open else [0] * table.width
         self._rows = dict.fromkeys(self._own_rows, blank)
-        self._seen = None
+        self._seen = self.seen = None
+
+    def look(self):
+        values = self._shard.arrays[0].tobytes()
+        return (values, self._shard._header.tobytes()) if self._table.is_open else values
 
     def check(self, begun, rank, group):
         if self._table.is_open:

@@ -12,15 +12,21 @@ from psvar._protocol.tickets import Tickets
 from psvar._protocol.view import View
 from simulator.explore import explore
 from simulator.generate import generate
-from simulator.schedules import run_seed
+from simulator.hints import catch
 from simulator.small_jobs import SmallJob
-from simulator.violation import Violation
 
 _HANGS = "hangs in silence|DeadlockError"
 
 
 def small(program):
     return SmallJob(program, "worker 0 of 2 dies", "async").scenario()
+
+
+def seeds_with(kind):
+    for seed in range(5000):
+        job = generate(random.Random(seed))
+        if job.victims and any(op.kind == kind for op in job.programs[0]):
+            yield seed
 
 
 def test_a_death_at_every_moment_lets_the_other_worker_finish():
@@ -38,11 +44,7 @@ def test_a_death_at_every_moment_lets_the_other_worker_finish():
 )
 def test_a_part_that_does_nothing_is_caught(monkeypatch, owner, method, needs, symptom):
     monkeypatch.setattr(owner, method, lambda *_: None)
-    with pytest.raises(Violation, match=symptom):
-        for seed in range(20_000):
-            job = generate(random.Random(seed))
-            if job.victims and any(op.kind == needs for op in job.programs[0]):
-                run_seed(seed)
+    catch(f"{owner.__name__}.{method}", symptom, seeds_with(needs))
 
 
 def test_a_branch_of_dead_workers_that_is_waited_for_is_caught(monkeypatch):
@@ -50,8 +52,7 @@ def test_a_branch_of_dead_workers_that_is_waited_for_is_caught(monkeypatch):
     monkeypatch.setattr(
         View, "worker_branches", lambda view, rank: shipped(View(view.membership), rank)
     )
-    with pytest.raises(Violation, match=_HANGS):
-        explore(small("declare"))
+    catch("View.worker_branches", _HANGS, seeds_with("leave"))
 
 
 def test_a_save_that_waits_for_a_dead_worker_is_caught(monkeypatch):
@@ -59,5 +60,4 @@ def test_a_save_that_waits_for_a_dead_worker_is_caught(monkeypatch):
         passes._stopped.clear()  # it forgets those that live instead
 
     monkeypatch.setattr(Passes, "take_over_from", drop)
-    with pytest.raises(Violation, match=f"{_HANGS}|crashed"):
-        explore(small("loop's save"))
+    catch("Passes.take_over_from", _HANGS, seeds_with("gap"))

@@ -1,6 +1,7 @@
 """The generated jobs, with variables that are long enough, and sparse enough, for patches."""
 
 import dataclasses
+import itertools
 import random
 from collections import Counter
 
@@ -12,7 +13,7 @@ from psvar._data.versions import Versions
 from psvar._protocol.options import Sizes
 from simulator import schedules
 from simulator.generate import generate
-from simulator.violation import Violation
+from simulator.hints import catch
 
 
 def generate_sparse(rng):
@@ -27,7 +28,7 @@ def generate_sparse(rng):
 
 def seeds(is_wanted, count):
     found = (seed for seed in range(5000) if is_wanted(generate(random.Random(seed))))
-    return [next(found) for _ in range(count)]
+    return itertools.islice(found, count)
 
 
 def crosses_hosts(job):
@@ -60,13 +61,10 @@ def test_a_patch_against_the_wrong_base_is_caught(monkeypatch):
         return shipped(chunk_sum)
 
     monkeypatch.setattr(ChunkSum, "messages", messages)
-    with pytest.raises(Violation, match="exactly the earlier pushes"):
-        for seed in seeds(lambda job: crosses_hosts(job) and job.mode == "sync", 100):
-            schedules.run_seed(seed)
+    wanted = seeds(lambda job: crosses_hosts(job) and job.mode == "sync", 100)
+    catch("a patch against the wrong base", "exactly the earlier pushes", wanted)
 
 
 def test_a_version_that_lacks_its_base_is_caught(monkeypatch):
     monkeypatch.setattr(Versions, "_copy_base", lambda *_: None)
-    with pytest.raises(Violation, match="is mixed"):
-        for seed in seeds(publishes, 40):
-            schedules.run_seed(seed)
+    catch("a version that lacks its base", "is mixed", seeds(publishes, 40))

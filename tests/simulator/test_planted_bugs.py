@@ -2,7 +2,6 @@
 
 import math
 import random
-import re
 
 import pytest
 
@@ -47,6 +46,7 @@ from psvar._protocol.tickets import Tickets
 from psvar._protocol.votes import Votes
 from simulator.explore import explore
 from simulator.generate import generate
+from simulator.hints import catch
 from simulator.model import Model
 from simulator.oracle import Expectations, Oracle
 from simulator.schedules import run_schedule, run_seed
@@ -289,6 +289,26 @@ def counter_is_stored_before_the_data(patch):
     wrap(patch, tasks.Stage, "perform", stage)
 
 
+def data_is_written_between_two_stores_of_the_counter(patch):
+    def stage(shipped, task, run):
+        if task.proposes:
+            run.barrier.propose(run.number, run.signature, run.weight, task.streams)
+        run.barrier.post(STAGED, run.number, task.rounds)
+        shipped(task, run)  # whose own store of the counter comes after the data, too late
+
+    wrap(patch, tasks.Stage, "perform", stage)
+
+
+def data_is_written_between_the_counter_and_another_cell(patch):
+    counter_is_stored_before_the_data(patch)
+
+    def stage(shipped, task, run):
+        shipped(task, run)
+        run.barrier.set_total_weight(0.0)  # which nobody reads on one host
+
+    wrap(patch, tasks.Stage, "perform", stage)
+
+
 def ring_slot_is_reused_too_soon(patch):
     wrap(patch, Workspace, "slots", lambda slots, workspace, owner, _: slots(workspace, owner, 0))
 
@@ -496,6 +516,8 @@ BUGS = {
     inactive_worker_vetoes_only_once: "hangs in silence",
     counter_is_stored_before_the_proposal: "hangs in silence|no step explains|exactly the earlier",
     counter_is_stored_before_the_data: "after the store that vouches for it",
+    data_is_written_between_two_stores_of_the_counter: "after the store that vouches for it",
+    data_is_written_between_the_counter_and_another_cell: "after the store that vouches for it",
     ring_slot_is_reused_too_soon: "no step explains|gave worker",
     data_of_lost_vote_is_believed: "hangs in silence|no step explains",
     data_of_lost_vote_is_overwritten: "an array changed while",
@@ -535,6 +557,8 @@ _MODES = {
 _IN_ONE_GROUP = (
     counter_is_stored_before_the_proposal,
     counter_is_stored_before_the_data,
+    data_is_written_between_two_stores_of_the_counter,
+    data_is_written_between_the_counter_and_another_cell,
     inactive_worker_vetoes_only_once,
     worker_reads_before_all_have_reduced,
     barrier_does_not_veto_the_vote,
@@ -559,27 +583,8 @@ _IN_POLICIES = (
 )
 
 
-# Only to save time: if the generator changes, the search goes on from 0.
-_TRY_FIRST = {
-    barrier_overtakes_push: [928],
-    window_is_ignored: [96],
-    circle_of_waits_goes_unnoticed: [36],
-    rule_runs_once_for_each_worker: [11],
-    table_is_used_before_it_is_filled: [24],
-    row_window_is_ignored: [194],
-    outbox_is_not_emptied: [1302],
-    outbox_is_reused_before_its_step_is_applied: [2390],
-    result_is_not_copied_out: [73],
-    data_of_lost_vote_is_overwritten: [101],
-    worker_stays_absent_after_its_barrier: [112],
-    writer_ignores_pins: [584],
-    step_closes_during_a_snapshot: [281],
-    average_in_a_circle_goes_unnoticed: [44],
-}
-
-
 def seeds_for(plant):
-    for seed in (*_TRY_FIRST.get(plant, ()), *range(5000)):
+    for seed in range(5000):
         job = generate(random.Random(seed))
         if job.victims:
             continue
@@ -606,27 +611,17 @@ def seeds_for(plant):
             yield seed
 
 
-def failures(seeds):
-    for seed in seeds:
-        try:
-            run_seed(seed)
-        except Violation as violation:
-            yield seed, str(violation)
-
-
 @pytest.mark.parametrize("plant", [plant for plant in BUGS if plant not in _RARE])
 def test_seeds_catch_the_bug_and_replay_it(plant, monkeypatch):
     plant(monkeypatch)
-    caught = (case for case in failures(seeds_for(plant)) if re.search(BUGS[plant], case[1]))
-    seed, message = next(caught, (None, None))
-    assert message, "no seed showed the bug's symptom"
-    assert message.endswith(f"replay {seed}")
+    seed, order, message = catch(plant.__name__, BUGS[plant], seeds_for(plant))
+    assert f"replay {seed}" in message
     with pytest.raises(Violation) as replay:
-        run_seed(seed, show=lambda line: None)
+        run_seed(seed, lambda line: None, order)
     assert str(replay.value) == message
 
     monkeypatch.undo()
-    run_seed(seed)
+    run_seed(seed, order=order)
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def simulating():
 class World:
     def __init__(self, scenario, oracle=None):
         self.membership = membership = scenario.membership()
-        self.network = Network(membership.size)
+        self.network = Network()
         self.oracle = oracle or Oracle(scenario)
         groups, options = {ranks: Group() for ranks in membership.group_of}, scenario.options()
         hosts = {ranks: Group() for ranks in membership.neighbours_of}
@@ -80,36 +80,46 @@ class World:
                 zip(membership.group_of, membership.neighbours_of, strict=True)
             )
         ]
-        self._own_events = [None] * membership.size
+        self._neighbours = [[self.ranks[n] for n in near] for near in membership.neighbours_of]
+        self._own_events = [[] for _ in self.ranks]
+        self._unsure = set(self.ranks)  # whose own events may have changed
 
     def events(self):
-        ranks = self.ranks
+        ranks, own_events = self.ranks, self._own_events
+        while self._unsure:
+            rank = self._unsure.pop()
+            own_events[rank.number] = rank.own_events()
         events = [
             ("receive", to, sender, lane)
             for sender, to, lane in self.network.links
             if ranks[to].can_receive(lane)
         ]
-        for number, own in enumerate(self._own_events):
-            if own is None:
-                own = self._own_events[number] = ranks[number].own_events()
+        for own in own_events:
             events += own
+        assert events or not any(rank.own_events() for rank in ranks), "`apply` misses a cause"
         return events
 
     def apply(self, event):
         """Returns False if the event came to nothing, because a rank did not take its letter."""
         rank = self.ranks[event[1]]
-        group = rank.group
-        held_before = group.locks.copy()
-        group.recent_locks = group.locks.copy()
+        group, neighbours = rank.group, self._neighbours[event[1]]
+        held_before = group.locks
+        group.recent_locks = held_before
         outcome = getattr(rank, event[0])(*event[2:])
 
-        rank.cells.end_event(is_watched=len(rank.rank.store.group) > 1)
-        for number in self.membership.neighbours_of[rank.number]:
-            neighbour, self._own_events[number] = self.ranks[number], None
-            neighbour.transport.check_lent_arrays()
-            if neighbour.rank.executor.server.backlog and held_before - group.locks:
+        # Others wait only for a counter, a lock, or a version in the host's memory.
+        has_locked = group.locks is not held_before
+        if rank.cells.unseen or has_locked or rank.host.regions:
+            self._unsure.update(neighbours)
+        self._unsure.add(rank)
+        if rank.cells.unseen:
+            rank.cells.end_event()
+        for neighbour in neighbours:
+            if neighbour.transport.lent:
+                neighbour.transport.check_lent_arrays()
+            if has_locked and neighbour.rank.executor.server.backlog and held_before - group.locks:
                 neighbour.should_retry = True
-        if rank.can_poll and any(holder == rank.number for holder, _ in group.locks):
+        if group.locks and rank.can_poll and any(who == rank.number for who, _ in group.locks):
             raise Violation(f"rank {rank.number} waits or polls while it holds a lock")
         self.oracle.check_shards(rank.rank.store, group)
         self.oracle.guesses.judged += 1
