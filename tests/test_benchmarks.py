@@ -1,12 +1,16 @@
 """The benchmarks run, and refuse a wrong sum. Their figures are not tested."""
 
+import inspect
 import json
 import os
+import re
 import sys
 import textwrap
 
 import pytest
 from launching import ROOT, run, run_job, write_script
+
+import psvar
 
 pytestmark = pytest.mark.one_mpi
 BENCHMARKS = ROOT / "benchmarks"
@@ -143,9 +147,21 @@ def test_the_gpu_benchmark_runs_each_contender(tmp_path):
     assert {name: outcome.stdout.count(f"  {name} ") for name in counts} == counts
 
 
+def test_every_public_call_is_timed(tmp_path):
+    words = ["loop", "numpy", "tables", "job", "--quick", "--hosts", 1]
+    output = run([sys.executable, BENCHMARKS / "calls.py", *words], cwd=tmp_path).check().stdout
+    classes = psvar.SharedVariable, psvar.Table, psvar.Prefetch
+    calls = [*(getattr(psvar, name) for name in psvar.__all__)]
+    calls += [each for kind in classes for name, each in vars(kind).items() if name[0] != "_"]
+    untimed = {call.__name__ for call in calls if inspect.isroutine(call)}
+    untimed -= set(re.findall(r"\w+", output))
+    assert untimed == {"resumable", "workers_left"}  # in the real loop, and only for observers
+
+
 @pytest.mark.thorough
-def test_the_benchmark_of_collectives_runs_on_one_host_and_on_two(tmp_path):
+def test_the_benchmark_of_calls_runs_on_one_host_and_on_two(tmp_path):
     pytest.importorskip("torch")
-    command = [sys.executable, BENCHMARKS / "collectives.py", "--quick"]
+    pytest.importorskip("jax")
+    command = [sys.executable, BENCHMARKS / "calls.py", "--quick"]
     output = run(command, cwd=tmp_path, limit=400).check().stdout
-    assert output.count("  fully_shard step ") == output.count("  send and recv, 1 KiB ") == 2
+    assert output.count(" fully_shard step ") == output.count("  average jax 1 KiB ") == 2

@@ -13,6 +13,8 @@ WORLD = MPI.COMM_WORLD
 IS_CROWDED = WORLD.size > len(os.sched_getaffinity(0))
 
 Result = dict[str, Any]  # "figure" is held against the target; "summary" is for the table.
+Work = Callable[[], Any]
+Cases = dict[str, tuple[Work, Work]]  # psvar's, and its peer's
 
 
 def wait_yielding(request: MPI.Request) -> None:

@@ -1,10 +1,8 @@
-"""The ranks' side of collectives.py. Both backends take turns in one job."""
+"""`torch.distributed` for calls.py: each call on psvar's backend and on gloo."""
 
-import json
-import sys
-import time
+import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,13 +12,7 @@ from torch.distributed._composable.fsdp import fully_shard
 from torch.distributed.device_mesh import DeviceMesh
 
 import psvar.torch
-from ranks.timing import WORLD, in_turns, mean_seconds, medians, slowest
-
-IS_QUICK = "--quick" in sys.argv
-SIZES = {"1 KiB": 1 << 10} | ({} if IS_QUICK else {"16 MiB": 16 << 20})
-TURNS, SECONDS_OF_A_TURN = (1, 0.0) if IS_QUICK else (7, 0.04)
-
-Work = Callable[[], object]
+from ranks.timing import WORLD, Cases, Work
 
 
 def calls(group: Any, nbytes: int) -> dict[str, Work]:
@@ -47,9 +39,9 @@ def calls(group: Any, nbytes: int) -> dict[str, Work]:
     }
 
 
-def sharded_step(group: Any) -> Work:
-    """Four layers of 4 MiB, and 32 samples on each rank."""
-    width, mesh = 16 if IS_QUICK else 1024, DeviceMesh.from_group(group, "cpu")
+def sharded_step(group: Any, width: int) -> Work:
+    """Four layers, and 32 samples on each rank."""
+    mesh = DeviceMesh.from_group(group, "cpu")
     model = nn.Sequential(*(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(4)))
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
@@ -63,28 +55,21 @@ def sharded_step(group: Any) -> Work:
     return step
 
 
-def compare(contenders: dict[str, Work]) -> dict[str, float]:
-    def seconds(name: str, rounds: int) -> float:
-        return slowest(mean_seconds(rounds, time.time, contenders[name]))
-
-    rounds = {name: 3 + int(SECONDS_OF_A_TURN / seconds(name, 3)) for name in contenders}
-    return medians(in_turns(contenders, TURNS, lambda name: seconds(name, rounds[name])))
-
-
-def main() -> None:
+def cases(is_quick: bool) -> Cases:
     warnings.simplefilter("ignore", FutureWarning)  # of the older names, which all versions have
     psvar.torch.init_process_group()
-    groups = {"psvar": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
-    results = {"barrier": compare({n: lambda g=g: dist.barrier(g) for n, g in groups.items()})}
-    for size, nbytes in SIZES.items():
-        of_group = {name: calls(group, nbytes) for name, group in groups.items()}
-        for call in of_group["psvar"]:
-            results[f"{call}, {size}"] = compare({name: of_group[name][call] for name in groups})
-    results["fully_shard step"] = compare({name: sharded_step(g) for name, g in groups.items()})
+    ours, gloo = dist.group.WORLD, dist.new_group(backend="gloo")
+    width = 16 if is_quick else 1024
+    found: Cases = {
+        "dist barrier": (lambda: dist.barrier(ours), lambda: dist.barrier(gloo)),
+        "dist fully_shard step": (sharded_step(ours, width), sharded_step(gloo, width)),
+    }
+    for size, nbytes in ({"1 KiB": 1 << 10} | ({} if is_quick else {"16 MiB": 16 << 20})).items():
+        theirs = calls(gloo, nbytes)
+        found |= {f"dist {n}, {size}": (work, theirs[n]) for n, work in calls(ours, nbytes).items()}
+    return found
+
+
+def groups(_family: str, is_quick: bool) -> Iterator[Callable[[], Cases]]:
+    yield functools.partial(cases, is_quick)
     dist.destroy_process_group()
-    if WORLD.rank == 0:
-        print(json.dumps(results))
-
-
-if __name__ == "__main__":
-    main()
