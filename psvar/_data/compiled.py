@@ -78,7 +78,7 @@ class Program:
         self._tasks = plan
         self._workers = store.membership.group_workers(store.rank)
         self._keeps_arrays = keeps_arrays
-        self._bound: Operands | None = None
+        self.bound: Operands | None = None
         self._table = ArrayTable()
         self._written_back: set[tuple[int, int]] = set()  # by a sum, in the same pass
         self._chunks: dict[ChunkSum, Array] = {}  # the words that C keeps each one's state in
@@ -94,10 +94,13 @@ class Program:
         )
         self.run = self._core.run
 
+    def bind(self, operands: Operands) -> None:
+        self._core.bind(operands[0], operands[1])
+        self.bound = operands if self._keeps_arrays else None
+
     def begin(self, run: Run) -> None:
-        if run.operands is not self._bound:
-            self._core.bind(run.operands.sources, run.operands.destinations)
-            self._bound = run.operands if self._keeps_arrays else None
+        if run.operands is not self.bound:
+            self.bind(run.operands)
         if run.contributions and run.weights:
             parts = {r: (_STREAMS if s else _IS_BUFFERED, w) for r, w, s in run.contributions[0]}
             self._core.decide([parts.get(r, (_ABSENT, 0)) for r in self._workers], run.weights[0])

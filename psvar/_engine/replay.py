@@ -11,6 +11,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from psvar._data.compiled import AT_END, LOST
 from psvar._data.errors import DataError
 from psvar._data.reduction import advance
 from psvar._data.tasks import NO_OPERANDS, Operands, Sum
@@ -69,6 +70,8 @@ class VoteReplay(Replay):
         self._operands = selection.operands if selection else NO_OPERANDS
         self._plan = plan = rank.executor.plan_vote(call)
         self._run = rank.executor.new_vote(plan, 0, NO_OPERANDS, 1.0, 0)
+        self._compiled = plan.program if plan.program and all(plan.program.has_task) else None
+        self._end = len(plan.tasks) << 2 | AT_END
         self._is_barrier = isinstance(call, Enter)
         self.waits_for = "step" if selection else "barrier" if self._is_barrier else "average"
         self.uses_numpy = any(
@@ -101,13 +104,18 @@ class VoteReplay(Replay):
     def start(
         self, operands: Operands | None, weight: float, spin: float, most_tasks: int = _ALL_TASKS
     ) -> bool | None:
-        run = self._run
-        run.number, run.position = self._protocol.votes.next, 0
-        run.operands, run.weight = operands or self._operands, weight
-        run.is_over = run.is_lost = False
+        run, number, ending = self._run, self._protocol.votes.next, 0
+        operands = operands or self._operands
+        if program := self._compiled:  # which mostly ends at once, and then needs no `Run`
+            if operands is not program.bound:
+                program.bind(operands)
+            if (ending := program.run(0, number, run.signature, weight, spin)) == self._end:
+                return self._count()
+        run.number, run.position, run.operands, run.weight = number, ending >> 2, operands, weight
+        run.is_over = run.is_lost = ending & 3 == LOST
         run.contributions = None
         run.sends.clear()
-        return self.proceed(spin, most_tasks)
+        return False if run.is_lost else None if program else self.proceed(spin, most_tasks)
 
     def proceed(self, spin: float, most_tasks: int = _ALL_TASKS) -> bool | None:
         run, rank = self._run, self._rank
@@ -121,9 +129,13 @@ class VoteReplay(Replay):
         if run.is_lost:
             return False
         run.operands = NO_OPERANDS  # which are the caller's
+        return self._count()
+
+    def _count(self) -> bool:
+        progress = self._rank.progress
         self._protocol.count_won_vote(self._call, self._state.clock)
-        rank.progress.steps.count += 1
-        rank.progress.calls += 1
+        progress.steps.count += 1
+        progress.calls += 1
         if self._selection:
             self._state.count_sync(self._selection)
         return True

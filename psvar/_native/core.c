@@ -6,10 +6,15 @@
 #include <time.h>
 
 // About a microsecond, which is what giving the core away and getting it back costs.
-enum { SPINS_BEFORE_YIELD = 32 };
+enum { SPINS_UNTIMED = 32 };
+// A wait spins for so long, as a yield would hand the core to any other process for its whole turn.
+// If that is in vain, the awaited rank may lack a core, and so many further waits yield at once.
+static const double SECONDS_BEFORE_YIELD = 30e-6;
+enum { WAITS_WITHOUT_SPIN = 32 };
 
 // Only the thread that is in a psvar call waits here.
 static double waited;
+static int waits_without_spin;
 
 static double now(void) {
     struct timespec time;
@@ -19,19 +24,29 @@ static double now(void) {
 
 int keep_waiting(Wait *wait) {
     if (wait->spin_seconds <= 0) return 0;
-    if (wait->spins++ < SPINS_BEFORE_YIELD) {
-#if defined(__x86_64__)
-        __builtin_ia32_pause();
-#elif defined(__aarch64__)
-        __asm__ volatile("yield");
-#endif
-        return 1;
+    if (wait->spins++ >= SPINS_UNTIMED) {
+        double time = now();
+        if (wait->spins == SPINS_UNTIMED + 1) {
+            wait->last = time;
+            wait->yield_at = waits_without_spin ? 0 : time + SECONDS_BEFORE_YIELD;
+            waits_without_spin -= waits_without_spin > 0;
+        }
+        waited += time - wait->last;
+        wait->last = time;
+        if (wait->deadline == 0) wait->deadline = time + wait->spin_seconds;
+        if (time >= wait->deadline) return 0;
+        if (time >= wait->yield_at) {
+            if (wait->yield_at) waits_without_spin = WAITS_WITHOUT_SPIN;
+            sched_yield();
+            waited += (wait->last = now()) - time;
+            return 1;
+        }
     }
-    double time = now();
-    if (wait->deadline == 0) wait->deadline = time + wait->spin_seconds;
-    if (time >= wait->deadline) return 0;
-    sched_yield();
-    waited += now() - time;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
     return 1;
 }
 

@@ -58,7 +58,8 @@ void free_object(PyObject *object);
 
 // Bounds a wait, and leaves the core to others during it.
 typedef struct {
-    double spin_seconds, deadline;  // the deadline is set at the first yield
+    double spin_seconds, deadline;  // the deadline is set at the first look at the clock
+    double last, yield_at;
     int spins;
 } Wait;
 

@@ -57,6 +57,7 @@ def test_a_replay_that_outlives_its_plan_is_handed_over_with_it(job, replaying):
 def test_each_call_of_a_real_loop_is_replayed_whatever_comes_between(job, replaying, monkeypatch):
     me, n, means = psvar.worker_id(), job.workers, counters(reduce="mean")
     monkeypatch.setattr("psvar._runtime.driver._SECONDS_WITHOUT_POLL", TIME_LIMIT)
+    monkeypatch.setattr("psvar._runtime.driver._SECONDS_WITHOUT_ANSWERS", TIME_LIMIT)
     monkeypatch.setattr(session()._driver._service, "_take_turn", lambda: None)
     run, usual_calls = session().run, []
     monkeypatch.setattr(
@@ -77,6 +78,7 @@ def test_each_call_of_a_real_loop_is_replayed_whatever_comes_between(job, replay
         assert repr(psvar.allreduce(me, "mean")) == repr((n - 1) / 2)
         assert psvar.broadcast(np.full(3, step + me), n - 1).tolist() == [step + n - 1] * 3
         assert psvar.allgather({"id": me}) == [{"id": each} for each in range(n)]
+        assert psvar.allgather(np.full(LARGE, me))[n - 1][-1] == n - 1
         psvar.barrier()
         means[0].pull()
     assert usual_calls == ["pull"]
@@ -89,6 +91,16 @@ def test_replayed_numbers_meet_those_of_other_kinds_and_sizes(job):
     for odd in [1, 1, 1, 0.5, 0.5, 0.5, 2**70, 1, np.float32(2), 2**53 + 1, 1]:
         lag_behind(0 if odd == 0.5 else None)
         assert psvar.allreduce(odd if psvar.worker_id() == 1 else 1) == odd + job.workers - 1
+    for odd, other, op, result in [
+        (True, False, "max", True),
+        (0, True, "min", 0),
+        (True, True, "sum", job.workers),
+        (-(2**60), 1, "min", -(2**60)),
+        (2.5, 1, "min", 1.0),
+        (1j, 0, "mean", 1j / job.workers),
+    ]:
+        own = odd if psvar.worker_id() == 1 else other
+        assert repr(psvar.allreduce({"x": [own, 0.5]}, op)["x"][0]) == repr(result)
 
 
 @pytest.mark.every_setup

@@ -112,6 +112,7 @@ class StrayOptimizers:
 
     def __init__(self) -> None:
         self.position = 0
+        self.has_seen_step = False  # and until then, there is nothing to check
         self._first_steps: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._saved: weakref.WeakSet[Any] = weakref.WeakSet()
         self._due: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -122,6 +123,7 @@ class StrayOptimizers:
         self._hooks = [module.register_optimizer_step_post_hook(self._on_step)] if module else []
 
     def _on_step(self, optimizer: Any, *_: object) -> None:
+        self.has_seen_step = True
         # One that lives within an iteration needs no entry.
         is_lasting = self._scheduled.setdefault(optimizer, self.position) not in (
             None,

@@ -192,12 +192,14 @@ class Loop:
                 if self._position == self._start:
                     self._refuse_tasks(earlier_task)
                 self._before = state.steps, state.bytes_pushed
-                optimizers.before_body()
+                if optimizers.has_seen_step:
+                    optimizers.before_body()
                 yield item
                 self._position = optimizers.position = self._position + 1
                 self._before = self._undo = None
                 self._check(series)
-                optimizers.check(self._entries)
+                if optimizers.has_seen_step:
+                    optimizers.check(self._entries)
                 asks = checkpoints.loop_save_is_late()
                 if worker.must_stop(self._position, asks or series.is_due(self._position)):
                     self._stop(series, is_finished=False, asks=asks)

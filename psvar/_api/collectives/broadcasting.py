@@ -4,6 +4,7 @@ Each giver writes a message into its slot of an array of zeros, and the exchange
 A longer message goes through a second one, with larger slots. Large parts then follow on their own.
 """
 
+import itertools
 import pickle
 from typing import Any
 
@@ -17,8 +18,10 @@ from psvar._api.values import pickling
 from psvar._data.dtypes import Array
 from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._protocol.calls import BARRIER, ArraySpec, Call
+from psvar._protocol.chunks import CACHE_LINE
 
 _LEAST_SLOT, _USUAL_SLOT, _ALL_SLOTS = 64, 1152, 16 << 10  # bytes, in the first exchange
+_LARGEST_BLOCK = 32 << 20  # that glibc keeps
 
 
 def barrier(context: Context) -> None:
@@ -36,7 +39,7 @@ def broadcast(context: Context, x: Any, root: int, name: str) -> Any:
         refuse(context, "broadcast", name, error)
     (received,) = _gather(context, ("broadcast", name, root, 0), message)
     if received and received[0]:
-        parts = _fetch(context, name, root, received[0], parts)
+        parts = _fetch(context, name, root, parts, _room_for(received[0]))
     if not received or (received[0] and not parts):
         raise session.worker.root_is_lost(root, f"given the value of broadcast(name={name!r})")
     return pickling.unpack(received, parts, root)
@@ -48,15 +51,15 @@ def allgather(context: Context, x: Any, name: str) -> list[Any]:
     except REFUSED as error:
         refuse(context, "allgather", name, error)
     # All exchanges come first, as unpickling may fail on one worker alone.
-    messages, fetched = _gather(context, ("allgather", name, None, 0), message), {}
-    for giver, received in enumerate(messages):
-        if received and received[0]:
-            fetched[giver] = _fetch(context, name, giver, received[0], own)
-            messages[giver] = fetched[giver] and received
-    return [
-        pickling.unpack(received, fetched.get(giver, ()), giver) if received else None
-        for giver, received in enumerate(messages)
-    ]
+    messages, fetched, values = _gather(context, ("allgather", name, None, 0), message), {}, []
+    if large := [(giver, each[0]) for giver, each in enumerate(messages) if each and each[0]]:
+        rooms = iter(_room_for([size for _, sizes in large for size in sizes]))
+        for giver, sizes in large:
+            fetched[giver] = _fetch(context, name, giver, own, [next(rooms) for _ in sizes])
+            messages[giver] = fetched[giver] and messages[giver]
+    for giver, each in enumerate(messages):
+        values.append(pickling.unpack(each, fetched.get(giver, ()), giver) if each else None)
+    return values
 
 
 def _gather(context: Context, key: tuple[str, str, int | None, int], message: bytes) -> list[Any]:
@@ -90,10 +93,20 @@ class _Slots:
         self.exchange = collective(context, Call(kind, name, root=root), specs)
 
 
-def _fetch(context: Context, name: str, root: int, sizes: list[int], own: list[Array]) -> list[Any]:
-    """A copy of the root's large parts, or none if it is lost."""
-    session, copies = context.session, [np.empty(size, np.uint8) for size in sizes]
-    specs = tuple(ArraySpec(size, "uint8") for size in sizes)
+def _room_for(sizes: list[int]) -> list[Array]:
+    """malloc keeps one block for the next call. It gives several back, and new pages are slow."""
+    starts = list(itertools.accumulate((size + -size % CACHE_LINE for size in sizes), initial=0))
+    if starts[-1] > _LARGEST_BLOCK:
+        return [np.empty(size, np.uint8) for size in sizes]
+    block = np.empty(starts[-1], np.uint8)
+    return [block[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+
+
+def _fetch(
+    context: Context, name: str, root: int, own: list[Array], copies: list[Array]
+) -> list[Any]:
+    """Fills `copies` with the root's large parts and returns them, or none if it is lost."""
+    session, specs = context.session, tuple(ArraySpec(len(each), "uint8") for each in copies)
     sources = dict(enumerate(own)) if root == session.worker.id else {}
     exchange = collective(context, Call("broadcast", name, root=root), specs)
     present = exchange.run(Operands(sources, dict(enumerate(copies)))).present
