@@ -1,28 +1,36 @@
 """A rank's part in a cut: when it can stand there, and the copies or files that it then makes."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
-from psvar._data.errors import DataError
+from psvar._data.executor import Executor
+from psvar._data.store import Store
+from psvar._engine.interfaces import Checkpoints
+from psvar._engine.state import WorkerState
 from psvar._protocol import actions
 from psvar._protocol.calls import Block, Operation
 from psvar._protocol.events import HeldBack
+from psvar._protocol.machine import Protocol
 from psvar._protocol.messages import BeginLoop, Part, Position, Snapshot
-
-if TYPE_CHECKING:
-    from psvar._engine.rank import Rank
 
 
 class Cutting:
-    def __init__(self, rank: "Rank") -> None:
+    def __init__(
+        self,
+        protocol: Protocol,
+        store: Store,
+        executor: Executor,
+        worker: WorkerState,
+        checkpoints: Checkpoints,
+    ) -> None:
         self.has_shards = False  # whether the checkpoint's thread does
-        self._rank = rank
-        self._protocol = rank.protocol
-        self._cuts = rank.protocol.cuts
+        self._protocol, self._cuts = protocol, protocol.cuts
+        self._store, self._executor = store, executor
+        self._worker, self._checkpoints = worker, checkpoints
         self._is_last = False  # whether no worker may be left to wait for the files
 
     def sit_out(self) -> Operation[None]:
         """For a call of the worker. One that has an open step goes first, for a while."""
-        protocol, cuts, worker = self._protocol, self._cuts, self._rank.worker
+        protocol, cuts, worker = self._protocol, self._cuts, self._worker
 
         def is_over() -> bool:
             # If the checkpoint ends the job, the call must raise, unless it only leaves.
@@ -34,66 +42,61 @@ class Cutting:
                 return
 
     def can_stand(self) -> bool:
-        rank, protocol, cuts = self._rank, self._protocol, self._cuts
+        protocol, cuts = self._protocol, self._cuts
         if cuts.current is None or cuts.is_standing or protocol.votes.proposal:
             return False
         if isinstance(cuts.current.task, Snapshot):
             return not (protocol.failure or protocol.exchanges.is_stepping)
-        has_open_step = rank.worker.pushed and not (cuts.is_overdue or protocol.passes.own_stop)
+        has_open_step = self._worker.pushed and not (cuts.is_overdue or protocol.passes.own_stop)
         is_behind = protocol.steps.done < cuts.current.min_clock
         # One that did not wait may be writing to an entry of the loop.
         is_averaging = protocol.passes.own_stop and protocol.exchanges.running
-        is_busy = is_averaging or rank.checkpoints.is_writing or not rank.executor.is_idle
+        is_busy = is_averaging or self._checkpoints.is_writing or not self._executor.is_idle
         return not (has_open_step or is_behind or is_busy)
 
-    def poll(self) -> bool:
-        """Returns whether anything has moved."""
-        rank, checkpoints = self._rank, self._rank.checkpoints
+    def poll(self, post: Callable[..., None]) -> bool:
+        """With `Rank.post`. Returns whether anything has moved."""
+        store, checkpoints, own = self._store, self._checkpoints, self._store.rank
         if self.can_stand():
-            rank.tell(Part("stand", {rank.number: self._stand()}))
+            post(own, Part("stand", {own: self._stand()}))
             return True
-        try:
-            has_moved = checkpoints.poll()
-            is_done = self.has_shards and checkpoints.is_done()
-        except DataError as error:  # a loaded table has outgrown its memory
-            self.has_shards = False
-            rank.fail_for(error)
-            return True
+        has_moved = checkpoints.poll()
+        is_done = self.has_shards and checkpoints.is_done()
         while checkpoints.outbox:
             has_moved = True
-            rank.post(*checkpoints.outbox.popleft())
+            post(*checkpoints.outbox.popleft())
         if not is_done or (self._is_last and checkpoints.is_writing):
             return has_moved
         self.has_shards = False
         held_back, checkpoints.held_back = checkpoints.held_back, 0
-        if rank.options.mode == "sync":
-            rank.tell(HeldBack(held_back))
-        elif rank.number in rank.membership.worker_id:
-            rank.executor.transfers.held_back |= held_back & ~rank.store.nonlinear_mask
-        rank.tell(Part("leave", {rank.number: checkpoints.ends_job}))
+        if store.options.mode == "sync":
+            post(own, HeldBack(held_back))
+        elif own in store.membership.worker_id:
+            self._executor.transfers.held_back |= held_back & ~store.nonlinear_mask
+        post(own, Part("leave", {own: checkpoints.ends_job}))
         return True
 
     def _stand(self) -> tuple[Position | None, bool] | None:
-        rank, protocol, worker = self._rank, self._protocol, self._rank.worker
+        protocol, worker = self._protocol, self._worker
         assert self._cuts.current
         if isinstance(task := self._cuts.current.task, Snapshot):
             # With part of the next step done on the devices, the observer must ask again.
             clock = None if protocol.exchanges.has_begun_on_device else protocol.steps.done
             for _, mask in task.masks if clock is not None else ():
                 worker.write_back(mask)
-            rank.executor.shard_copies.send(task.masks, clock)
+            self._executor.shard_copies.send(task.masks, clock)
             return None
         worker.write_back()
         position = None
-        if (own := rank.membership.worker_id.get(rank.number)) is not None:
+        if (own := self._store.membership.worker_id.get(self._store.rank)) is not None:
             clock = max(worker.clock, protocol.exchanges.clock)  # a barrier may just have ended
             position = Position(own, clock, worker.is_inactive, worker.declared)
-        return position, rank.checkpoints.stop_is_wanted
+        return position, self._checkpoints.stop_is_wanted
 
     def run(self, action: actions.RunCheckpoint) -> None:
-        worker, self.has_shards = self._rank.worker, True
+        worker, self.has_shards = self._worker, True
         are_inactive = all(each.is_inactive for each in action.begin.positions)
         self._is_last = are_inactive and worker.is_leaving
         if isinstance(action.task, BeginLoop):
             worker.passes_begun = 0
-        self._rank.checkpoints.start(*action)
+        self._checkpoints.start(*action)

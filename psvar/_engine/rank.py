@@ -57,7 +57,7 @@ class Rank:
         self.worker = WorkerState()
         self.open_step = OpenStep(self.worker, self.protocol)
         self.progress = Progress(surroundings.now())
-        self.cutting = Cutting(self)
+        self.cutting = Cutting(self.protocol, store, self.executor, self.worker, checkpoints)
         self.stale_clock: StaleClock | None = None
         if self.options.mode == "stale" and not self.membership.is_observer(self.number):
             is_leader = self.number == store.group[0]
@@ -160,8 +160,13 @@ class Rank:
         except DataError as error:
             self.fail_for(error)
         has_checkpoint = self.protocol.cuts.current or self.checkpoints.is_writing
-        if has_checkpoint and not self.is_finished and self.cutting.poll():
-            self.progress.traffic.count += 1
+        try:
+            if has_checkpoint and not self.is_finished and self.cutting.poll(self.post):
+                self.progress.traffic.count += 1
+                return True
+        except DataError as error:  # a loaded table has outgrown its memory
+            self.cutting.has_shards = False
+            self.fail_for(error)
             return True
         return has_moved or self.transport.backlog_sent > backlog_sent
 

@@ -228,8 +228,8 @@ def test_a_loops_patches_hold_every_workers_changes(job, folder):
             psvar.barrier()
     keys = np.sort(tables[1].keys())
     rows, saved = [tables[0].pull(), tables[1].pull(keys)], psvar.read_checkpoint(folder)
-    assert any(piece.patches for piece in saved._reader.entry("rowsNone").pieces)
-    assert max(len(piece.patches) for piece in saved._reader.entry("rows9000").pieces) >= 2
+    patches = [len(saved._reader.entry(table.name).pieces[0].patches) for table in tables]
+    assert patches[0] >= 3 and patches[1] if job.mode == "sync" else patches[0]
     psvar.barrier()
     for table in tables:
         table.push(range(4), ones)

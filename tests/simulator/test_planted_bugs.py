@@ -123,12 +123,12 @@ def push_ignores_checkpoint(patch):
 
 def save_overtakes_push(patch):
     def can_stand(shipped, cutting):
-        rank = cutting._rank
-        pushed, rank.worker.pushed = rank.worker.pushed, 0
+        worker = cutting._worker
+        pushed, worker.pushed = worker.pushed, 0
         with pytest.MonkeyPatch.context() as briefly:
             briefly.setattr(Executor, "is_idle", True)
             confirmation = shipped(cutting)
-        rank.worker.pushed = pushed
+        worker.pushed = pushed
         return confirmation
 
     wrap(patch, Cutting, "can_stand", can_stand)
