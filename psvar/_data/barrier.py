@@ -110,6 +110,11 @@ class Barrier:
             found.append((rank, self._floats[cells + place + 1], bool(proposal & 1)))
         return found
 
+    def first_proposal(self, exchange: int) -> tuple[int, int]:
+        """The signature of the group's first worker, and its clock in stale mode."""
+        cells = self._workers[0][1]
+        return self._ints[cells + PROPOSAL + 2 * (exchange & 1)] >> 1, self._ints[cells + CLOCK]
+
     def veto(self, exchange: int) -> None:
         self._ints[self._own + VETOED] = exchange
 

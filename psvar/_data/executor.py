@@ -83,9 +83,11 @@ class Executor:
         return not self.transfers.under_way and self.rows.is_idle()
 
     def plan_vote(self, call: Proposal) -> Plan:
-        if not isinstance(call, EndStep):
-            return self.planner.collective(call.call, call.arrays, Style(True, bool(call.arrays)))
-        return self.planner.step((call.mask,), Style(True, call.streams))
+        is_worker = self._store.rank in self._store.membership.worker_id
+        if isinstance(call, EndStep):
+            return self.planner.step((call.mask,), Style(True, is_worker and call.streams))
+        style = Style(True, is_worker and bool(call.arrays))
+        return self.planner.collective(call.call, call.arrays, style)
 
     def new_vote(
         self, plan: Plan, exchange: int, operands: Operands, weight: float, clock: int

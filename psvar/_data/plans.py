@@ -247,6 +247,9 @@ class Planner:
             if self._rank in membership.server_id:
                 rounds[first].chunk_sums.append(TableUpdate(self._rows, work.tables))
 
+        if has_server := style.is_vote and group[0] in membership.dedicated:
+            reducers.add(group[0])
+
         schedule = Schedule(
             rounds,
             self._workspace.pipeline,
@@ -258,6 +261,7 @@ class Planner:
             leader=barrier.reduced_cells(group[:1]) if first else None,
             links=self._tree.links if self._tree else None,
             on_tree=on_tree,
+            server=barrier.reduced_cells(group[:1]) if has_server else None,
             uses_tree=bool(work.on_tree),
         )
         tasks, core, program = list(schedule.tasks()), self._store.core, None

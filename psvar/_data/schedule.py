@@ -38,6 +38,7 @@ class Schedule:
     links: TreeLinks | None  # on that leader
     on_tree: list[Task]  # that leader's tasks in round 0
     uses_tree: bool  # whether any array does
+    server: list[int] | None  # its cell, if a dedicated one has the last word in a vote
 
     def tasks(self) -> Iterator[Task]:
         count, first = len(self.rounds), 1 if self.leader else 0
@@ -47,13 +48,13 @@ class Schedule:
             yield from self._stage_deposits(0)
             yield from self._tree_round()
         elif self.is_vote and not self.streams:
-            yield tasks.CountVotes()
+            yield from self._count_votes()
         for turn in range(first, count + self.pipeline.copy):
             partial, result, copy = (turn - lag for lag in self.pipeline)
             if turn < count:
                 yield from self._begin(turn)
             if self.is_vote and self.streams and not first and partial == 0:
-                yield tasks.CountVotes()
+                yield from self._count_votes()
             if first <= partial < count:
                 yield from self._partials(partial)
             if first <= result < count:
@@ -68,6 +69,11 @@ class Schedule:
             yield tasks.AwaitSends()
             if any(not chunk_sum.fills for each in self.rounds for chunk_sum in each.chunk_sums):
                 yield tasks.AwaitSends(compressed=True)
+
+    def _count_votes(self) -> Iterator[Task]:
+        yield tasks.CountVotes()
+        if self.server and self.is_worker:
+            yield tasks.AwaitVerdict(self.server)
 
     def _stage(self, number: int) -> Task:
         """A worker that does not stream has all its rounds staged at once."""

@@ -64,7 +64,7 @@ class AsyncWorker(Worker):
         self.state.bytes_pulled += selection.nbytes
 
     def replay_of_sync(self, selection: Selection) -> Replay | None:
-        if self._stale or selection.stand_ins or self._transfers.plan(selection.mask).remote:
+        if selection.stand_ins or self._transfers.plan(selection.mask).remote:
             return None
         return AsyncReplay(self._rank, selection)
 
@@ -112,7 +112,8 @@ class AsyncWorker(Worker):
         self._count_step()
         if self._stale:
             self._stale.announce(self.state.clock)
-            self._rank.pass_on_clock()
+            if not self._rank.membership.is_one_group:
+                self._rank.pass_on_clock()
         if not may_read:
             yield self._wait_to_read()
             yield from self._get(selection, selection.arrays)

@@ -31,8 +31,12 @@ class DeviceWorker:
         suits = adopted.is_float or (copy.spec.dtype == "int64" and len(membership.workers) == 1)
         is_plain = suits and copy.value.size and not (copy.spec.optimizer or copy.buffer.feedback)
         is_plain = is_plain and not copy.buffer.extreme
-        has_votes = not (membership.dedicated or membership.is_observer(rank.number))
-        if rank.options.mode != "sync" or rank.options.check_finite or not (is_plain and has_votes):
+        are_all_workers = not (membership.dedicated or membership.is_observer(rank.number))
+        if (
+            rank.options.mode != "sync"
+            or rank.options.check_finite
+            or not (is_plain and are_all_workers)
+        ):
             return None
         rank.worker.on_device[copy.number] = adopted
         return adopted

@@ -350,7 +350,7 @@ class Rank:
         if isinstance(action.call, events.EndStep):
             worker.before_step(action.call.mask)
             operands = worker.step_operands
-        elif isinstance(action.call, events.Contribute):
+        elif isinstance(action.call, events.Contribute) and worker.averages:
             operands = worker.averages[0].operands
         self.executor.propose(*action, operands)
 
@@ -376,8 +376,9 @@ class Rank:
         self.executor.run(action.decision, operands)
 
     def _count_average(self, _action: actions.CountAverage) -> None:
-        average = self.worker.averages.popleft()
-        average.operands, average.present = NO_OPERANDS, len(self.membership.workers)
+        if self.worker.averages:  # a dedicated server has none
+            average = self.worker.averages.popleft()
+            average.operands, average.present = NO_OPERANDS, len(self.membership.workers)
 
     def _tell_checkpoint(self, action: actions.TellCheckpoint) -> None:
         self.checkpoints.on_message(self.number, action.message, ())

@@ -20,7 +20,8 @@ from psvar._engine.rank import Rank
 from psvar._protocol.calls import POLL, Block, Operation, WaitKind
 from psvar._protocol.events import Contribute, Enter, Proposal
 
-_ALL_TASKS = 1 << 10
+ALL_TASKS = 1 << 10
+_LOOKS_AT_CLOCKS = 48  # a worker that is a moment behind is worth waiting for
 
 # The same call, made in the usual way. It must propose before it first yields.
 Usual = Callable[[Operands, float], Operation[Any]]
@@ -45,12 +46,12 @@ class Replay(abc.ABC):
 
     @abc.abstractmethod
     def start(
-        self, operands: Operands | None, weight: float, spin: float, most_tasks: int = _ALL_TASKS
+        self, operands: Operands | None, weight: float, spin: float, most_tasks: int = ALL_TASKS
     ) -> bool | None:
         """A sync has no `operands` but its variables. It may wait for `spin` seconds."""
 
     @abc.abstractmethod
-    def proceed(self, spin: float, most_tasks: int = _ALL_TASKS) -> bool | None: ...
+    def proceed(self, spin: float, most_tasks: int = ALL_TASKS) -> bool | None: ...
 
     @abc.abstractmethod
     def can_proceed(self) -> bool: ...
@@ -72,8 +73,8 @@ class VoteReplay(Replay):
         self._run = rank.executor.new_vote(plan, 0, NO_OPERANDS, 1.0, 0)
         self._compiled = plan.program if plan.program and all(plan.program.has_task) else None
         self._end = len(plan.tasks) << 2 | AT_END
-        self._is_barrier = isinstance(call, Enter)
-        self.waits_for = "step" if selection else "barrier" if self._is_barrier else "average"
+        self.is_barrier = isinstance(call, Enter)
+        self.waits_for = "step" if selection else "barrier" if self.is_barrier else "average"
         self.uses_numpy = any(
             type(task) is Sum and not (plan.program and plan.program.has_task[place])
             for place, task in enumerate(plan.tasks)
@@ -82,7 +83,7 @@ class VoteReplay(Replay):
     @property
     def takes_weight(self) -> bool:
         means = self._state.declared & self._rank.store.directory.mean_mask
-        return bool(means) if self._selection else not self._is_barrier
+        return bool(means) if self._selection else not self.is_barrier
 
     def applies(self) -> bool:
         rank, state, executor = self._rank, self._state, self._executor
@@ -91,7 +92,7 @@ class VoteReplay(Replay):
         if self._selection:
             if self._selection.mask & ~state.aliased or state.missed_weight:
                 return False
-        elif not self._is_barrier:
+        elif not self.is_barrier:
             return self._protocol.can_vote_at_once()
         elif executor.transfers.held_back or self._protocol.exchanges.held_back:
             return False
@@ -102,7 +103,7 @@ class VoteReplay(Replay):
         return self._protocol.can_vote_at_once()
 
     def start(
-        self, operands: Operands | None, weight: float, spin: float, most_tasks: int = _ALL_TASKS
+        self, operands: Operands | None, weight: float, spin: float, most_tasks: int = ALL_TASKS
     ) -> bool | None:
         run, number, ending = self._run, self._protocol.votes.next, 0
         operands = operands or self._operands
@@ -117,7 +118,7 @@ class VoteReplay(Replay):
         run.sends.clear()
         return False if run.is_lost else None if program else self.proceed(spin, most_tasks)
 
-    def proceed(self, spin: float, most_tasks: int = _ALL_TASKS) -> bool | None:
+    def proceed(self, spin: float, most_tasks: int = ALL_TASKS) -> bool | None:
         run, rank = self._run, self._rank
         try:
             advance(self._plan, run, most_tasks, spin)
@@ -152,7 +153,7 @@ class VoteReplay(Replay):
 
 
 class AsyncReplay(Replay):
-    """Of a sync in async mode, whose shards all lie in this worker's group."""
+    """Of a sync in stale or async mode, whose shards all lie in this worker's group."""
 
     def __init__(self, rank: Rank, selection: Selection) -> None:
         self._rank, self._selection = rank, selection
@@ -163,14 +164,22 @@ class AsyncReplay(Replay):
         rank, protocol = self._rank, self._rank.protocol
         is_held = protocol.failure or protocol.cuts.current or rank.quit
         is_open = rank.worker.pushed or rank.worker.is_overlapping
-        return not (is_held or is_open) and rank.executor.is_idle
+        if is_held or is_open or not rank.executor.is_idle:
+            return False
+        if stale := rank.stale_clock:
+            needed = rank.worker.clock + 1 - (rank.options.staleness or 0)
+            for _ in range(_LOOKS_AT_CLOCKS):
+                if stale.lowest() >= needed:
+                    return True
+            return False
+        return True
 
     def start(
-        self, operands: Operands | None, weight: float, spin: float, most_tasks: int = _ALL_TASKS
+        self, operands: Operands | None, weight: float, spin: float, most_tasks: int = ALL_TASKS
     ) -> bool | None:
         return self.proceed(spin, most_tasks)
 
-    def proceed(self, spin: float, most_tasks: int = _ALL_TASKS) -> bool | None:
+    def proceed(self, spin: float, most_tasks: int = ALL_TASKS) -> bool | None:
         try:
             if self._local.try_sync(self._selection.arrays, spin, most_tasks):
                 return None
@@ -191,8 +200,11 @@ class AsyncReplay(Replay):
         self._count()
 
     def _count(self) -> None:
-        self._rank.progress.steps.count += 1
-        self._rank.worker.count_sync(self._selection)
+        rank = self._rank
+        rank.progress.steps.count += 1
+        rank.worker.count_sync(self._selection)
+        if rank.stale_clock:
+            rank.stale_clock.announce(rank.worker.clock)
 
 
 def of_vote(rank: Rank, call: Enter | Contribute, usual: Usual) -> Replay | None:

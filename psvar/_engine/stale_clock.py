@@ -17,8 +17,9 @@ class StaleClock:
         self._is_one_group = protocol.view.membership.is_one_group
         self._told = Clock(0, 0)
 
-    def pause(self) -> None:
+    def pause(self, clock: int) -> None:
         """The worker enters a barrier, or leaves."""
+        self.announce(clock)
         self._barrier.post_pause(self._exchanges.barriers.decided)
 
     def lowest(self) -> int:

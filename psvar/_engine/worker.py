@@ -359,8 +359,7 @@ class Worker(abc.ABC):
 
     def _pause_clock(self) -> None:
         if self._rank.stale_clock:
-            self._rank.stale_clock.pause()
-            self._rank.pass_on_clock()
+            self._rank.stale_clock.pause(self.state.clock)
 
     def _write(
         self, action: int, copy: LocalCopy, array: Array, then: Any = None

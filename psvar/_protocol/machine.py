@@ -159,7 +159,7 @@ class Protocol:
                 message = out.to_self.popleft()
                 self._handlers[type(message)](out.rank, message)
             if not votes.proposal:
-                if exchanges.has_offers or self.cuts.current:
+                if exchanges.has_offers or self.cuts.current or not out.view.has_all_workers:
                     votes.veto_next()
                 if votes.waiting:
                     self._route(votes.waiting.popleft())
@@ -192,14 +192,18 @@ class Protocol:
 
     def is_for_vote(self, call: Proposal) -> bool:
         """Not if the coordinator has to do more than see that all have made the call."""
-        if not self.votes.are_possible:
-            return False
+        membership = self._out.membership
+        is_streamed = call.streams if isinstance(call, EndStep) else call.arrays
+        if not self.votes.are_possible or (is_streamed and membership.min_workers):
+            return False  # a worker might die half way through its arrays
         if isinstance(call, EndStep):
             return call.is_plain
         if isinstance(call, Contribute):
             return call.weight > 0 and call.path is None
         if isinstance(call, Agree):
             return True
+        if self._mode == "async" and membership.dedicated:  # who know no clock there
+            return False
         kind, rate, refusal = call.call.kind, call.call.rate, call.call.refusal
         return not refusal and kind != "assign" and rate is None and call.value is None
 

@@ -81,6 +81,10 @@ class Membership:
         } | dict.fromkeys(self.observers, self.coordinator)
         self.worker_groups = list(dict.fromkeys(self.group_of[rank] for rank in self.workers))
         self.is_one_group = len(self.group_of[self.coordinator]) == self.size - observers
+        # A dedicated server takes part in a vote as the leader of workers whose proposals it sees.
+        self.has_votes = all(
+            self.group_of[rank][0] == rank and self.group_workers(rank) for rank in self.dedicated
+        )
         if min_workers:
             self._check_that_workers_may_die()
 

@@ -8,6 +8,7 @@ import operator
 from typing import Any, NamedTuple
 
 from psvar._protocol.calls import ArraySpec, Call, Kind, Leaf, Path, Wait
+from psvar._protocol.events import Proposal
 from psvar._protocol.specs import Spec
 
 # Variables that the same workers pushed in a step, and those workers' total weight. In any other
@@ -65,6 +66,12 @@ class Veto(NamedTuple):
     """Between the leaders of groups: the vote on this exchange has failed."""
 
     exchange: int
+
+
+class Expect(NamedTuple):
+    """Worker to the dedicated server that leads its group: this call may be proposed again."""
+
+    call: Proposal
 
 
 class Offer(NamedTuple):

@@ -13,7 +13,7 @@ from collections import deque
 
 from psvar._protocol.actions import PostVeto, Propose
 from psvar._protocol.events import Leave, Proposal, Submit, VoteLost
-from psvar._protocol.messages import Veto
+from psvar._protocol.messages import Expect, Veto
 from psvar._protocol.outbox import Outbox
 
 
@@ -25,10 +25,14 @@ class Votes:
         self.proposal: Proposal | None = None
         self.waiting: deque[Proposal | Leave] = deque()
         self._out = out
-        # A dedicated server could not tell what to expect.
-        self.are_possible = not (membership.dedicated or membership.is_observer(out.rank))
+        self.are_possible = membership.has_votes and not membership.is_observer(out.rank)
         self._vetoed = 0
-        is_leader = membership.group_of[out.rank][0] == out.rank
+        leader, *members = membership.group_of[out.rank]
+        is_leader = leader == out.rank
+        # The one that this worker tells of its calls.
+        self._server = (
+            leader if leader in membership.dedicated and members[:1] == [out.rank] else None
+        )
         above = [] if out.parent is None else [out.parent]
         self._other_leaders = [*above, *membership.child_leaders(out.rank)] if is_leader else []
 
@@ -55,6 +59,8 @@ class Votes:
     def on_lost(self, _own: int, event: VoteLost) -> None:
         if self.proposal and event.exchange == self.next:
             self.waiting.appendleft(self.proposal)
+            if self._server is not None:
+                self._out.send(self._server, Expect(self.proposal))
             self.proposal = None
             self._veto(self.next)
 

@@ -11,6 +11,7 @@ from psvar._data import float_errors
 from psvar._data.tasks import Operands
 from psvar._engine.rank import Rank
 from psvar._engine.replay import Replay
+from psvar._engine.server_votes import ServerVotes
 from psvar._errors import Error, Preempted, StallError
 from psvar._protocol.calls import POLL, Block, Operation, Result
 from psvar._protocol.events import Leave, Submit
@@ -24,6 +25,7 @@ _TICK_SECONDS = 0.01
 # Where shared memory ends a wait, a look at the messages would only make it later.
 _SECONDS_WITHOUT_POLL = 0.001
 _SECONDS_WITHOUT_ANSWERS = 0.00005  # the same, where others may be waiting for this rank's
+_SECONDS_BETWEEN_VOTES = 0.00001
 # A large message moves only while its sender polls, so a wait goes on until its sends are out.
 _LINGER_SECONDS = 0.05
 _TASKS_BETWEEN_LOOKS = 16
@@ -38,6 +40,8 @@ class Driver:
         self._rank = rank
         self._process = process
         self._service = Service(rank)
+        has_votes = rank.number in rank.membership.dedicated and rank.membership.has_votes
+        self._votes = ServerVotes(rank) if has_votes else None
         core = rank.store.core
         self._waited_in_core: Callable[[], float] = core.seconds_waited if core else float
         self._waited_here = -self._waited_in_core()
@@ -274,6 +278,9 @@ class Driver:
             while True:
                 polled_at = time.monotonic()
                 heard = rank.poll(ready)
+                if self._votes and self._votes.is_due():
+                    self._serve_votes(self._votes)
+                    heard = True
                 if ready():
                     return
                 if rank.protocol.failure:
@@ -293,6 +300,15 @@ class Driver:
         finally:
             if watched:
                 rank.end_wait()
+
+    def _serve_votes(self, votes: ServerVotes) -> None:
+        """For as long as they follow each other closely."""
+        deadline = time.monotonic() + _SECONDS_WITHOUT_POLL
+        while votes.vote(_SECONDS_WITHOUT_ANSWERS) and (voted_at := time.monotonic()) < deadline:
+            while not votes.is_due():
+                if time.monotonic() > voted_at + _SECONDS_BETWEEN_VOTES:
+                    return
+                os.sched_yield()
 
     def _linger(self) -> None:
         rank, began = self._rank, time.monotonic()

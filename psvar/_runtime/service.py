@@ -99,9 +99,12 @@ class Service:
                 self._requests, self._asked_at = requests, time.monotonic()
             if time.monotonic() < self._asked_at + _EXPECTANT_SECONDS:
                 return True
-        if rank.options.mode == "async":
-            return len(rank.membership.worker_groups) > 1 or directory.has_open_table
-        return rank.options.mode == "stale" or directory.table_mask != 0
+        mode, membership = rank.options.mode, rank.membership
+        if directory.has_open_table or rank.open_step.tables:
+            return True
+        if mode == "stale":  # the leaders pass on the clocks
+            return not membership.is_one_group
+        return len(membership.worker_groups) > 1 and (mode == "async" or directory.table_mask != 0)
 
     def _serve(self) -> None:
         np.seterr(all="ignore")

@@ -6,6 +6,7 @@ that it overtakes are lost.
 
 from psvar._data.store import Store
 from psvar._engine.rank import Rank
+from psvar._engine.server_votes import ServerVotes
 from psvar._errors import Error
 from psvar._protocol.calls import POLL
 from psvar._protocol.events import Died
@@ -57,6 +58,8 @@ class Process:
             store, self.transport, self._surroundings, saves, SimulatedMemory(host, number)
         )
         self.rank.checkpoints.worker = self.rank.worker
+        has_votes = number in membership.dedicated and membership.has_votes
+        self._votes = ServerVotes(self.rank) if has_votes else None
         self.backend = self.user = None
         if (worker := membership.worker_id.get(number)) is not None:
             if device := "".join(oracle.scenario.devices[worker : worker + 1]):
@@ -114,6 +117,8 @@ class Process:
             return events
         if self.next_task():
             events.append(("reduce", self.number))
+        if self._votes and self._votes.is_due():
+            events.append(("vote", self.number))
         cuts = rank.protocol.cuts
         saves, cutting = rank.checkpoints, rank.cutting
         save_can_move = (
@@ -177,6 +182,9 @@ class Process:
 
     def store(self):
         """The event's end shows the others the next store."""
+
+    def vote(self):
+        self._votes.vote(0.0, most_tasks=0)
 
     def kernel(self):
         self.backend.run_kernel()

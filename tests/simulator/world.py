@@ -1,7 +1,7 @@
 """A whole simulated job: which events can happen next, and the checks after each one.
 
 An event is ("run", rank), ("receive", rank, sender, lane), ("reduce", rank), ("store", rank),
-("kernel", rank), ("retry", rank), ("timer", rank) or ("die", rank).
+("kernel", rank), ("vote", rank), ("retry", rank), ("timer", rank) or ("die", rank).
 """
 
 import contextlib
@@ -168,6 +168,8 @@ class World:
             show(f"rank {number}: its store {self.ranks[number].cells.unseen[0]} shows")
         elif kind == "kernel":
             show(f"rank {number}: a kernel runs")
+        elif kind == "vote":
+            show(f"rank {number}: it looks at its group's proposals")
         elif kind == "reduce":
             rank = self.ranks[number]
             _, run = rank.rank.executor.reductions[0]
