@@ -63,3 +63,17 @@ def test_what_the_simulator_runs_has_no_way_to_the_outside_world(layer):
 
 def test_the_protocol_has_no_arrays():
     assert "numpy" not in {name.split(".")[0] for name in imports_of_layer("_protocol")}
+
+
+def written_through(tree):
+    """The names before the last in each target of an assignment, such as a and b in a.b.c = 1."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
+            for part in ast.walk(node.value):
+                yield getattr(part, "attr", getattr(part, "id", "")).lstrip("_")
+
+
+def test_only_the_protocol_writes_its_state():
+    parts = {"protocol", "exchanges", "votes", "cuts", "passes", "tickets", "topics", "watch"}
+    for module in (each for each in FILES if layer_of(each) in ("_engine", "_runtime")):
+        assert not parts.intersection(written_through(ast.parse(FILES[module].read_text()))), module

@@ -21,7 +21,6 @@ from psvar._protocol.calls import POLL, Block, Operation, WaitKind
 from psvar._protocol.events import Contribute, Enter, Proposal
 
 ALL_TASKS = 1 << 10
-_LOOKS_AT_CLOCKS = 48  # a worker that is a moment behind is worth waiting for
 
 # The same call, made in the usual way. It must propose before it first yields.
 Usual = Callable[[Operands, float], Operation[Any]]
@@ -166,13 +165,8 @@ class AsyncReplay(Replay):
         is_open = rank.worker.pushed or rank.worker.is_overlapping
         if is_held or is_open or not rank.executor.is_idle:
             return False
-        if stale := rank.stale_clock:
-            needed = rank.worker.clock + 1 - (rank.options.staleness or 0)
-            for _ in range(_LOOKS_AT_CLOCKS):
-                if stale.lowest() >= needed:
-                    return True
-            return False
-        return True
+        stale = rank.stale_clock
+        return not stale or stale.reaches(rank.worker.clock + 1 - (rank.options.staleness or 0))
 
     def start(
         self, operands: Operands | None, weight: float, spin: float, most_tasks: int = ALL_TASKS

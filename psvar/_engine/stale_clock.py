@@ -5,6 +5,8 @@ from psvar._protocol.clocks import INACTIVE
 from psvar._protocol.machine import Protocol
 from psvar._protocol.messages import Clock
 
+_LOOKS = 48
+
 
 class StaleClock:
     def __init__(self, protocol: Protocol, barrier: Barrier, is_leader: bool) -> None:
@@ -16,6 +18,7 @@ class StaleClock:
         self._is_leader = is_leader
         self._is_one_group = protocol.view.membership.is_one_group
         self._told = Clock(0, 0)
+        self._seen = 0  # the lowest, which only rises
 
     def pause(self, clock: int) -> None:
         """The worker enters a barrier, or leaves."""
@@ -24,6 +27,15 @@ class StaleClock:
 
     def lowest(self) -> int:
         return self._in_group() if self._is_one_group else self._protocol.clocks.min_clock
+
+    def reaches(self, clock: int) -> bool:
+        """Whether the lowest does, now or in a moment."""
+        if self._seen < clock:
+            for _ in range(_LOOKS):
+                if (seen := self.lowest()) >= clock:
+                    self._seen = seen
+                    break
+        return self._seen >= clock
 
     def news(self) -> Clock | None:
         """What the group's leader has to tell the protocol."""

@@ -58,12 +58,11 @@ class TaskWorker:
             yield from self._note_end_of_item(loop)
             request = request._replace(uncounted=len(loop.uncounted), ended=self._ended)
             self._ended = ()
-        tickets.answer = None
+        before = tickets.answers
         rank.post(rank.membership.coordinator, request)
-        yield Block(lambda: tickets.answer is not None)
-        assert tickets.answer
+        yield Block(lambda: tickets.answers > before)
         rank.progress.steps.count += 1
-        place = tickets.answer.place
+        place = tickets.place
         self.in_hand = None if place is None else (request.loop, place)
         if loop:
             loop.began_at = None if place is None else rank.worker.steps

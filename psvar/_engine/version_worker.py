@@ -27,7 +27,7 @@ class VersionWorker:
     def publish(self, topic: Topic, copy_to: Copier) -> Operation[int]:
         slots, version = (
             self._versions.slots[topic.name],
-            self._topics.newest.get(topic.name, 0) + 1,
+            self._topics.newest[topic.name] + 1,
         )
         try:
             slot = slots.take()
@@ -84,14 +84,14 @@ class VersionWorker:
                 rank.tell(AskNewest(name, after))
                 yield Block(lambda: name not in topics.asked or gives_up())
             if name in topics.asked:
-                if (heard := topics.newest.get(name, 0)) > max(after, slots.newest):
+                if (heard := topics.newest[name]) > max(after, slots.newest):
                     self._versions.bring(name, heard)  # for a later call, or none would get it
                 return topic if slots.newest > after else None
-            if (heard := topics.newest.setdefault(name, 0)) <= after:
+            if (heard := topics.newest[name]) <= after:
                 yield wait_for(lambda: topics.newest[name] > heard)
             if topics.newest[name] > after or (is_late and is_late()):
                 break
-        heard = topics.newest.get(name, 0)
+        heard = topics.newest[name]
         if heard > max(after, slots.newest) and name not in topics.orphaned:
             self._versions.bring(name, heard)
             yield Block(lambda: slots.newest >= heard or name in topics.orphaned)

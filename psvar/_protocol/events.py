@@ -91,6 +91,12 @@ class WaitEnded(NamedTuple):
     pass
 
 
+class SetTimeout(NamedTuple):
+    """As a script does through torch's process group."""
+
+    seconds: float
+
+
 class Tick(NamedTuple):
     now: float
 

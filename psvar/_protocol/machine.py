@@ -123,6 +123,7 @@ class Protocol:
             messages.Gone: self._on_gone,
 
             events.Tick: self._on_tick,
+            events.SetTimeout: watch.on_set_timeout,
             events.WaitBegan: watch.on_wait_began,
             events.WaitEnded: watch.on_wait_ended,
             messages.Waiting: detector.on_waiting,

@@ -20,7 +20,8 @@ class _Loop:
 
 class Tickets:
     def __init__(self, out: Outbox) -> None:
-        self.answer: Ticket | None = None  # to this rank's last request
+        self.answers = 0  # to this rank's requests
+        self.place: int | None = None  # in the last of them
         self.given = 0  # on the coordinator, in all loops
         self._out = out
         self._loops: dict[int, _Loop] = {}
@@ -55,7 +56,7 @@ class Tickets:
             loop.returned += reversed(loop.held.pop(worker, ()))
 
     def on_ticket(self, _coordinator: int, ticket: Ticket) -> None:
-        self.answer = ticket
+        self.answers, self.place = self.answers + 1, ticket.place
 
     def _mismatch(self, loop: _Loop, worker: int, take: TakeTicket) -> Failure:
         describe, (ours, theirs) = self._out.membership.describe, (loop.first.items, take.items)

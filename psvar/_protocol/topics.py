@@ -7,6 +7,8 @@ publisher also tells it of the next one. A constant is a topic with one version.
 The versions of a lost publisher are still in its host's memory, so the server there is its heir.
 """
 
+from collections import Counter
+
 from psvar._protocol.actions import FetchFrom, Inherit, MakeRoom
 from psvar._protocol.messages import (
     AskNewest,
@@ -26,7 +28,7 @@ CONSTANT = "constant/"  # in front of its name, among those of the topics
 class Topics:
     def __init__(self, out: Outbox) -> None:
         self.by_name: dict[str, Topic] = {}
-        self.newest: dict[str, int] = {}  # as far as this rank has heard, or published itself
+        self.newest = Counter[str]()  # as far as this rank has heard, or published itself
         self.closed: set[str] = set()  # their publishers have left
         self.orphaned: set[str] = set()  # their publishers are lost, and have no heir
         self.unanswered = 0  # of this rank's lookups
@@ -39,7 +41,7 @@ class Topics:
     def published(self) -> tuple[tuple[str, int], ...]:
         """This rank's own topics, each with its newest version."""
         own = (name for name, topic in self.by_name.items() if topic.publisher == self._out.rank)
-        return tuple((name, self.newest.get(name, 0)) for name in own)
+        return tuple((name, self.newest[name]) for name in own)
 
     def on_claim(self, publisher: int, claim: Claim) -> None:
         # A second publisher learns of its mistake from the first one's topic.
@@ -69,14 +71,14 @@ class Topics:
             self.asked.add(ask.name)
             self._out.send(self.by_name[ask.name].publisher, ask)
             return
-        newest = self.newest.get(ask.name, 0)
+        newest = self.newest[ask.name]
         self._out.send(reader, Newest(ask.name, newest, is_answer=True))
         if newest <= ask.after:
             self._waiting.setdefault(ask.name, set()).add(reader)
 
     def on_newest(self, _publisher: int, message: Newest) -> None:
         """The publisher tells itself too."""
-        self.newest[message.name] = max(message.version, self.newest.get(message.name, 0))
+        self.newest[message.name] = max(message.version, self.newest[message.name])
         if message.is_answer:
             self.asked.discard(message.name)
         for reader in sorted(self._waiting.pop(message.name, ())):

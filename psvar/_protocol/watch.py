@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from psvar._protocol import wording
 from psvar._protocol.actions import Blame, DescribeActivity, Warn
 from psvar._protocol.calls import Wait
-from psvar._protocol.events import Activity, WaitBegan, WaitEnded
+from psvar._protocol.events import Activity, SetTimeout, WaitBegan, WaitEnded
 from psvar._protocol.messages import Failure, Probe, Reported, Status, Topic, Waiting
 from psvar._protocol.outbox import Outbox
 from psvar._protocol.stalls import Answers, Limits
@@ -47,10 +47,9 @@ class Watch:
         self._answers: dict[int, Status] = {}
         self._unanswered_since: dict[int, float] = {}
 
-    def set_timeout(self, seconds: float) -> None:
-        """As a script does through torch's process group."""
-        self._limits = self._limits._replace(timeout=seconds)
-        self._interval = min(self._interval, seconds / 8)
+    def on_set_timeout(self, _own: int, event: SetTimeout) -> None:
+        self._limits = self._limits._replace(timeout=event.seconds)
+        self._interval = min(self._interval, event.seconds / 8)
 
     def on_wait_began(self, _own: int, event: WaitBegan) -> None:
         self.wait, self._since = event

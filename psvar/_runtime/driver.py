@@ -14,7 +14,7 @@ from psvar._engine.replay import Replay
 from psvar._engine.server_votes import ServerVotes
 from psvar._errors import Error, Preempted, StallError
 from psvar._protocol.calls import POLL, Block, Operation, Result
-from psvar._protocol.events import Leave, Submit
+from psvar._protocol.events import Leave, SetTimeout, Submit
 from psvar._protocol.messages import Failure, Lost
 from psvar._runtime import sites
 from psvar._runtime.interfaces import Label, Monitor
@@ -170,6 +170,10 @@ class Driver:
                 self._waited_here += time.monotonic() - now
             is_done = replay.proceed(min(seconds, _SPIN_SECONDS))
         return is_done
+
+    def set_timeout(self, seconds: float) -> None:
+        with self._service.turn:
+            self._rank.tell(SetTimeout(seconds))
 
     def interrupt(self, error: BaseException) -> None:
         """For an exception between the operations of one call, or after its last."""

@@ -77,6 +77,7 @@ class Session:
         self._driver = Driver(self.rank, process)
         exits.survive_if(self._driver.may_be_lost if self.membership.min_workers else bool)
         self.interrupt = self._driver.interrupt
+        self.set_timeout = self._driver.set_timeout
         self.replay = self._driver.replay
         self.wait_aside = self._driver.wait_aside
         if self._monitor:

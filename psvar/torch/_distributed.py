@@ -70,7 +70,7 @@ class _Link:
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         if "PSVAR_TIMEOUT" not in os.environ:
             self._timeout = timeout.total_seconds()
-            self.progress.rank.protocol.watch.set_timeout(self._timeout)
+            self.progress.session.set_timeout(self._timeout)
 
     def has_a_card_for_each(self, may_start_cuda: bool) -> bool:
         """Where Slurm gives each worker its own, all call it 0, and only its UUID tells."""

@@ -191,3 +191,34 @@ def test_steps_long_enough_for_the_service_thread_to_wake_are_replayed(job, monk
         psvar.sync()
     assert_all(variables, 20 * job.workers)
     assert starts
+
+
+def messages_in(loop):
+    """Of all workers, once each call has been made before."""
+    loop()
+    psvar.barrier()
+    before = psvar.stats()["messages_sent"]
+    loop()
+    return psvar.allreduce(psvar.stats()["messages_sent"] - before)
+
+
+@pytest.mark.every_setup
+@pytest.mark.only(mode=("sync", "stale"), path="shared_memory")
+def test_a_loop_on_one_host_needs_no_coordinator(job, monkeypatch):
+    monkeypatch.setattr("psvar._protocol.watch.Watch.on_tick", lambda *_: None)  # tells of waits
+    variables, table = counters(), psvar.table("T", (8, 2))
+
+    def loop():
+        for step in range(5):
+            add(variables, 1)
+            psvar.sync()
+            table.push([step], np.ones((1, 2)))
+            psvar.sync()
+            assert psvar.average(float(step), wait=False).wait() == step
+            assert psvar.allreduce(1) == job.workers
+            psvar.barrier()
+
+    assert messages_in(loop) == 0
+    psvar.sync(barrier=True)
+    assert_all(variables, 10 * job.workers)
+    assert table.pull([4]).tolist() == [[2 * job.workers] * 2]
