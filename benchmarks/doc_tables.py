@@ -214,7 +214,8 @@ TABLES = {
     ),
     "key-growth": Table("Keys | Longest step | Bytes a key | At the peak", _key_growth),
     "many-tables": Table("Tables | Round of 26 | Round of one | Times as long", _against),
-    "bags": Table("Ids drawn | psvar | `nn.EmbeddingBag` | Times as long", _against),
+    "bags": Table("Layout and rule | psvar | Peer | Speed-up", _against),
+    "open-bags": Table("Layout and rule | Open | Fixed | Times as long", _against),
 }
 
 

@@ -53,7 +53,8 @@ MEASURES = {
     "bounded": "ranks.measure_embeddings:bounded",
     "key growth": "ranks.measure_embeddings:growth",
     "many tables": "ranks.measure_embeddings:many",
-    "bags": "ranks.measure_embeddings:bags",
+    "bags": "ranks.measure_bags:bags",
+    "open bags": "ranks.measure_bags:open_bags",
 }
 
 

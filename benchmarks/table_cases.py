@@ -8,6 +8,7 @@ from cases import CLUSTER, PAIR, QUICK_ROUNDS, Layout
 BATCH, WIDTH = 4096, 64  # The elements are float32.
 FEATURES, FEATURE_BATCH = 26, 256
 MILLION = 10**6
+ALONE = Layout(1, 1)
 TWO_GIB = 2**31 // (4 * WIDTH)
 
 
@@ -21,13 +22,15 @@ class TableCase:
     bounded:      with `rows` as max_rows, at most this many times as slow as with no bound
     key growth:   at most this share of 0.2 s for a step, of 40 bytes a key, and of 60 at the peak
     many tables:  at most this many times as slow as one table with all their rows
-    bags:         at most this many times as slow as nn.EmbeddingBag with torch's sparse Adagrad
+    bags:         at least this many times as fast as FBGEMM, or on several ranks as TorchRec
+    open bags:    at most this many times as slow as with fixed tables
     """
 
     name: str
     kind: Literal[
-        "row speed", "row cost", "table memory", "bounded", "key growth", "many tables", "bags"
-    ]
+        "row speed", "row cost", "table memory", "bounded", "key growth", "many tables", "bags",
+        "open bags",
+    ]  # fmt: skip
     target: float
     label: str = ""  # For the docs.
     layout: Layout = PAIR
@@ -51,7 +54,9 @@ class TableCase:
 
     @property
     def packages(self) -> tuple[str, ...]:
-        return ("torch",) * (self.kind in ("row speed", "bags"))
+        if self.kind == "bags":
+            return "torch", "fbgemm_gpu" if self.layout.ranks == 1 else "torchrec"
+        return ("torch",) * (self.kind in ("row speed", "open bags"))
 
     def shrunk(self) -> "TableCase":
         most = BATCH if self.kind == "bounded" else 2 * MILLION
@@ -70,6 +75,13 @@ def _bounded(evict: str) -> TableCase:
 
 def _many(name: str, label: str, open: bool = False, mode: str = "async") -> TableCase:
     return TableCase(name, "many tables", 1.5, label, CLUSTER, 40_000, mode, open=open, rounds=40)
+
+
+def _bags(name: str, target: float, layout: Layout, adagrad: bool = False) -> TableCase:
+    label = f"{layout}, `{'Adagrad' if adagrad else 'RowAdagrad'}`"
+    return TableCase(
+        name, "bags", target, label, layout, 100_000, "sync", adagrad=adagrad, rounds=20
+    )
 
 
 TABLE_GROUPS: dict[str, list[TableCase]] = {
@@ -97,9 +109,15 @@ TABLE_GROUPS: dict[str, list[TableCase]] = {
         _many("many-sync", "Fixed, in `sync` mode", mode="sync"),
     ],
     "bags": [
-        TableCase("bags-uniform", "bags", 1, "Uniformly", Layout(1, 1), mode="sync", rounds=30),
-        TableCase(
-            "bags-zipf", "bags", 1, "By Zipf's law", Layout(1, 1), MILLION, "sync", True, rounds=30
-        ),
+        _bags("bags-1-row", 0.7, ALONE),
+        _bags("bags-1", 2, ALONE, adagrad=True),
+        _bags("bags-2-row", 2, PAIR),
+        _bags("bags-2", 2, PAIR, adagrad=True),
+        _bags("bags-2x1-row", 1.3, Layout(2, 1)),
+        _bags("bags-2x1", 2, Layout(2, 1), adagrad=True),
+    ],
+    "open-bags": [
+        replace(_bags("bags-1-open", 1.3, ALONE), kind="open bags"),
+        replace(_bags("bags-2-open", 1.3, PAIR), kind="open bags"),
     ],
 }

@@ -1,7 +1,7 @@
 """The ranks' side of the cases of tables that run for long: bounds, growth and many features."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 from cases import MiB
@@ -11,12 +11,11 @@ import psvar
 from ranks.contenders import join
 from ranks.measure_tables import compared
 from ranks.memory_use import forget_peak, peak_bytes, proc_bytes
-from ranks.row_traffic import ADAGRAD_RATE, CHANGE, ZIPF_EXPONENT, Array
-from ranks.timing import WORLD, Result, in_turns, mean_seconds, slowest
+from ranks.row_traffic import CHANGE, ZIPF_EXPONENT, Array
+from ranks.timing import WORLD, Result, in_turns, slowest
 
 STRETCH = 100  # The rounds that one contender runs before the other's turn.
 GROWTH_BATCH = 2**15
-BAGS, BAG_SIZE = 512, 20
 
 
 def host_bytes() -> int:
@@ -134,50 +133,3 @@ def many(case: TableCase, turns: int) -> Result:
         if not (pulled.all() and (pulled == one.pull(batches[0] + starts)).all()):
             raise AssertionError(f"{case.name}: wrong sums on rank {WORLD.rank}")
     return compared(seconds, "many", "one")
-
-
-def bags(case: TableCase, turns: int) -> Result:
-    import torch  # Only this case needs it.
-
-    torch.manual_seed(0)
-    torch.sparse.check_sparse_tensor_invariants.disable()
-    plain = torch.nn.EmbeddingBag(case.rows, WIDTH, sparse=True)
-    optimizer = torch.optim.Adagrad(plain.parameters(), ADAGRAD_RATE)
-    offsets, gradient = torch.arange(BAGS) * BAG_SIZE, torch.randn(BAGS, WIDTH)
-    with join(case.mode):
-        rule = psvar.optim.Adagrad(ADAGRAD_RATE)
-        ours = psvar.torch.EmbeddingBag(
-            case.rows, WIDTH, "bags", optimizer=rule, init=plain.weight, update="step"
-        )
-
-        def step_of_torch(ids: torch.Tensor) -> None:
-            optimizer.zero_grad()
-            plain(ids, offsets).backward(gradient)
-            optimizer.step()
-
-        def step_of_psvar(ids: torch.Tensor) -> None:
-            ours(ids, offsets).backward(gradient)
-            psvar.step()
-
-        steps: dict[str, Callable[..., None]] = {"psvar": step_of_psvar, "torch": step_of_torch}
-        rngs = {name: np.random.default_rng(0) for name in steps}
-        ids = torch.empty(BAGS * BAG_SIZE, dtype=torch.int64)
-
-        def time_one_turn(name: str) -> float:
-            def draw() -> None:
-                rng = rngs[name]
-                drawn = (
-                    rng.zipf(ZIPF_EXPONENT, len(ids))
-                    if case.zipf
-                    else rng.integers(2**40, size=len(ids))
-                )
-                ids.copy_(torch.from_numpy(drawn % case.rows))
-
-            return mean_seconds(case.rounds, draw, lambda: steps[name](ids))
-
-        seconds = in_turns(steps, turns, time_one_turn)
-        # Adagrad's first step on an element has the sign of a sum that may be all rounding.
-        errors = abs(ours.table.pull(ids.numpy()) - plain.weight.detach()[ids].numpy())
-        if np.mean(errors > 1e-4) > 1e-4:
-            raise AssertionError(f"{case.name}: the rows differ from torch's")
-    return compared(seconds, "psvar", "torch")

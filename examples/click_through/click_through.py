@@ -1,26 +1,37 @@
 """Learns to predict clicks from a table of ids, with a bounded embedding table for each column.
 
-    python examples/click_through/click_through.py clicks.csv --bags genres words
-    psvar run -n 4 examples/click_through/click_through.py clicks.csv --max-rows 100000
+    python examples/click_through/click_through.py clicks.csv --bags genres words --save model.npz
+    python examples/click_through/click_through.py new.csv --serve model.npz
+
+With --checkpoints, a run that is killed goes on where it was. --kill-at shows that.
 
 Ids are any text, and need no vocabulary. The rows of all features travel together, and RowAdagrad
-runs on the servers. A small network on top is trained by averaging its gradients.
+runs on the servers. A small network on top is trained by averaging its gradients. The exported
+model is served by plain numpy and torch, with no job.
 """
 
 import argparse
+import os
+import signal
 import sys
+import zipfile
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))  # For common.py.
 
 import common
+import numpy as np
 import torch
-from clicks_file import Clicks, read_clicks
+from clicks_file import Clicks, read_clicks, read_features
 from common import Array
 from sklearn.metrics import roc_auc_score
 from torch import nn
 
 import psvar.torch
+
+
+def network(inputs: int) -> nn.Module:
+    return nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 1))
 
 
 class Model(nn.Module):
@@ -34,8 +45,7 @@ class Model(nn.Module):
                 None, args.width, name, optimizer=psvar.optim.RowAdagrad(args.lr), init=0,
                 max_rows=args.max_rows, evict=args.evict, min_count=args.min_count,
             )  # fmt: skip
-        inputs = len(self.features) * args.width
-        self.head = nn.Sequential(nn.Linear(inputs, 64), nn.ReLU(), nn.Linear(64, 1))
+        self.head = network(len(self.features) * args.width)
 
     def forward(self, columns: list[list[Array]]) -> torch.Tensor:
         """Each column has its keys, and for a bag also the offsets."""
@@ -43,14 +53,40 @@ class Model(nn.Module):
         rows = self.features(dict(zip(self.features, tensors, strict=True)))
         return self.head(torch.cat(list(rows.values()), dim=1))[:, 0]
 
-    def save(self, path: Path) -> None:
+    def export(self, path: Path, clicks: Clicks) -> None:
         arrays = {f"head.{name}": each.numpy() for name, each in self.head.state_dict().items()}
         for table in (module.table for module in self.features.values()):
             arrays |= {f"{table.name}.keys": table.keys(), f"{table.name}.rows": table.pull()}
-        common.save_arrays(path, **arrays)
+        common.save_arrays(path, columns=list(clicks.columns), bags=list(clicks.bags), **arrays)
 
 
-def main(args: argparse.Namespace) -> None:
+def serve(args: argparse.Namespace) -> None:
+    """Prints the chance of a click for each example."""
+    try:
+        with np.load(args.serve) as file:
+            saved = dict(file)
+        names, bags = saved["columns"].tolist(), saved["bags"].tolist()
+    except (OSError, EOFError, ValueError, TypeError, KeyError, zipfile.BadZipFile) as error:
+        raise common.InputError(f"{args.serve} is no model from --save: {error}") from None
+    clicks = read_features(args.clicks, names, bags, args.encoding)
+    features = []
+    for name, (ids, *offsets) in zip(
+        names, clicks.take(np.arange(len(clicks.labels))), strict=True
+    ):
+        keys, rows = saved[f"{name}.keys"], saved[f"{name}.rows"]
+        found = np.zeros((len(ids), rows.shape[1]), rows.dtype)  # An id with no row reads as 0.
+        is_known = np.isin(ids, keys)
+        found[is_known] = rows[keys.searchsorted(ids[is_known])]
+        places = torch.arange(len(ids))
+        starts = torch.from_numpy(offsets[0]) if offsets else places
+        features.append(nn.functional.embedding_bag(places, torch.from_numpy(found), starts))
+    inputs = torch.cat(features, dim=1)
+    head = network(inputs.shape[1]).requires_grad_(False)
+    head.load_state_dict({key: torch.from_numpy(saved[f"head.{key}"]) for key in head.state_dict()})
+    np.savetxt(sys.stdout, head(inputs).sigmoid(), "%.6f")
+
+
+def train(args: argparse.Namespace) -> None:
     def read() -> tuple[Clicks, Array, Array]:
         clicks = read_clicks(args.clicks, args.label, args.bags, args.encoding)
         training, held_out = common.split(len(clicks.labels), args.held_out, args.seed)
@@ -64,7 +100,10 @@ def main(args: argparse.Namespace) -> None:
     optimizer = torch.optim.Adam(model.head.parameters(), 0.003)
 
     loop = common.Training(len(training), args.batch, args)
-    for _, rows in loop.steps(state={"model": model, "optimizer": optimizer}):
+    steps = loop.steps(state={"model": model, "optimizer": optimizer})
+    for done, (step, rows) in enumerate(steps):
+        if done == step == args.kill_at and psvar.worker_id() == 0:  # So not once it has resumed.
+            os.kill(os.getpid(), signal.SIGKILL)
         batch = training[rows]
         optimizer.zero_grad()
         scores = model(clicks.take(batch))
@@ -89,7 +128,7 @@ def main(args: argparse.Namespace) -> None:
         )
         print(f"held-out AUC {auc:.4f} with {psvar.num_workers()} workers")
         if args.save:
-            model.save(args.save)
+            model.export(args.save, clicks)
 
 
 if __name__ == "__main__":
@@ -103,5 +142,15 @@ if __name__ == "__main__":
     add("--max-rows", type=common.count, help="of each table")
     add("--evict", choices=["lru", "lfu"], default="lru", help="which rows go beyond that")
     add("--min-count", type=common.count, default=1, help="the push at which an id gets a row")
+    add("--kill-at", type=common.count, metavar="STEP", help="kill a fresh run there, as a trial")
+    add("--serve", type=Path, metavar="MODEL", help="train nothing: score the file with this model")
     args = parser.parse_args()
-    psvar.run(lambda: main(args))
+    if args.kill_at and not (args.checkpoints and args.kill_at > args.every):
+        parser.error("--kill-at needs --checkpoints, and a step after the first of them")
+    if args.serve:
+        try:
+            serve(args)
+        except common.InputError as error:
+            sys.exit(f"error: {error}")
+    else:
+        psvar.run(lambda: train(args))

@@ -16,6 +16,8 @@ import psvar
 MOST_TITLE_LINES = 100
 LABEL_WORDS = {"false": 0, "no": 0, "true": 1, "yes": 1}
 
+Cells = dict[str, Sequence[str]]  # By column.
+
 
 @dataclass
 class Clicks:
@@ -40,21 +42,45 @@ class Clicks:
 def read_clicks(
     path: Path, label: str = "click", bags: Sequence[str] = (), encoding: str | None = None
 ) -> Clicks:
+    cells = read_cells(path, label, encoding, has_labels=True)
+    labels = cells.pop(column_named(path, cells, label))
+    bags = [column_named(path, cells, name) for name in bags]
+    return hashed(np.float32([*map(to_label, labels)]), cells, bags)
+
+
+def read_features(
+    path: Path, names: Sequence[str], bags: Sequence[str], encoding: str | None = None
+) -> Clicks:
+    """Only these columns, in this order. The file needs no labels, and they read as NaN."""
+    cells = read_cells(path, names[0], encoding, has_labels=False)
+    chosen = {name: cells[column_named(path, cells, name)] for name in names}
+    return hashed(np.full(len(chosen[names[0]]), np.nan), chosen, bags)
+
+
+def column_named(path: Path, cells: Cells, name: str) -> str:
+    for own in cells:
+        if own.casefold() == name.casefold():
+            return own
+    raise InputError(f"{path} has no column {name!r}. It has {list(cells)}.")
+
+
+def read_cells(path: Path, name: str, encoding: str | None, has_labels: bool) -> Cells:
+    """`name` is a column by which to find the header. With `has_labels` it is theirs."""
     with open_text(path, encoding) as file:
-        header, *rows = read_rows(path, (unicodedata.normalize("NFKC", x) for x in file), label)
+        lines = (unicodedata.normalize("NFKC", line) for line in file)
+        header, *rows = read_rows(path, lines, name, has_labels)
     names = [name.casefold() for name in header]
     if len(set(names)) < len(names) or "" in names:
         raise InputError(f"{path}: each column needs a name of its own, but it has {header}.")
-    if unknown := [name for name in bags if name.casefold() not in names]:
-        raise InputError(f"{path} has no column {unknown[0]!r} for --bags. It has {header}.")
     if not rows:
         raise InputError(f"{path} has a header but no examples.")
+    return dict(zip(header, zip(*rows, strict=True), strict=True))
 
-    cells = dict(zip(header, zip(*rows, strict=True), strict=True))
-    labels = cells.pop(header[names.index(label.casefold())])
-    clicks = Clicks(np.float32([*map(to_label, labels)]), {}, {})
+
+def hashed(labels: Array, cells: Cells, bags: Sequence[str]) -> Clicks:
+    clicks = Clicks(labels, {}, {})
     for name, ids in cells.items():
-        if name.casefold() in map(str.casefold, bags):
+        if name in bags:
             each = [[*filter(None, map(str.strip, cell.split("|")))] for cell in ids]
             clicks.bags[name], ids = np.cumsum([0, *map(len, each)]), [*itertools.chain(*each)]
         clicks.columns[name] = psvar.hash_keys(ids)
@@ -67,9 +93,9 @@ def to_label(cell: str) -> int | None:
     return LABEL_WORDS.get(cell.casefold())
 
 
-def read_rows(path: Path, file: Iterator[str], label: str) -> Iterator[list[str]]:
+def read_rows(path: Path, file: Iterator[str], label: str, has_labels: bool) -> Iterator[list[str]]:
     """The header, and then the examples. Empty rows and repeats of the header are left out."""
-    above, separator, header = find_header(path, file, label)
+    above, separator, header = find_header(path, file, label, has_labels)
     yield header
     place = [name.casefold() for name in header].index(label.casefold())
     reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
@@ -80,14 +106,16 @@ def read_rows(path: Path, file: Iterator[str], label: str) -> Iterator[list[str]
             where = f"{path}, line {above + reader.line_num}"
             if len(row) < len(header) or any(row[len(header) :]):
                 raise InputError(f"{where}: {len(row)} fields, where the header has {len(header)}.")
-            if to_label(row[place]) is None:
+            if has_labels and to_label(row[place]) is None:
                 raise InputError(f"{where}: the label is {row[place]!r}, not 0 or 1.")
             yield row[: len(header)]
     except csv.Error as error:
         raise InputError(f"{path}, line {above + reader.line_num}: {error}.") from None
 
 
-def find_header(path: Path, file: Iterator[str], label: str) -> tuple[int, str, list[str]]:
+def find_header(
+    path: Path, file: Iterator[str], label: str, has_labels: bool
+) -> tuple[int, str, list[str]]:
     """The first line that names the label among other columns: its number, separator and names."""
     for number, line in enumerate(itertools.islice(file, MOST_TITLE_LINES), 1):
         separator = separator_in(line := line[:100_000])
@@ -95,9 +123,9 @@ def find_header(path: Path, file: Iterator[str], label: str) -> tuple[int, str, 
         names = [cell.strip() for cell in cells]
         while names and not names[-1]:
             names.pop()
-        if len(names) > 1 and label.casefold() in map(str.casefold, names):
+        if len(names) > has_labels and label.casefold() in map(str.casefold, names):
             return number, separator, names
     raise InputError(
         f"{path} has no header with a column {label!r} and others, separated by commas, semicolons "
-        "or tabs. Name the column of labels with --label."
+        "or tabs." + " Name the column of labels with --label." * has_labels
     )

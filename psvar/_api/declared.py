@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, Protocol
 
 from psvar._api import arguments
 from psvar._api.variables.claims import Claims
-from psvar._data.dtypes import Array
 from psvar._data.plan_cache import PlanCache
 from psvar._data.tables.table import StoredTable
 from psvar._engine.device_copy import DeviceCopy
@@ -40,8 +39,8 @@ class WaitingRows(Protocol):
     def check(self, weight: float) -> None:
         """May refuse a sync with this weight."""
 
-    def take_for_sync(self) -> tuple[Array, Array] | None:
-        """The rows and gradients that it is to push."""
+    def take_for_sync(self) -> Any:
+        """The `Gradient` that it is to push, or None."""
 
     def drop(self) -> None:
         """A load has replaced the rows that they were made for."""

@@ -34,10 +34,19 @@ def mode(table: Table) -> str:
     return table._context.session.options.mode
 
 
-def has_constant_rate(table: Table) -> bool:
-    """Whether it has no schedule, and `set_learning_rate` was never called for it."""
+def rule(table: Table) -> Any:
+    return table._stored.update.optimizer
+
+
+def constant_rate(table: Table) -> float | None:
+    """None if it has a schedule or no rate, or `set_learning_rate` was called for it."""
     update = table._stored.update
-    return update.new_rate is None and not callable(update.rate)
+    return update.rate if update.new_rate is None and not callable(update.rate) else None
+
+
+def core(table: Table) -> Any:
+    """The compiled core, if its job uses that."""
+    return table._context.session.rank.store.core
 
 
 def sums(table: Table) -> bool:

@@ -17,6 +17,8 @@ IN_FULL = 64
 PEEK, DELETE = 128, 256
 # Read, or replace, all that a table's shard holds. It travels in the place of the keys.
 DUMP, RESTORE = 512, 1024
+# With GET, in no message: find the rows' slots, and leave the rows where they are.
+LOCATE = 2048
 # With GET, for variables: keep a record of the answer; send a patch against the last such record.
 KEEP, SINCE = 1 << 20, 1 << 21
 

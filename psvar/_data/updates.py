@@ -29,6 +29,7 @@ class Update:
         self.sum_dtype = dtype if self.extreme else sum_dtype(dtype, self.mean)
         self.rate = getattr(optimizer, "lr", None)  # a number, a schedule, or None
         self.new_rate: float | None = None  # where one has replaced the declared rate
+        self.pushed_rate: float | None = None  # that of a table's update under way, if it has one
         self.compensation: float = getattr(optimizer, "_compensation", 0)
         self.fused = FusedRule.of(core, optimizer, dtype)
         self._kernels = kernels
@@ -44,6 +45,8 @@ class Update:
         self.rate = getattr(self.optimizer, "lr", None) if rate is None else rate
 
     def rate_after(self, updates: int) -> float:
+        if self.pushed_rate is not None:
+            return self.pushed_rate
         rate = self.rate(updates) if callable(self.rate) else self.rate
         return math.nan if rate is None else float(rate)
 

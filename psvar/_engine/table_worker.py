@@ -4,7 +4,7 @@ import copy
 import math
 import zlib
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from psvar._data.messages import ADD, RESTORE, SET
 from psvar._data.tables.bundles import Bundle
 from psvar._data.tables.client import Fetch
 from psvar._data.tables.layout import Columns, Keys
+from psvar._data.tables.loans import Loan
 from psvar._data.tables.parts import Part
 from psvar._data.tables.row_kernels import Totals
 from psvar._data.tables.table import Route, StoredTable
@@ -24,6 +25,8 @@ from psvar._protocol.specs import Spec
 
 # For the regions of the group's other ranks: half of what Linux allows a process by default.
 _MOST_MAPPINGS = 1 << 15
+
+_NO_KEYS = np.empty(0, np.uint64)
 
 _Keys = tuple[StoredTable, Keys]
 Push = tuple[StoredTable, Array, Array]  # keys and their changes
@@ -72,14 +75,7 @@ class TableWorker:
         self, pulls: Sequence[_Keys], create: bool, columns: Columns = None
     ) -> Operation[Pulls]:
         """Only a lone pull may have `columns`, or a range of keys. See `StoredTable.route`."""
-        self._rank.open_step.is_hurried = False  # this read would have ended the step anyway
-        for table, _ in pulls if self._worker.state.pushed else ():
-            yield from self._end_step_to_read(table)
-        create = create and not self._rank.membership.is_observer(self._rank.number)
-        if create and self._deferred and any(table.number in self._deferred for table, _ in pulls):
-            others = [pull for pull in pulls if pull[0].number not in self._deferred]
-            yield from self.pull_many(others)  # which makes their rows
-            create = False
+        create = yield from self._begin_pulls(pulls, create)
         started, fetches = [], []
         for bundle, places, sizes in self._bundled(pulls):
             keys = [pulls[place][1] for place in places]
@@ -109,6 +105,27 @@ class TableWorker:
     ) -> Operation[list[Array]]:
         return (yield from self.finish_pulls((yield from self.start_pulls(pulls, create, columns))))
 
+    def borrow(
+        self,
+        pulls: Sequence[tuple[Bundle, Route]],
+        create: bool,
+        use: Callable[[int, Totals], Array],
+    ) -> Operation[None]:
+        """`use` gets each pull's place and distinct rows. It returns what it has made of them."""
+        # Beside a frozen table, the others' pushes will make their rows.
+        asked = [(table, _NO_KEYS) for bundle, _ in pulls for table in bundle.tables]
+        create = yield from self._begin_pulls(asked, create)
+        # In sync mode no row changes until this worker ends its step.
+        in_place = self._is_sync and not self._rank.membership.is_observer(self._rank.number)
+        loans = [Loan(bundle, route, in_place) for bundle, route in pulls]
+        yield from self._rows.fetch(loans, create, self._min_clock())
+        for place, loan in enumerate(loans):
+            if loan.missing:
+                yield Block(loan.is_done)
+            self._worker.state.bytes_pulled += loan.nbytes
+            made = use(place, loan.rows())
+            self._rank.progress.note_read(loan.bundle.like.number, loan.route.keys, made)
+
     def ask_servers(self, table: StoredTable, action: int) -> Operation[list[Array]]:
         """Each server's answer to KEYS, CENSUS or DUMP. It counts as a pull."""
         yield from self._end_step_to_read(table)
@@ -135,6 +152,9 @@ class TableWorker:
         yield from self.tell_server(place, Part(RESTORE, (table.number,), (), words))
 
     def push_many(self, pushes: Sequence[Push]) -> Operation[None]:
+        yield from self.push_routed(self.routed(pushes))
+
+    def routed(self, pushes: Sequence[Push]) -> list[tuple[Bundle, Route, Totals]]:
         """Those to one table count as one push."""
         writes = []
         for bundle, places, sizes in self._bundled(pushes):
@@ -142,14 +162,19 @@ class TableWorker:
             route = like.route(_joined([pushes[n][1] for n in places]), sizes)
             parts = [pushes[n][2].astype(dtype, copy=False) for n in places]
             writes.append((bundle, route, like.totals(route, parts)))
-        yield from self.push_routed(writes)
+        return writes
 
     def push(
-        self, table: StoredTable, keys: Keys, rows: Array, columns: Columns = None
+        self,
+        table: StoredTable,
+        keys: Keys,
+        rows: Array,
+        columns: Columns = None,
+        rate: float | None = None,
     ) -> Operation[None]:
         route = table.route(keys, [], columns)
         totals = table.totals(route, [rows.astype(table.update.sum_dtype, copy=False)])
-        yield from self.push_routed([(self._rows.bundle((table.number,)), route, totals)])
+        yield from self.push_routed([(self._rows.bundle((table.number,)), route, totals)], rate)
 
     def push_routed(
         self, writes: Iterable[tuple[Bundle, Route, Totals]], rate: float | None = None
@@ -214,6 +239,19 @@ class TableWorker:
         self._walks[table.number] -= 1
         for write in () if self._walks[table.number] else self._deferred.pop(table.number):
             yield from write
+
+    def _begin_pulls(self, pulls: Sequence[_Keys], create: bool) -> Operation[bool]:
+        """Returns whether they are still to make rows."""
+        self._rank.open_step.is_hurried = False  # this read would have ended the step anyway
+        for table, _ in pulls:
+            if self._worker.state.pushed:
+                yield from self._end_step_to_read(table)
+        create = create and not self._rank.membership.is_observer(self._rank.number)
+        if create and self._deferred and any(table.number in self._deferred for table, _ in pulls):
+            others = [pull for pull in pulls if pull[0].number not in self._deferred]
+            yield from self.pull_many(others)  # which makes their rows
+            return False
+        return create
 
     def _end_step_to_read(self, table: StoredTable) -> Operation[None]:
         open_step = self._rank.open_step

@@ -15,6 +15,7 @@ from psvar.torch._gradients import average_gradients
 from psvar.torch._local_sgd import LocalSGD
 from psvar.torch._memory import device
 from psvar.torch._module import SharedModule, share
+from psvar.torch._sharding import shard, unshard
 
 __all__ = [
     "Embedding",
@@ -25,5 +26,7 @@ __all__ = [
     "average_gradients",
     "device",
     "init_process_group",
+    "shard",
     "share",
+    "unshard",
 ]

@@ -2,7 +2,9 @@
 
 import torch
 
-from psvar.torch._table_module import Lookup, TableModule, look_up, not_compiled
+from psvar.torch._bags import Lookup, equal_offsets
+from psvar.torch._lookups import look_up, not_compiled
+from psvar.torch._table_module import TableModule
 
 
 class Embedding(TableModule):
@@ -42,4 +44,9 @@ class Embedding(TableModule):
         return look_up([self._lookup(input)])[0]
 
     def _lookup(self, input: torch.Tensor) -> Lookup:
-        return Lookup(self, self._ids(input), lambda rows: rows)
+        ids, shape = self._ids(input), (*input.shape, self.embedding_dim)
+        offsets = equal_offsets(ids.numel(), 1, ids.device)
+        padding = self.padding_idx if self._zeroes_padding else None
+        if ids.ndim == 1:
+            return Lookup(self, ids, offsets, padding)
+        return Lookup(self, ids.reshape(-1), offsets, padding, finish=lambda rows: rows.view(shape))

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 import psvar
 from psvar.optim import Optimizer
-from psvar.torch._table_module import Lookup, TableModule, look_up, not_compiled
+from psvar.torch._bags import Lookup, bounds_of, equal_offsets
+from psvar.torch._lookups import look_up, not_compiled
+from psvar.torch._table_module import TableModule
 
 
 class EmbeddingBag(TableModule):
@@ -68,23 +69,29 @@ class EmbeddingBag(TableModule):
         ids = self._ids(input)
         if problem := self._problem(ids.shape, offsets, per_sample_weights):
             raise psvar.UsageError(f"the bags of table {self.table.name!r} {problem}.")
-        # The pulled rows are the weight of torch's own bags, with one row for each id of the call.
-        places, padding = np.arange(ids.size).reshape(ids.shape), None
-        if self.padding_idx is not None and (is_padding := ids == self.padding_idx).any():
-            places[is_padding] = padding = int(is_padding.argmax())
+        end = None
+        if offsets is None:
+            ids, offsets = ids.reshape(-1), equal_offsets(*ids.shape, ids.device)
+        elif self.include_last_offset:
+            offsets, end = offsets[:-1], offsets[-1:]
+        bags = Lookup(self, ids, offsets, self.padding_idx, self.mode == "mean", end)
+        if self.mode != "max" and per_sample_weights is None:
+            return bags
+        # These gradients depend on the rows. So torch pools them, from a row for each id.
+        device = self._anchor.device
+        starts, places = bounds_of([bags], device)[:-1], equal_offsets(len(ids), 1, device)
+        weights = None if per_sample_weights is None else per_sample_weights.reshape(-1)
 
         def pool(rows: torch.Tensor) -> torch.Tensor:
+            own, padding = places.clone(), None
+            if self.padding_idx is not None:
+                own.masked_fill_(ids.to(device) == self.padding_idx, padding := len(rows))
+                rows = nn.functional.pad(rows, (0, 0, 0, 1))
             return nn.functional.embedding_bag(
-                torch.from_numpy(places).to(rows.device),
-                rows,
-                offsets if offsets is None else offsets.to(rows.device, torch.int64),
-                mode=self.mode,
-                per_sample_weights=per_sample_weights,
-                include_last_offset=self.include_last_offset,
-                padding_idx=padding,
+                own, rows, starts, mode=self.mode, per_sample_weights=weights, padding_idx=padding
             )
 
-        return Lookup(self, ids.reshape(-1), pool)
+        return Lookup(self, ids, places, self.padding_idx, finish=pool)
 
     def _problem(self, shape: tuple[int, ...], offsets: Any, weights: Any) -> str | None:
         if weights is not None and (self.mode != "sum" or getattr(weights, "shape", 0) != shape):
@@ -95,8 +102,6 @@ class EmbeddingBag(TableModule):
             return None
         if getattr(offsets, "dtype", None) not in (torch.int32, torch.int64) or offsets.ndim != 1:
             return "need offsets that are a tensor of int64 or int32, with one axis"
-        bounds = np.append(offsets.cpu().numpy(), [] if self.include_last_offset else shape)
-        if not len(bounds) or bounds[0] or bounds[-1] != shape[0] or (np.diff(bounds) < 0).any():
-            end = "end at" if self.include_last_offset else "do not pass"
-            return f"need offsets that begin at 0, never fall, and {end} the {shape[0]} ids"
+        if self.include_last_offset and not len(offsets):
+            return f"need offsets that end at the {shape[0]} ids"
         return None

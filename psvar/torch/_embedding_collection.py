@@ -8,12 +8,21 @@ from torch import nn
 
 import psvar
 from psvar._protocol import wording
-from psvar.torch._table_module import TableModule, look_up, not_compiled
+from psvar.torch._lookups import look_up, not_compiled
+from psvar.torch._table_module import TableModule
 
 
-def _are_arguments(given: Any) -> bool:
+def _arguments(given: Any) -> Any:
     """A DataLoader turns a tuple into a list."""
-    return isinstance(given, tuple | list) and bool(given) and isinstance(given[0], torch.Tensor)
+    are_several = isinstance(given, (tuple, list)) and given and isinstance(given[0], torch.Tensor)
+    return given if are_several else [given]
+
+
+class PlainCollection(nn.ModuleDict):  # type: ignore[misc]
+    """What `unshard` makes of an `EmbeddingCollection`."""
+
+    def forward(self, features: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+        return {name: self[name](*_arguments(given)) for name, given in features.items()}
 
 
 class EmbeddingCollection(nn.ModuleDict):  # type: ignore[misc]
@@ -46,14 +55,13 @@ class EmbeddingCollection(nn.ModuleDict):  # type: ignore[misc]
             raise psvar.UsageError(f"pass a dict of features, not a {type(features).__name__}.")
         lookups = []
         for name, given in features.items():
-            if name not in self:
+            if (module := self._modules.get(name)) is None:
                 has = wording.names(list(self), like=str(name))
                 raise psvar.UsageError(f"there is no feature {name!r}. The collection has {has}.")
-            arguments = given if _are_arguments(given) else [given]
-            if len(arguments) > (most := self[name]._most_inputs):
+            if len(arguments := _arguments(given)) > (most := module._most_inputs):
                 raise psvar.UsageError(
                     f"the feature {name!r} has {len(arguments)} tensors, but its "
-                    f"{type(self[name]).__name__} takes at most {most}."
+                    f"{type(module).__name__} takes at most {most}."
                 )
-            lookups.append(self[name]._lookup(*arguments))
+            lookups.append(module._lookup(*arguments))
         return dict(zip(features, look_up(lookups), strict=True))

@@ -34,12 +34,15 @@ def average_gradients(model: nn.Module, *, weight: float = 1) -> None:
         raise psvar.UsageError(f"average_gradients takes a model, not a {type(model).__name__}.")
     anchors = {id(each._anchor) for each in model.modules() if isinstance(each, TableModule)}
     named = {name: each for name, each in model.named_parameters() if id(each) not in anchors}
-    if named and model not in models().averaged:
+    tables = waiting_in(model.parameters())
+    # The servers average sharded rows anyway, and all workers need them only to clip.
+    waiting = [each for each in tables if not each.is_sharded or isinstance(model, TableModule)]
+    if (named or waiting != tables) and model not in models().averaged:
         _check_start(named)
         models().averaged.add(model)
-    if waiting := waiting_in(model.parameters()):
+    if waiting:
         average_waiting(waiting, weight)
-    if named:
+    if named or waiting != tables:
         _weigh_other_tables(waiting, weight)
     dense, sparse = _agree_on_gradients(named, weight) if named else ({}, {})
     if not (dense or sparse):
@@ -73,11 +76,13 @@ def _weigh_other_tables(covered: list[WaitingGradients], weight: float) -> None:
     weight = float(weight)
     mean, square = psvar.average((weight, weight**2), name="average_gradients")
     for each in tables if square > mean**2 * (1 + 1e-12) else ():
+        if not weight:  # or a rule with momentum would move its rows
+            each.discard()
         each.weighted_by, each.factor = weight, weight / mean
 
 
 def _check_start(named: dict[str, nn.Parameter]) -> None:
-    if psvar.num_workers() == 1:
+    if psvar.num_workers() == 1 or not named:
         return
     own = {name: summary(each) for name, each in named.items()}
     found = set(differing(own, psvar.average(own, name="average_gradients")))

@@ -14,10 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook as register_
 from torch.optim.optimizer import register_optimizer_step_pre_hook as register_pre_hook
 
 import psvar
-from psvar._api import storage
 from psvar.torch._models import models
+from psvar.torch._rates import count_steps
 from psvar.torch._waiting_average import average_waiting
-from psvar.torch._waiting_gradients import WaitingGradients, send, waiting_for, waiting_in
+from psvar.torch._waiting_gradients import Anchor, WaitingGradients, send, waiting_for, waiting_in
 
 
 class Backward:
@@ -45,6 +45,10 @@ def _install_in_accelerate(accelerator: Any) -> None:
 def _install_in_torch() -> None:
     register_pre_hook(_before_step)
     register_post_hook(_after_step)
+    base = torch.optim.Optimizer
+    base.add_param_group = _around(base.add_param_group, _add_group)
+    for name in ("kaiming_normal_", "kaiming_uniform_", "orthogonal_", "sparse_"):
+        setattr(torch.nn.init, name, _around(getattr(torch.nn.init, name), _init))
     scaler = torch.amp.GradScaler
     scaler.scale = _around(scaler.scale, _scale)
     scaler._unscale_grads_ = _around(scaler._unscale_grads_, _unscale)
@@ -76,7 +80,6 @@ def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, 
     if not (tables := models().tables):
         return None
     earlier = {each: each.stepped for each in waiting_for(optimizer)}
-    _check_schedule(optimizer, list(earlier))
     closure: Callable[[], Any] | None = options.get("closure", (*arguments, None)[1])
 
     def finish_gradients() -> Any:
@@ -96,24 +99,23 @@ def _before_step(optimizer: Any, arguments: tuple[Any, ...], options: dict[str, 
     return (arguments[0], finish_gradients, *arguments[2:]), options
 
 
-def _check_schedule(optimizer: Any, tables: list[WaitingGradients]) -> None:
-    """With other parameters beside them, the schedule may be meant for those alone."""
-    groups = optimizer.param_groups
-    if not tables or len(tables) < sum(len(group["params"]) for group in groups):
-        return
-    is_scheduled = any(
-        group.get("initial_lr", group.get("lr")) != group.get("lr") for group in groups
-    )
-    if is_scheduled and all(storage.has_constant_rate(each.table) for each in tables):
-        raise psvar.UsageError(
-            f"a scheduler has changed the rate of an optimizer that has only tables, such as "
-            f"{tables[0].table.name!r}. Their rows follow their own optimizer: give that a "
-            "schedule, such as psvar.optim.LinearDecay, or call psvar.set_learning_rate."
-        )
-
-
 def _after_step(*_: object) -> None:
-    send([each for each in models().tables if each.is_due])
+    count_steps(due := [each for each in models().tables if each.is_due])
+    send(due)
+
+
+def _add_group(shipped: Callable[..., Any], optimizer: Any, *args: Any, **options: Any) -> None:
+    """Only here is its rate known, before any scheduler has changed it."""
+    place = len(optimizer.param_groups)
+    shipped(optimizer, *args, **options)
+    for each in optimizer.param_groups[place]["params"]:
+        if isinstance(each, Anchor):
+            each.waiting.rate.join(optimizer, place)
+
+
+def _init(shipped: Callable[..., Any], tensor: Any, *args: Any, **options: Any) -> Any:
+    """These would pass over a parameter of no elements."""
+    return tensor.refuse_init() if isinstance(tensor, Anchor) else shipped(tensor, *args, **options)
 
 
 # Clipping

@@ -1,8 +1,6 @@
 """Brings tensors, on any device, within reach of numpy."""
 
 import importlib
-import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -64,33 +62,3 @@ def host_buffer(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     # A tensor that is made in inference mode could not be written outside it.
     with torch.inference_mode(False):
         return torch.empty_like(like, dtype=dtype, device="cpu", pin_memory=like.is_cuda)
-
-
-class StagingBuffer:
-    """Carries values of any shape between a device and the host, through one buffer that grows.
-
-    Each copy has ended when its call returns, so the buffer is free for the next.
-    """
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._buffer = torch.empty(0, dtype=dtype, device="cpu")
-
-    def to_device(self, array: Array, like: torch.Tensor) -> torch.Tensor:
-        """The values with the device and dtype of `like`. The result may keep the array."""
-        if is_on_host(like):
-            return as_tensor(array).to(like.dtype)
-        staged = self._room(array.shape, like).copy_(as_tensor(array))
-        return staged.to(like.device, like.dtype, copy=True)
-
-    def to_host(self, tensor: torch.Tensor) -> Array:
-        """The values, valid until the next call."""
-        if is_on_host(tensor):
-            return as_array(tensor.to(self._buffer.dtype))
-        return as_array(self._room(tensor.shape, tensor).copy_(tensor))
-
-    def _room(self, shape: Sequence[int], beside: torch.Tensor) -> torch.Tensor:
-        size = math.prod(shape)
-        if size > len(self._buffer):
-            template = beside.new_empty(1).expand(max(size, 2 * len(self._buffer)))
-            self._buffer = host_buffer(template, self._buffer.dtype)
-        return self._buffer[:size].view(*shape)

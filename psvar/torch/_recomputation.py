@@ -8,36 +8,29 @@ object is the same in both passes and dies with the region's graph, and so do th
 
 import sys
 import weakref
+from collections.abc import Hashable
 from types import FrameType
 
 import torch
 import torch.utils.checkpoint
 
-from psvar.torch._memory import Array
+from psvar._api.tables import batches
 
 _METHODS = ("forward", "backward")
 _TORCH_CHECKPOINT = vars(torch.utils.checkpoint)
-_Lookups = dict[tuple[tuple[int, ...], bytes], Array]  # rows, by the shape and bytes of their ids
+
+_rows: weakref.WeakKeyDictionary[object, dict[Hashable, torch.Tensor]] = weakref.WeakKeyDictionary()
 
 
-class RememberedRows:
-    """One table's lookups within checkpointed regions."""
+def recall(keys: batches.Keys, regions: list[object]) -> torch.Tensor | None:
+    """The rows that one of these regions has seen for these keys."""
+    found = (_rows.get(region, {}).get(keys.identity()) for region in regions)
+    return next((rows for rows in found if rows is not None), None)
 
-    def __init__(self) -> None:
-        self._by_region: weakref.WeakKeyDictionary[object, _Lookups] = weakref.WeakKeyDictionary()
 
-    def recall(self, ids: Array, regions: list[object]) -> Array | None:
-        """The rows that one of these regions has seen for these ids."""
-        for region in regions:
-            rows = self._by_region.get(region, {}).get((ids.shape, ids.tobytes()))
-            if rows is not None:
-                return rows
-        return None
-
-    def remember(self, ids: Array, rows: Array, regions: list[object]) -> None:
-        key = ids.shape, ids.tobytes()
-        for region in regions:
-            self._by_region.setdefault(region, {})[key] = rows
+def remember(keys: batches.Keys, rows: torch.Tensor, regions: list[object]) -> None:
+    for region in regions:
+        _rows.setdefault(region, {})[keys.identity()] = rows
 
 
 def running_regions() -> list[object]:

@@ -6,8 +6,10 @@ so never sees them. A module's `update` names the first event that pushes them: 
 the optimizer's step, or a sync.
 """
 
+import copy
+import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +18,14 @@ from torch import nn
 
 import psvar
 from psvar._api import storage
-from psvar.torch._memory import Array, StagingBuffer, as_array, as_tensor
+from psvar._api.tables import batches
+from psvar.torch import _memory
+from psvar.torch._memory import Array, as_array, as_tensor
 from psvar.torch._models import models
+from psvar.torch._rates import FollowedRate, ScaledRate
 
 UPDATES = "optimizer", "step", "backward"
+_FILLS = "normal_", "uniform_", "fill_", "zero_"
 _MOST_PARTS = 32  # more are summed, which bounds their memory
 # Gradients may miss some steps of other optimizers, or be zeroed, as in a GAN's first iteration.
 _MOST_MISSES = 100
@@ -29,8 +35,54 @@ class Part(NamedTuple):
     ids: Array
     rows: torch.Tensor
 
+    def times(self, factor: float) -> "Part":
+        return Part(self.ids, self.rows * factor)
 
-def _summed(parts: list[Part]) -> Part:
+
+class Piece:
+    """One table's share of a backward pass. It becomes a `Part` only if somebody looks."""
+
+    def __init__(self, batch: batches.Batch, changes: torch.Tensor, order: int) -> None:
+        self.batch, self._changes, self._order = batch, changes, order
+        self.factor = 1.0
+
+    @functools.cached_property
+    def _places(self) -> Array:
+        return self.batch.keys.places_of(self._order)
+
+    @property
+    def ids(self) -> Array:
+        return self.batch.keys.route.keys[self._places].view(np.int64)
+
+    @property
+    def rows(self) -> torch.Tensor:
+        return self._changes[torch.from_numpy(self._places)].mul_(-self.factor)
+
+    def times(self, factor: float) -> "Piece":
+        scaled = copy.copy(self)
+        scaled.factor *= factor
+        return scaled
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.ids, self.rows))
+
+
+def hand_out(
+    tables: list["WaitingGradients"], keys: batches.Keys, changes: torch.Tensor, is_scaled: bool
+) -> None:
+    """`changes` are minus the gradients of those keys."""
+    batch = batches.Batch(keys, functools.partial(_on_host, changes, tables[0].dtype))
+    for order, waiting in enumerate(tables):
+        waiting.add(Piece(batch, changes, order), is_scaled)
+
+
+def _on_host(rows: torch.Tensor, dtype: torch.dtype) -> Array:
+    if _memory.is_on_host(rows):
+        return as_array(rows.to(dtype))
+    return as_array(_memory.host_buffer(rows, dtype).copy_(rows))
+
+
+def _summed(parts: Sequence[Part | Piece]) -> Part:
     ids, places = np.unique(np.concatenate([part.ids for part in parts]), return_inverse=True)
     rows = torch.cat([part.rows for part in parts]) if len(parts) > 1 else parts[0].rows
     with torch.inference_mode(False):
@@ -58,13 +110,25 @@ class Anchor(nn.Parameter):  # type: ignore[misc]
     def grad(self) -> None:
         self.waiting.replace(None)
 
-    def _refuse_init(self, *_: object, **__: object) -> None:
+    @property
+    def data(self) -> torch.Tensor:
+        """Older code initialises this."""
+        data = self.detach()
+        vars(data).update(dict.fromkeys(_FILLS, self.refuse_init))
+        return data
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        torch._C.TensorBase.data.__set__(self, value)
+
+    def refuse_init(self, *_: object, **__: object) -> None:
         raise psvar.UsageError(
             f"this parameter only stands in for the rows of table {self.waiting.table.name!r}, "
-            "which would keep their values. Leave it out here, and give the module init=."
+            "which would keep their values. Leave it out here, and give the module init=, or "
+            "initialise the model before psvar.torch.shard."
         )
 
-    normal_ = uniform_ = fill_ = zero_ = _refuse_init
+    normal_ = uniform_ = fill_ = zero_ = refuse_init
 
     def sum(self, *args: Any, **options: Any) -> torch.Tensor:
         """`0 * p.sum()` is a common way to make DDP see a parameter as used."""
@@ -104,28 +168,27 @@ def send(tables: list["WaitingGradients"]) -> None:
     for waiting in tables:
         if waiting.update == "optimizer" and waiting.sent_in == storage.open_step(waiting.table):
             waiting.table.pull([])  # ends that step, as each of an optimizer's is one update
-    taken = [(each, each.take()) for each in tables]
-    if pushes := [(waiting.table, *push) for waiting, push in taken if push]:
-        psvar.push_many(pushes, grad=True)
+    if tables:
+        batches.push(tables[0].table, [each.take() for each in tables])
     for waiting in tables:
         waiting.sent_in = storage.open_step(waiting.table)
 
 
 class WaitingGradients:
-    def __init__(
-        self, table: psvar.Table, anchor: Anchor, update: str, staging: StagingBuffer
-    ) -> None:
-        self.table, self.anchor, self.update = table, anchor, update
+    def __init__(self, table: psvar.Table, anchor: Anchor, update: str, rate: ScaledRate) -> None:
+        self.table, self.anchor, self.update, self.rate = table, anchor, update, rate
+        self.dtype = anchor.dtype  # the table's
+        self.is_sharded = isinstance(rate, FollowedRate)
         self.is_judged = False  # a GradScaler's step is under way, and may skip them
         self.is_due = False  # at the end of the optimizer's step that is under way
-        self.stepped: list[Part] = []  # those that an optimizer's step has set aside
+        self.stepped: list[Any] = []  # those that an optimizer's step has set aside
         self.sent_in: int | None = None  # the step of their last push, unless a sync came later
         self.weighted_by: float | None = None  # by average_gradients, since the last sync
         self.factor = 1.0  # which that weight has yet to give the open gradients
         self._optimizer: weakref.ref[Any] | None = None  # the last that has stepped with them
         self._has_seen_other_step = False  # since then, and since the last backward pass
-        self._staging = staging
-        self._open: list[Part] = []
+        self._stepped_rate: float | None = None  # for a sync, which a scheduler's step may precede
+        self._open: list[Any] = []  # of Parts and Pieces
         # Of the one open part, once it has been shown: its version, and its norm at that time.
         self._version: int | None = None
         self._norm: torch.Tensor | None = None
@@ -153,14 +216,13 @@ class WaitingGradients:
 
     # Between the backward pass and the optimizer's step
 
-    def add(self, ids: Array, rows: torch.Tensor, is_scaled: bool) -> None:
+    def add(self, piece: Piece, is_scaled: bool) -> None:
         if is_scaled and self.update == "backward":
             raise psvar.UsageError(
                 f'table {self.table.name!r} has update="backward", so its gradient would leave '
                 "before the GradScaler can unscale or skip it. Leave out that option."
             )
-        own = rows if self.update == "backward" else rows.clone()
-        self._open = [*self._unless_zeroed(), Part(ids, own)]
+        self._open = [*self._unless_zeroed(), piece]
         self._version, self._shares, self._is_saved = None, None, False
         self._is_scaled |= is_scaled
         self._has_seen_other_step = False
@@ -222,6 +284,8 @@ class WaitingGradients:
 
     def set_aside(self, optimizer: Any, earlier: list[Part]) -> None:
         """For a fused optimizer, a GradScaler leaves the unscaling and skipping to the step."""
+        self.rate.note_step(optimizer)
+        self._stepped_rate = self.rate.now() if self.update == "step" else None
         if self._open and not getattr(optimizer, "found_inf", None):
             scale = getattr(optimizer, "grad_scale", None)
             own = self._own_parts()
@@ -241,16 +305,20 @@ class WaitingGradients:
         self._has_seen_other_step = True
         self._note_miss(bool(self._open) and not models().shared)
 
-    def take(self) -> tuple[Array, Array] | None:
-        """The ids and rows to push. No rows are a push too, and count in the divisor of a mean."""
+    def take(self) -> batches.Gradient:
+        """No rows are a push too, and count in the divisor of a mean."""
+        rate = self._stepped_rate if self.stepped and self.update == "step" else self.rate.now()
         parts = self.stepped + self._own_parts()
         self.stepped, self.is_due = [], False
         self.discard()
         if not parts:
-            return np.empty(0, np.int64), np.empty((0, self.table.shape[1] or 0))
+            nothing = np.empty(0, np.int64), np.empty((0, self.table.shape[1] or 0))
+            return batches.Gradient(self.table, nothing, rate)
         self._misses = None
+        if len(parts) == 1 and isinstance(parts[0], Piece):
+            return batches.Gradient(self.table, parts[0].batch, rate, parts[0].factor)
         ids, rows = parts[0] if len(parts) == 1 else _summed(parts)
-        return ids, self._staging.to_host(rows)
+        return batches.Gradient(self.table, (ids, _on_host(rows, self.dtype)), rate)
 
     # For the sync: see WaitingRows
 
@@ -270,7 +338,7 @@ class WaitingGradients:
                 "comes too late. Give it to average_gradients before any clipping, and not here."
             )
 
-    def take_for_sync(self) -> tuple[Array, Array] | None:
+    def take_for_sync(self) -> batches.Gradient | None:
         counts = self._is_in_sync_mode and self.anchor.requires_grad and self.sent_in is None
         is_due = not self._are_left_to_optimizer and (counts or self.stepped or self._own_parts())
         self.sent_in, self._has_averaged, self.weighted_by = None, False, None
@@ -293,7 +361,7 @@ class WaitingGradients:
         lists = {"stepped": self.stepped, "open": self._unless_zeroed()}
         saved = {k: [[ids, as_array(rows.cpu())] for ids, rows in v] for k, v in lists.items()}
         marks = [self._is_scaled, self._has_averaged]
-        return saved | {"shares": self._shares, "marks": marks}
+        return saved | {"shares": self._shares, "marks": marks, "rate": self._stepped_rate}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.stepped, self._open = (
@@ -304,6 +372,7 @@ class WaitingGradients:
         if saved["shares"] is not None and self._open:
             self.show(self._open[0], saved["shares"])
         self._is_scaled, self._has_averaged = saved["marks"]
+        self._stepped_rate = saved.get("rate")
         self._is_saved = True
 
     @property
@@ -323,7 +392,7 @@ class WaitingGradients:
 
     def _own_parts(self) -> list[Part]:
         if not (parts := self._unless_zeroed()) or self._shares is None:
-            return parts if self.factor == 1 else [Part(i, r * self.factor) for i, r in parts]
+            return parts if self.factor == 1 else [each.times(self.factor) for each in parts]
         own, (ids, rows) = np.flatnonzero(self._shares), parts[0]
         factors = torch.from_numpy(self._shares[own, None]).to(rows)
         return [Part(ids[own], rows[torch.from_numpy(own)] * factors)]

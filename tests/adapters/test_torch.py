@@ -447,18 +447,18 @@ class TestStaging:
         psvar.load(tmp_path)
         assert model.bias.item() == pytest.approx(11)
 
-    def test_an_embedding_reuses_one_buffer_that_grows(self, far_device, buffers_made):
+    def test_an_embedding_moves_only_its_distinct_rows(self, far_device, buffers_made):
         rows = embedding(init=0, device=far_device)
         with torch.inference_mode():
-            rows(torch.arange(4, device=far_device))
+            rows(torch.arange(8, device=far_device))
         outputs = []
-        for size in (4, 2, 5, 8, 0):
-            outputs.append(rows(torch.arange(size, device=far_device)))
+        for size in (8, 3, 10, 0):
+            outputs.append(rows(torch.arange(size, device=far_device) // 2))
             outputs[-1].sum().backward()
-        assert [len(buffer) for buffer in buffers_made] == [8, 16]
-        assert all(buffer.is_pinned() == (far_device.type == "cuda") for buffer in buffers_made)
+        assert [len(buffer) for buffer in buffers_made] == [4, 2, 5, 0]
+        assert all(each.is_pinned() == (far_device.type == "cuda") for each in buffers_made[:3])
         assert outputs[1].device == far_device
-        assert outputs[2][:, 0].tolist() == [-2, -2, -1, -1, 0]
+        assert outputs[2][::2, 0].tolist() == [-4, -3, -2, -2, 0]
 
 
 class TestLocalSGD:
@@ -789,11 +789,11 @@ class TestRecomputedEmbedding:
     def test_rows_are_kept_only_as_long_as_their_graph(self, pair, styles, monkeypatch):
         pulled, (rows, _) = [], pair
 
-        def pull(lookups, shipped=psvar.torch._table_module._pull):
-            pulled.extend(map(weakref.ref, result := shipped(lookups)))
-            return result
+        def remember(keys, rows, regions, shipped=psvar.torch._recomputation.remember):
+            pulled.append(weakref.ref(rows))
+            shipped(keys, rows, regions)
 
-        monkeypatch.setattr(psvar.torch._table_module, "_pull", pull)
+        monkeypatch.setattr(psvar.torch._recomputation, "remember", remember)
         gc.disable()
         try:
             with torch.no_grad():

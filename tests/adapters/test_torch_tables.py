@@ -63,15 +63,17 @@ BAGS = {
 }
 
 
-@pytest.mark.parametrize("update", ["backward", "step"])
+@pytest.mark.parametrize(
+    ("update", "dtype"), [("backward", torch.float64), ("step", torch.float32)]
+)
 @pytest.mark.parametrize("mode", ["sum", "weighted", "mean", "max"])
 @pytest.mark.parametrize("case", BAGS)
-def test_bags_are_those_of_torch(case, mode, update):
+def test_bags_are_those_of_torch(case, mode, update, dtype):
     (ids, offsets), options = BAGS[case]
-    options = {"mode": mode.replace("weighted", "sum"), "dtype": torch.float64, **options}
+    options = {"mode": mode.replace("weighted", "sum"), "dtype": dtype, **options}
     plain, results = nn.EmbeddingBag(6, 2, **options), []
     ours = over_a_table(EmbeddingBag, rows=6, init=plain.weight, update=update, **options)
-    weights = torch.randn(ids.shape, dtype=torch.float64) if mode == "weighted" else None
+    weights = torch.randn(ids.shape, dtype=dtype) if mode == "weighted" else None
     for module in (ours, plain):
         own = None if weights is None else weights.clone().requires_grad_()
         output = module(ids, offsets, per_sample_weights=own)
@@ -80,6 +82,76 @@ def test_bags_are_those_of_torch(case, mode, update):
     psvar.step()
     assert_close(*results)
     assert_close(rows_of(ours), plain.weight.detach() - plain.weight.grad)
+
+
+def collection_step(dtype, width, threads=1, bags=40):
+    """Returns outputs and rows, and checks them against torch's. Features differ in every way."""
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    plain = {
+        "one": nn.Embedding(50, width, padding_idx=3),
+        "sum": nn.EmbeddingBag(60, width, mode="sum", include_last_offset=True),
+        "mean": nn.EmbeddingBag(70, width, padding_idx=0),
+        "empty": nn.EmbeddingBag(5, width),
+        "ignored": nn.EmbeddingBag(50, width),
+    }
+    ours = EmbeddingCollection()
+    for name, each in plain.items():
+        names = "padding_idx", "mode", "include_last_offset"
+        options = {key: vars(each)[key] for key in names if key in vars(each)}
+        ours[name] = getattr(psvar.torch, type(each).__name__)(
+            len(each.to(dtype).weight), width, f"{name} {len(psvar.stats()['tables'])}",
+            optimizer=psvar.optim.SGD(1), init=each.weight, dtype=dtype, **options,
+        )  # fmt: skip
+    ours["again"], plain["again"] = ours["sum"], plain["sum"]
+    ids = torch.randint(50, (bags, 5))
+    offsets = torch.randint(ids.numel(), (bags + 1,)).sort().values
+    offsets[0], offsets[-1] = 0, ids.numel()
+    given = {
+        "sum": (ids.ravel(), offsets), "one": (ids[:, 0].int(),), "ignored": (ids,),
+        "empty": (ids[:, :0].ravel(), offsets[:-1] * 0), "mean": (ids.ravel(), offsets[:-1].int()),
+        "again": (ids.flip(1),),
+    }  # fmt: skip
+    outputs, gradient = [], torch.randn(bags, 5 * width, dtype=dtype) / bags
+    for found in (ours(given), {name: plain[name](*each) for name, each in given.items()}):
+        outputs.append(torch.cat([found[name] for name in given if name != "ignored"], dim=1))
+        outputs[-1].backward(gradient)
+    psvar.step()
+    close = {"atol": 0.05, "rtol": 0.05} if dtype == torch.bfloat16 else {}
+    assert_close(*outputs, **close)
+    rows = {name: module.state_dict()["weight"] for name, module in ours.items()}
+    for name, each in plain.items():
+        change = 0 if name == "ignored" else each.weight.grad
+        assert_close(rows[name], each.weight.detach() - change, **close)
+    return outputs[0], rows
+
+
+@pytest.mark.parametrize(("width", "bags"), [(1, 40), (23, 40), (150, 40), (64, 4000)])
+def test_the_core_and_the_way_of_a_gpu_give_the_same_bits(width, bags, monkeypatch):
+    compiled = collection_step(torch.float32, width, threads=3, bags=bags)
+    monkeypatch.setattr("psvar.torch._memory.is_on_host", lambda _: False)
+    assert_close(collection_step(torch.float32, width, bags=bags), compiled, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16], ids=str)
+def test_a_collection_of_other_floats(dtype):
+    collection_step(dtype, 5)
+
+
+def test_a_collection_names_the_feature_that_is_wrong():
+    features = EmbeddingCollection(
+        {n: over_a_table(EmbeddingBag, n, 9 + len(n)) for n in ("a", "bb", "c")}
+    )
+    right = dict.fromkeys(features, (IDS, torch.tensor([0, 3])))
+    for wrong, message in [
+        ((IDS, torch.tensor([0, 9])), "table 'bb' need offsets"),
+        ((IDS, torch.tensor([], dtype=torch.int64)), "table 'bb' need offsets"),
+        ((torch.tensor([[10, 11]]),), "= 11 is outside table 'bb'"),
+        ((torch.tensor([[-1]]),), "= -1 is outside table 'bb'"),
+    ]:
+        with refused(message):
+            features(right | {"bb": wrong})
+    assert features(right | {"bb": (torch.tensor([[10]]),)})["bb"].tolist() == [[1, 1]]
 
 
 class Twice(nn.Module):
@@ -287,24 +359,38 @@ def test_a_sync_leaves_alone_what_a_generators_pass_adds_to_the_critic(syncs_aft
 
 def test_what_would_miss_the_rows_is_refused():
     module, one = over_a_table(), torch.tensor(1)
-    [parameter], optimizer = module.parameters(), torch.optim.SGD(module.parameters(), 1)
-    for init in (nn.init.normal_, nn.init.xavier_uniform_, nn.init.zeros_, nn.init.ones_):
+    [parameter], optimizer = module.parameters(), torch.optim.SGD(module.parameters(), 0)
+    for name in ("normal_", "trunc_normal_", "xavier_uniform_", "kaiming_normal_", "orthogonal_"):
+        with refused("give the module init="):
+            getattr(nn.init, name)(parameter)
+    for init in (nn.init.zeros_, nn.init.ones_, lambda each: each.data.uniform_()):
         with refused("give the module init="):
             init(parameter)
     with pytest.raises(AttributeError, match=r"read them with \.table\.pull"):
         _ = module.weight
     with refused("give the table's optimizer a weight_decay"):
         torch.norm(parameter).backward()
-    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     (module(one).sum() + 0 * parameter.sum()).backward()
-    optimizer.step()
-    schedule.step()
-    module(one).sum().backward()
-    with refused("or call psvar.set_learning_rate"):
+    optimizer.param_groups[0]["lr"] = 0.1
+    with refused("was made with lr=0"):
         optimizer.step()
     psvar.set_learning_rate(0.5)
     optimizer.step()
-    assert module.table.pull(1).tolist() == [-0.5, -0.5]
+    assert module.table.pull(1).tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("update", ["optimizer", "step", "backward"])
+def test_a_scheduler_scales_a_constant_rate_of_the_rows(update):
+    rules = psvar.optim.SGD(8), psvar.optim.SGD(psvar.optim.LinearDecay(1, 1, 1))
+    modules = [over_a_table(name=str(n), optimizer=rules[n], init=0, update=update) for n in (0, 1)]
+    optimizer = torch.optim.AdamW(nn.ModuleList([*modules, nn.Linear(1, 1)]).parameters(), 0.25)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, [0, 1, 0.5, 9].__getitem__)
+    for _ in range(3):
+        sum(module(torch.tensor(1)).sum() for module in modules).backward()
+        optimizer.step()
+        schedule.step()
+        psvar.step()
+    assert [module.table.pull(1)[0] for module in modules] == [-12, -3]
 
 
 @pytest.mark.parametrize("update", ["optimizer", "step"])
@@ -342,7 +428,7 @@ def test_a_collection_makes_one_pull_and_one_push(update, monkeypatch):
         "ignored": over_a_table(name="ignored", update=update),
     })  # fmt: skip
     tables = items.table._context.session.tables
-    for name in ("pull_many", "push_many"):
+    for name in ("borrow", "push_routed"):
         shipped = getattr(tables, name)
         monkeypatch.setattr(tables, name, lambda *a, n=name, f=shipped: calls.append(n) or f(*a))
     ids = torch.tensor([1, 2])
@@ -352,7 +438,7 @@ def test_a_collection_makes_one_pull_and_one_push(update, monkeypatch):
     assert not out["frozen"].requires_grad
     (out["tags"].sum() + out["item"].sum() + out["previous"].sum()).backward()
     psvar.step()
-    assert calls == ["pull_many", "push_many"]
+    assert calls == ["borrow", "push_routed"]
     assert rows_of(items)[:, 0].tolist() == [-1, 0]
     assert rows_of(features["tags"])[:, 0].tolist() == [-1, -2]
     assert len(features["ignored"].table) == 0

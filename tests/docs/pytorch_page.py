@@ -89,6 +89,11 @@ with block("class TrainerTables") as text, psvar.init():
     callback.on_train_begin(*arguments, None)
     assert table.pull(0) == 3
 
+with block("psvar.torch.shard(") as text, psvar.init():
+    model = torch.nn.Embedding.from_pretrained(torch.zeros(3, 1), freeze=False)
+    names = execute(text, **MODULES, model=model, batches=[torch.tensor(psvar.worker_id())])
+    assert_close(names["plain"].weight[:, 0], torch.tensor([-0.1, -0.1, 0]))
+
 with block("EmbeddingCollection") as text, psvar.init():
     users = torch.tensor([2**40, psvar.worker_id()])
     batch = users, torch.tensor([5, 6, 7]), torch.tensor([0, 2]), torch.tensor([1.0, 0.0])

@@ -7,8 +7,9 @@ import sys
 
 import numpy as np
 import pytest
-from launching import ROOT, run, run_job
+from launching import ROOT, run
 from packages import need
+from sklearn.metrics import roc_auc_score
 
 import psvar
 
@@ -22,19 +23,28 @@ with pytest.MonkeyPatch.context() as patch:
 
 
 @pytest.mark.one_mpi
-def test_a_tenth_of_the_rows_still_learns_on_movielens(tmp_path):
+def test_it_trains_is_killed_resumes_exports_and_serves_on_movielens(tmp_path):
     need("torch")
     prepare = ROOT / "benchmarks" / "applications.py", "clicks", "--prepare", "--data", tmp_path
     run([sys.executable, *prepare]).check()
     options = shlex.split("--bags genres words --max-rows 530 --evict lfu --batch 1024 --save")
     job = FOLDER / "click_through.py", tmp_path / "clicks.csv", *options, tmp_path / "model.npz"
-    outcome = run_job(2, *job, env={"OMP_NUM_THREADS": "1"}, limit=240).check()
-    assert "psvar:" not in outcome.stderr
+    launch = sys.executable, "-m", "psvar", "run", "-n", 2, "--max-restarts", 1
+    kill = "--checkpoints", tmp_path / "run", "--every", 20, "--kill-at", 50
+    outcome = run([*launch, *job, *kill], env={"OMP_NUM_THREADS": "1"}, limit=240).check()
+    assert "40" in re.search(r"psvar: .*[Rr]esum.*", outcome.stderr)[0]
     assert "100,004 examples, 12 features, 4,395 rows" in outcome.stdout
     assert float(re.search(r"held-out AUC ([\d.]+) with 2 workers", outcome.stdout)[1]) > 0.76
     with np.load(tmp_path / "model.npz") as saved:
         assert saved["film.rows"].shape == (530, 8)
         assert psvar.hash_keys("Pulp Fiction (1994)") in saved["film.keys"]
+
+    header, *lines = (tmp_path / "clicks.csv").read_text().splitlines()[:5001]
+    assert header.startswith("click,")
+    labels, features = zip(*(line.split(",", 1) for line in [header, *lines]), strict=True)
+    (tmp_path / "new.csv").write_text("\n".join(features))
+    served = run([sys.executable, job[0], tmp_path / "new.csv", "--serve", job[-1]]).check()
+    assert roc_auc_score(np.int64(labels[1:]), np.float64(served.stdout.split())) > 0.76
 
 
 def read(tmp_path, text, bags=("tags",)):

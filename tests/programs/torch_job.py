@@ -390,6 +390,57 @@ def a_worker_that_skips_a_feature_counts_in_its_mean(me):
 
 
 @check
+def a_sharded_model_trains_as_one_process(me):
+    """Worker 2 has no examples in some steps, and only worker 0 uses the tags."""
+    sgd, adam = torch.optim.SGD, torch.optim.SparseAdam
+    for rule, clips in [(sgd, True), (torch.optim.Adagrad, False), (adam, False)]:
+        trained = []
+        for is_sharded in (True, False):
+            torch.manual_seed(0)
+            bags = [nn.EmbeddingBag(300, 4, sparse=rule is adam) for _ in "ab"]
+            model = nn.ModuleList([*bags, nn.Linear(4, 1)])
+            optimizer = rule(model[:2].parameters(), 0.1, **({} if rule is sgd else {"eps": 0.01}))
+            head = sgd(model[2].parameters(), 0.1)
+            schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.7)
+            if is_sharded:
+                psvar.torch.shard(model, optimizer, rule.__name__)
+            for step, sizes in enumerate([(3, 1, 2), (2, 3, 0), (2, 2, 2), (2, 1, 0)]):
+                parts = (torch.randint(20, (sum(sizes), 3)) * 15).split(sizes)
+                own = [me] if is_sharded else range(WORKERS)
+                model.zero_grad()
+                for worker in (each for each in own if sizes[each]):
+                    tags = model[1](parts[0]) if worker == 0 and step != 1 else 0
+                    loss = model[2](model[0](parts[worker]) + tags).sin().sum()
+                    (loss / sum(sizes[each] for each in own)).backward()
+                if is_sharded:
+                    psvar.torch.average_gradients(model, weight=sizes[me])
+                if clips:
+                    assert clip_grad_norm_(model.parameters(), 0.1) > 0.1
+                for each in (optimizer, head, schedule):
+                    each.step()
+            trained.append(psvar.torch.unshard(model).state_dict())
+        assert_close(*trained)
+
+
+@check(mode="async")
+def each_push_of_a_collection_carries_its_own_rate(me):
+    rule = psvar.optim.SGD(1)
+    features = psvar.torch.EmbeddingCollection(
+        {
+            n: psvar.torch.EmbeddingBag(None, 2, n, optimizer=rule, init=0, reduce="sum")
+            for n in "ab"
+        }
+    )
+    optimizer, ids = torch.optim.SGD(features.parameters(), 1), torch.arange(40).view(-1, 1)
+    optimizer.param_groups[0]["lr"] = 10**me
+    sum(each.sum() for each in features({"a": ids, "b": ids[:9]}).values()).backward()
+    optimizer.step()
+    psvar.barrier()
+    pooled = features.eval()({"a": ids.view(1, -1), "b": ids[:18].view(1, -1)})
+    assert [each[0, 0] for each in pooled.values()] == [-111, -55.5]
+
+
+@check
 def averaged_rows_are_clipped_as_in_one_process(me):
     """Worker 2 has no examples in steps 1 and 3."""
     torch.manual_seed(0)

@@ -33,6 +33,8 @@ def capture(context: Context) -> dict[str, Any]:
         if session.worker.has_pushed(table.number):
             puts, pushes = ([_plain(table, w) for w in each] for each in held.writes_to(table))
             found[name] = {"pushes": pushes} | ({"puts": puts} if puts else {})
+            if table.number in held.rates:
+                found[name]["rate"] = held.rates[table.number]
             if table.number in held.deleted:
                 found[name]["deleted"] = held.deleted[table.number]
     for name, waiting in declared.waiting.items():
@@ -96,7 +98,7 @@ def restore(context: Context, saved: dict[str, Any], growth: float | None) -> No
             rows = (rows * scale).astype(rows.dtype) if scale and scale < 1 else rows
             if name in declared.tables:
                 operation = session.tables.push(
-                    declared.tables[name], push[0], rows, _columns(push)
+                    declared.tables[name], push[0], rows, _columns(push), own.get("rate")
                 )
                 context.run(operation, "push", name)
             else:

@@ -2,6 +2,7 @@
 
 from psvar._api import arguments
 from psvar._api.context import Context, OfJob, exclusive
+from psvar._api.tables import batches
 from psvar._api.variables import checks
 from psvar._api.variables.device_syncing import DeviceSync
 from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
@@ -152,13 +153,13 @@ def _push_waiting_rows(context: Context, weight: float, is_closing: bool) -> boo
     session, waiting = context.session, context.declared.waiting.values()
     for each in waiting:
         each.check(weight)
-    taken = [(each.table, push) for each in waiting if (push := each.take_for_sync())]
-    pushes = [table._change(rows, None, gradient) for table, (rows, gradient) in taken]
+    pushes = [push for each in waiting if (push := each.take_for_sync())]
+    operation = batches.pushing(context, pushes)
     open_step = session.rank.open_step
     context.run(open_step.hold(), "push", "waiting gradients")
     was_hurried, is_ended, has_met_sync = open_step.take_news()
-    if not is_closing or any(len(keys) for _, keys, _ in pushes):
-        context.run(open_step.hold(session.tables.push_many(pushes)), "push", "waiting gradients")
+    if not is_closing or any(push.has_rows for push in pushes):
+        context.run(open_step.hold(operation), "push", "waiting gradients")
     if has_met_sync and not is_closing:
         raise UsageError(
             "some workers read an embedding between the optimizer's step and this sync, and others "

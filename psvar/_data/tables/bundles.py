@@ -1,7 +1,8 @@
 """Tables that are alike travel together: one array of keys and one of rows for each server."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -137,28 +138,39 @@ class BundledShards:
             for shard, part in self._parts(sizes):
                 shard.read_into(keys[part], out, positions[part], create)
             return
-        slots, kept = self._find(
-            sizes, keys, lambda shard, part: shard.slots_to_read(keys[part], create)
-        )
-        self._like.kernels.move_rows(self._column(0), slots, out, positions[kept])
-        if len(slots) < len(keys):
-            is_new = np.ones(len(keys), bool)
-            is_new[kept] = False
-            for shard, part in self._parts(sizes):
-                shard.put_starting_rows(
-                    out, positions[part][is_new[part]], keys[part][is_new[part]]
-                )
+        parts, sources = self.rows_at(sizes, keys, self.slots_to_read(sizes, keys, create))
+        self._like.kernels.move_rows(parts, sources, out, positions)
+
+    def slots_to_read(self, sizes: Sequence[int], keys: Array, create: bool) -> Array:
+        """Each key's slot in its own shard, or EMPTY. Only the compiled kernels can find them."""
+        slots: Array
+        if not self._like.is_open:
+            slots = self._like.slots_of(keys)
+            return slots
+        indexes = list(map(OpenShard.index_for, self._open_shards, sizes))
+        slots, missing = self._like.kernels.find_in_tables(indexes, keys)
+        for shard, new in self._missing(sizes, slots) if missing and create else ():
+            slots[new] = shard.slots_to_read(keys[new], create)[0]
+        return slots
+
+    def rows_at(self, sizes: Sequence[int], keys: Array, slots: Array) -> tuple[Any, Array]:
+        """Arrays that hold the rows of those slots, and where, if they are laid end to end."""
+        parts, sources = self._column(0), self._joined(sizes, slots)
+        if not self._like.is_open or slots.min(initial=0) != EMPTY:
+            return parts, sources
+        for shard, new in self._missing(sizes, slots):
+            starting_rows = np.empty((len(new), self._like.width), self._like.dtype)
+            shard.put_starting_rows(starting_rows, places := np.arange(len(new)), keys[new])
+            sources[new], parts = places + sum(map(len, parts)), (*parts, starting_rows)
+        return parts, sources
 
     def apply(self, push: Part, divisor: float, pushes: Array | None = None) -> None:
         """One update of each table. `pushes` counts each key's workers, where that matters."""
-        like, update, (_, _, sizes, keys, columns, totals, rate) = (
-            self._like,
-            self._like.update,
-            push,
-        )
+        _, _, sizes, keys, columns, totals, rate = push
+        like, update = self._like, self._like.update
         assert totals
-        for table in () if rate is None else self._tables:
-            table.update.set_rate(rate)
+        for table in self._tables:
+            table.update.pushed_rate = rate
         if len(self._shards) == 1:
             self._shards[0].apply(keys, totals, divisor, 1 if pushes is None else pushes, columns)
             return
@@ -167,19 +179,22 @@ class BundledShards:
             for shard, part in self._parts(sizes):
                 shard.apply(keys[part], totals.cut(part), divisor, _cut(pushes, part))
             return
-        slots, kept = self._find(
-            sizes,
-            keys,
-            lambda shard, part: shard.slots_to_update(keys[part], _cut(pushes, part)),
-            self._has_policy,
-        )
+        if self._has_policy:
+            parts = self._parts(sizes)
+            slots = np.concatenate(
+                [s.slots_to_update(keys[p], _cut(pushes, p))[0] for s, p in parts]
+            )
+            kept = np.flatnonzero(slots != EMPTY)
+            slots, totals = self._joined(sizes, slots)[kept], totals.cut(kept)
+        else:
+            slots = self._joined(sizes, self.slots_to_read(sizes, keys, create=True))
         arrays = self._changing(slots)
         if update.fused:
             divisor, lr = divisor if update.mean else 1, update.rate_after(0)
-            update.fused.update_rows(arrays, slots, totals.cut(kept), divisor, lr)
+            update.fused.update_rows(arrays, slots, totals, divisor, lr)
         else:
             try:
-                like.kernels.add_rows(arrays[0], slots, totals.cut(kept))
+                like.kernels.add_rows(arrays[0], slots, totals)
             except FloatingPointError:
                 label = f"{like.spec.label}, or one that was pushed with it,"
                 raise undefined_sum(label, like.spec.dtype) from None
@@ -190,35 +205,27 @@ class BundledShards:
         if not (self._have_one_rule and fused and fused.joins_arrays):
             return self._have_one_rule and self._like.only_adds
         are_alike = all(table.update.rate == rate for table in self._tables)  # a call may set it
-        return are_alike and isinstance(rate, float | int) and fused.takes(rate, divisor)
+        lr = self._like.update.rate_after(0) if not callable(rate) else np.inf
+        return are_alike and fused.takes(lr, divisor)
 
     def _parts(self, sizes: Sequence[int]) -> Iterator[tuple[Shard, slice]]:
         start = 0
         for shard, size in zip(self._shards, sizes, strict=True):
             yield shard, slice(start, start := start + size)
 
-    def _find(
-        self,
-        sizes: Sequence[int],
-        keys: Array,
-        find: Callable[[Shard, slice], tuple[Array, int]],
-        changes_scores: bool = False,
-    ) -> tuple[Array, Array | slice]:
-        """The slots in the shards laid end to end, and which keys those are.
+    def _missing(self, sizes: Sequence[int], slots: Array) -> Iterator[tuple[Shard, Array]]:
+        """The shards that lack some of their keys, and where those stand."""
+        new = np.flatnonzero(slots == EMPTY)
+        ends = [0, *new.searchsorted(list(itertools.accumulate(sizes))).tolist()]
+        for shard, (start, stop) in zip(self._shards, itertools.pairwise(ends), strict=True):
+            if start < stop:
+                yield shard, new[start:stop]
 
-        Each shard must `find` its own keys only where there is more to do than to look.
-        """
-        kept: Array | slice = slice(None)
-        if not self._like.is_open:
-            slots, missing = self._like.slots_of(keys), False
-        elif not (missing := changes_scores):
-            indexes = list(map(OpenShard.index_for, self._open_shards, sizes))
-            slots, missing = self._like.kernels.find_in_tables(indexes, keys)
-        if missing:
-            slots = np.concatenate([find(*each)[0] for each in self._parts(sizes)])
-            kept = np.flatnonzero(slots != EMPTY)
+    def _joined(self, sizes: Sequence[int], slots: Array) -> Array:
+        """The slots in the shards laid end to end."""
         starts = np.array([0, *itertools.accumulate(map(len, self._column(0)[:-1]))])
-        return (slots + starts.repeat(sizes))[kept], kept
+        joined: Array = slots + starts.repeat(sizes)
+        return joined
 
     def _changing(self, slots: Array) -> list[tuple[Array, ...]]:
         """Each of the table's columns, for writing to these slots."""

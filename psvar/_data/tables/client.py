@@ -9,12 +9,24 @@ import numpy as np
 
 from psvar._data.dtypes import Array
 from psvar._data.locking import each_under_lock
-from psvar._data.messages import ADD, CENSUS, DELETE, GET, PEEK, SET, STAGE, RowReply, RowRequest
+from psvar._data.messages import (
+    ADD,
+    CENSUS,
+    DELETE,
+    GET,
+    LOCATE,
+    PEEK,
+    SET,
+    STAGE,
+    RowReply,
+    RowRequest,
+)
 from psvar._data.network import Buffer
 from psvar._data.store import Store
 from psvar._data.tables.bundles import Bundle
 from psvar._data.tables.held import Held
 from psvar._data.tables.layout import Keys
+from psvar._data.tables.loans import Loan
 from psvar._data.tables.parts import Part, decoded, encoded
 from psvar._data.tables.row_kernels import Totals
 from psvar._data.tables.server import RowServer
@@ -83,7 +95,9 @@ class RowClient:
     def has_read(self) -> bool:
         return not self._reads
 
-    def fetch(self, fetches: Iterable[Fetch], create: bool, min_clock: int) -> Operation[None]:
+    def fetch(
+        self, fetches: Iterable[Fetch | Loan], create: bool, min_clock: int
+    ) -> Operation[None]:
         orders, action = [], GET if create else GET | PEEK
         for fetch in fetches:
             bundle, route = fetch.bundle, fetch.route
@@ -91,7 +105,14 @@ class RowClient:
                 if own.start == own.stop:
                     continue
                 part, is_direct = bundle.part(action, route, place), place in bundle.like.shards
-                if is_direct and route.columns is None and not route.span:
+                if isinstance(fetch, Loan) and is_direct and fetch.in_place:
+                    part = part._replace(action=action | LOCATE)
+                if (
+                    isinstance(fetch, Fetch)
+                    and is_direct
+                    and route.columns is None
+                    and not route.span
+                ):
                     into = fetch.out, fetch.positions[own]
                     orders.append(_Order(part, bundle, place, True, None, into))
                 else:

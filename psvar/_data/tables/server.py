@@ -18,6 +18,8 @@ from psvar._data.messages import (
     DUMP,
     GET,
     KEYS,
+    LOCATE,
+    PEEK,
     RESTORE,
     SET,
     STAGE,
@@ -131,6 +133,8 @@ class RowServer:
             bundle.at(place).apply(part, len(self._store.view.workers))
         elif action == SET:
             shard.overwrite(keys, table.kernels.joined(totals), columns)
+        elif action & LOCATE:
+            return bundle.at(place).slots_to_read(sizes, np.asarray(keys), not action & PEEK)
         elif action & GET and not into and len(sizes) <= 1:
             return shard.read(keys, columns, action == GET)
         elif action & GET:

@@ -1,0 +1,44 @@
+"""A pull that copies no row: its reader gets them where they lie, in shards and in replies."""
+
+import math
+
+import numpy as np
+
+from psvar._data.dtypes import Array
+from psvar._data.tables.bundles import Bundle
+from psvar._data.tables.row_kernels import Totals
+from psvar._data.tables.table import Route
+
+
+class Loan:
+    """Shards are read `in_place` with no lock, which needs them to stand still meanwhile."""
+
+    def __init__(self, bundle: Bundle, route: Route, in_place: bool) -> None:
+        like = bundle.like
+        self.bundle, self.route = bundle, route
+        self.in_place = in_place and like.kernels.joins_arrays
+        self.nbytes = math.prod(route.shape(like)) * like.dtype.itemsize
+        self.missing = 0
+        self._answers: dict[int, Array] = {}  # by server: its rows, or else their slots
+
+    def is_done(self) -> bool:
+        return not self.missing
+
+    def receive(self, place: int, answer: Array) -> None:
+        self._answers[place] = answer
+        self.missing -= 1
+
+    def rows(self) -> Totals:
+        """One for each key of the route. They are valid until this rank's next wait."""
+        like, route = self.bundle.like, self.route
+        parts, sources = [np.empty((0, like.width), like.dtype)], [np.empty(0, np.int64)]
+        for place, answer in sorted(self._answers.items()):
+            own, within = (answer,), np.arange(len(answer))
+            if answer.ndim == 1:
+                keys = route.keys[route.parts[place]]
+                own, within = self.bundle.at(place).rows_at(route.sizes[place], keys, answer)
+            sources.append(within + sum(map(len, parts)))
+            parts += own
+        if not like.kernels.joins_arrays:
+            return Totals((np.concatenate(parts),))
+        return Totals(tuple(parts), np.concatenate(sources))

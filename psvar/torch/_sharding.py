@@ -1,0 +1,252 @@
+"""Turns the embeddings of an existing model into tables, and back."""
+
+import copy
+import functools
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+import psvar
+from psvar import optim
+from psvar._runtime.options import is_integer
+from psvar.torch import _row_state
+from psvar.torch._embedding import Embedding
+from psvar.torch._embedding_bag import EmbeddingBag
+from psvar.torch._embedding_collection import EmbeddingCollection, PlainCollection
+from psvar.torch._memory import FLOATS, as_array, as_tensor
+from psvar.torch._rates import FollowedRate, rule_of
+from psvar.torch._table_module import TableModule
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# What torch's optimizers keep for a parameter, in the order of their twins' state.
+_STATES = "momentum_buffer", "sum", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
+_ADDED = "table", "persistent", "_waiting"
+
+
+class _Sharded(TableModule):
+    """Its padding row keeps whatever value it has, as in torch."""
+
+    _zeroes_padding = False
+    _plain: type  # the class that it had
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(
+                f"{self.table.name!r} is now a table. Initialise it before psvar.torch.shard, "
+                "set it with load_state_dict, and read it with .table.pull or psvar.torch.unshard."
+            )
+        return super().__getattr__(name)
+
+
+class _Embedding(_Sharded, Embedding, nn.Embedding):  # type: ignore[misc]
+    _plain = nn.Embedding
+
+
+class _EmbeddingBag(_Sharded, EmbeddingBag, nn.EmbeddingBag):  # type: ignore[misc]
+    _plain = nn.EmbeddingBag
+
+
+@functools.cache
+def _sharded_class(plain: type) -> type:
+    """A subclass keeps its own methods, and its `super().forward` reaches the table."""
+    ours = _Embedding if issubclass(plain, nn.Embedding) else _EmbeddingBag
+    bases = (ours,) if plain is ours._plain else (plain, ours)
+    return type(f"Sharded{plain.__name__}", bases, {"_plain": plain})
+
+
+def shard(
+    model: Model,
+    optimizer: torch.optim.Optimizer,
+    name: str | None = None,
+    *,
+    min_rows: int = 0,
+    lazy: bool = False,
+) -> Model:
+    """Turns the model's `nn.Embedding`s and `nn.EmbeddingBag`s into tables, in place.
+
+    They start with worker 0's weights, or with torch's distribution if they are on the meta device.
+    Their rows follow the optimizer's rule, settings and learning rate, on the mean of the workers'
+    gradients. The other parameters still need `average_gradients`, DDP or `share`.
+
+    Args:
+        model: Is returned. Initialise it before this call, and wrap it afterwards.
+        optimizer: Torch's SGD, Adagrad, SparseAdam, Adam or AdamW, with the embeddings' weights.
+        name: Goes in front of the tables' names, which are those of `state_dict()`.
+        min_rows: Smaller embeddings stay as they are.
+        lazy: Allows momentum, Adam and weight decay, which then move only the rows of a batch.
+
+    >>> model = torch.nn.Sequential(torch.nn.EmbeddingBag(1000, 8), torch.nn.Linear(8, 1))
+    >>> optimizer = torch.optim.Adagrad(model.parameters(), 0.1)
+    >>> psvar.torch.shard(model, optimizer)[0].table.name
+    '0.weight'
+    """
+    if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
+        raise psvar.UsageError("shard takes a model, and then the torch optimizer that trains it.")
+    if not (is_integer(min_rows) and min_rows >= 0 and (name is None or isinstance(name, str))):
+        raise psvar.UsageError("shard takes a string as name, and an integer from 0 as min_rows.")
+    places = {
+        each: (group, place)
+        for group, settings in enumerate(optimizer.param_groups)
+        for place, each in enumerate(settings["params"])
+    }
+    plans = []
+    for weight, (path, modules) in _embeddings(model, min_rows).items():
+        label = f"{name}.{path}" if name else path
+        group = optimizer.param_groups[places[weight][0]] if weight in places else None
+        plans.append((weight, label, modules, _rule(optimizer, group, weight, label, lazy)))
+    real = next((each.device for each in model.parameters() if not each.is_meta), "cpu")
+    for weight, label, modules, rule in plans:
+        table = _declare(weight, label, rule, modules[0].padding_idx)
+        if rule:
+            _carry_state(table, weight, rule, optimizer.state.get(weight, {}))
+        _convert(modules, table, weight, real if weight.is_meta else weight.device)
+        if weight in places:
+            (group, place), waiting = places[weight], modules[0]._waiting
+            optimizer.param_groups[group]["params"][place] = waiting.anchor
+            if (step := optimizer.state.pop(weight, {}).get("step")) is not None:
+                optimizer.state[waiting.anchor]["step"] = step
+            waiting.rate.join(optimizer, group)
+    return model
+
+
+def _embeddings(model: nn.Module, min_rows: int) -> dict[nn.Parameter, tuple[str, list[Any]]]:
+    """Each weight's name, and the modules that have it."""
+    found: dict[nn.Parameter, tuple[str, list[Any]]] = {}
+    others: dict[nn.Parameter, str] = {}
+    for prefix, module in model.named_modules():
+        path = f"{prefix}.weight" if prefix else "weight"
+        is_plain = isinstance(module, nn.Embedding | nn.EmbeddingBag) and not hasattr(
+            module, "table"
+        )
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            raise psvar.UsageError("shard the model before you wrap it in DistributedDataParallel.")
+        if not (is_plain and module.num_embeddings >= min_rows):
+            others |= dict.fromkeys(module.parameters(recurse=False), prefix)
+            continue
+        weight = module._parameters.get("weight")
+        if module.max_norm is not None or module.scale_grad_by_freq:
+            raise _unfit(path, "has max_norm or scale_grad_by_freq, which tables lack")
+        if type(weight) is not nn.Parameter or weight.dtype not in FLOATS:
+            raise _unfit(path, "is not a plain parameter of floats")
+        found.setdefault(weight, (path, []))[1].append(module)
+    for weight in found.keys() & others.keys():
+        raise _unfit(found[weight][0], f"is tied to {others[weight]!r}, which needs all its rows")
+    return found
+
+
+def _unfit(name: str, why: str) -> psvar.UsageError:
+    return psvar.UsageError(
+        f"{name!r} {why}. Change that, or leave it out: by min_rows, or shard only submodules."
+    )
+
+
+def _rule(
+    optimizer: Any, group: dict[str, Any] | None, weight: nn.Parameter, name: str, lazy: bool
+) -> optim.Optimizer | None:
+    try:
+        if group is None:
+            raise _unfit(name, "requires a gradient, but is not in this optimizer")
+        rule = rule_of(optimizer, group, name)
+        has_momentum = type(rule) in (optim.Adam, optim.AdamW) or group.get("momentum")
+        if (has_momentum or group.get("weight_decay")) and not lazy:
+            raise psvar.UsageError(
+                f"momentum, Adam and weight decay move all rows of {name!r} in every step, and the "
+                "servers move only those of a batch. Pass lazy=True to accept that. Plain SGD, "
+                "Adagrad and SparseAdam give the result of one process."
+            )
+    except psvar.UsageError:
+        if weight.requires_grad:
+            raise
+        return None  # a frozen one needs no rule
+    return rule
+
+
+def _declare(
+    weight: nn.Parameter, name: str, rule: optim.Optimizer | None, padding: int | None
+) -> psvar.Table:
+    init = psvar.normal(1) if weight.is_meta else as_array(weight.detach().cpu())
+    dtype = str(weight.dtype).removeprefix("torch.")
+    table = psvar.table(name, tuple(weight.shape), dtype, init=init, reduce="mean", optimizer=rule)
+    if weight.is_meta and padding is not None:
+        table.assign([padding], np.zeros((1, weight.shape[1])))
+    return table
+
+
+def _carry_state(
+    table: psvar.Table, weight: nn.Parameter, rule: optim.Optimizer, state: dict[str, Any]
+) -> None:
+    """Of an optimizer that has already stepped, or was loaded."""
+    arrays = [state[each].to_dense() for each in _STATES if state.get(each) is not None]
+    if not (arrays and (steps := int(state.get("step", 1)))):
+        return
+    if psvar.worker_id() == 0:
+        start, kind = getattr(rule, "initial_accumulator_value", 0), type(rule).__name__
+        given = {f"{kind}.state{place}": each - start for place, each in enumerate(arrays)}
+        counts = torch.full((len(weight), 1), steps)
+        _row_state.load(table, given | {"weight": weight, f"{kind}.counts": counts})
+    psvar.barrier()
+
+
+def _convert(modules: list[Any], table: psvar.Table, weight: nn.Parameter, device: Any) -> None:
+    for module in modules:
+        del module.weight
+        module.__class__ = _sharded_class(module.__class__)
+    first = modules[0]
+    first._attach(table, weight.dtype, device, "optimizer", FollowedRate)
+    first._anchor.requires_grad_(weight.requires_grad)
+    for module in modules:
+        module.persistent, module.table = True, table
+        module._anchor, module._waiting = first._anchor, first._waiting
+
+
+def unshard(model: Model) -> Model:
+    """A copy of the model with plain torch modules, which hold all rows of its tables.
+
+    It is for `torch.export`, an average of weights, or serving. One worker may call it alone.
+
+    >>> words = psvar.torch.Embedding(9, 2, "words", optimizer=None, init=1)
+    >>> psvar.torch.unshard(words)
+    Embedding(9, 2)
+    """
+    if not isinstance(model, nn.Module):
+        raise psvar.UsageError(f"unshard takes a model, not a {type(model).__name__}.")
+    copies: dict[int, Any] = {}  # what deepcopy is to use in place of an object, by its id
+    modules = [each for each in model.modules() if isinstance(each, TableModule)]
+    for module in modules:
+        if id(module._anchor) not in copies:
+            copies |= {id(module._anchor): _weight_of(module)}
+        copies |= {id(module.table): None, id(module._waiting): None}
+    whole = copy.deepcopy(model, copies)
+    for module in modules:
+        _make_plain(copies[id(module)])
+    for each in whole.modules():
+        if type(each) is EmbeddingCollection:
+            each.__class__ = PlainCollection
+    return whole
+
+
+def _weight_of(module: TableModule) -> nn.Parameter:
+    if module.num_embeddings is None:
+        raise psvar.UsageError(
+            f"table {module.table.name!r} takes any 64-bit ids, and no torch module does. To serve "
+            "it, save a checkpoint, and read rows with psvar.read_checkpoint(path).pull."
+        )
+    with torch.inference_mode(False):
+        rows = as_tensor(module.table.pull()).to(module._anchor.device, module._anchor.dtype)
+        if module._zeroes_padding and module.padding_idx is not None:
+            rows[module.padding_idx] = 0
+        return nn.Parameter(rows, module._anchor.requires_grad)
+
+
+def _make_plain(module: Any) -> None:
+    if isinstance(module, _Sharded):
+        module.__class__ = module._plain
+    else:
+        module.__class__ = nn.Embedding if isinstance(module, Embedding) else nn.EmbeddingBag
+        vars(module).update(max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False)
+    module.weight = module._parameters.pop("_anchor")
+    for name in _ADDED:
+        delattr(module, name)
