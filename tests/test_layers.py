@@ -1,4 +1,4 @@
-"""The table of folders in docs/development.md, as far as imports show it."""
+"""The table of folders in docs/internals/development.md, as far as imports show it."""
 
 import ast
 import graphlib

@@ -29,7 +29,7 @@ class Variable(NamedTuple):
     is_sparse: bool = False  # most of its elements stay 0, so that it travels as patches
 
 
-# What kinds of op have in common. `docs/verification.md` says how to add one.
+# What kinds of op have in common. `docs/internals/verification.md` says how to add one.
 MEETINGS = "allreduce", "broadcast", "assign", "set_rate", "save", "shared_tasks"  # and barriers
 PULLS = "pull", "prefetch", "keys", "len"  # each ends a step that has pushed what it reads
 
