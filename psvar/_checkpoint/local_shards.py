@@ -157,7 +157,7 @@ class TableShard(LocalShard):
                 self.candidates = RowSet.of_keys(name, CANDIDATE_COLUMNS, waiting)
         elif shard and place is not None:
             keys = partial(self.table.ranges.rows_in, place)
-            self.contents = RowSet(str(self.number), columns, shard.rows, shard.size, keys)
+            self.contents = RowSet(str(self.number), columns, shard.rows, lambda: shard.size, keys)
 
     @property
     def updates(self) -> int:
@@ -193,17 +193,21 @@ class RowSet:
         name: str,
         columns: Mapping[str, tuple[str, int]],
         rows: MarkedRows,
-        size: int,
+        count: Callable[[], int],  # which a load may change
         keys_at: Callable[[Array], Array],
     ) -> None:
-        self.size = size
-        self._name, self._columns, self._rows, self._keys_at = name, columns, rows, keys_at
+        self._name, self._columns, self._rows = name, columns, rows
+        self._count, self._keys_at = count, keys_at
+
+    @property
+    def size(self) -> int:
+        return self._count()
 
     @classmethod
     def of_keys(
         cls, name: str, columns: Mapping[str, tuple[str, int]], rows: KeyedRows
     ) -> "RowSet":
-        return cls(name, columns, rows, rows.size, lambda slots: rows.keys[slots])
+        return cls(name, columns, rows, lambda: rows.size, lambda slots: rows.keys[slots])
 
     def take_changed(self) -> Array:
         self._rows.follow()

@@ -181,6 +181,18 @@ def test_a_resumed_loop_patches_what_it_has_loaded_if_that_fits(tmp_path, change
     assert everything_in(tmp_path / "again") == everything_in(tmp_path / "whole")
 
 
+def test_a_resumed_loop_patches_an_open_table_that_was_saved_whole(tmp_path):
+    table = psvar.table("E", (None, WIDTH), init=psvar.normal(1))
+    for _ in psvar.resumable(range(1), tmp_path):
+        table.pull(range(ROWS))
+    psvar.shutdown(), psvar.init()
+    table = psvar.table("E", (None, WIDTH))
+    for _ in psvar.resumable(range(2), tmp_path):
+        push_some(table, np.random.default_rng(0))
+    assert patches_of(tmp_path) == 1
+    assert_array_equal(psvar.read_checkpoint(tmp_path)["E"], table.pull(range(ROWS)))
+
+
 def test_a_write_that_sets_no_mark_is_refused():
     psvar.table("fixed", (3, 2)), psvar.table("open", (None, 2)).pull([1])
     for table in psvar.init()._context.session.rank.store.tables.values():
