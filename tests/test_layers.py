@@ -10,8 +10,8 @@ PACKAGE = ROOT / "psvar"
 # Each may import those before it. `psvar` is the package's own `__init__.py`.
 LAYERS = [
     "_version", "_errors", "_native", "_protocol", "_data", "_transport", "_engine", "_runtime",
-    "optim", "_checkpoint", "_trace", "_api", "_trees", "psvar", "torch", "multiverso", "_cli",
-    "__main__",
+    "optim", "_checkpoint", "_trace", "_api", "_adapting", "_trees", "psvar", "torch",
+    "multiverso", "_cli", "__main__",
 ]  # fmt: skip
 OUTSIDE_WORLD = {"mpi4py", "os", "socket", "threading", "time"}
 
@@ -41,6 +41,21 @@ def imports_of_layer(layer):
     return {name for module in FILES if layer_of(module) == layer for name in imports_of(module)}
 
 
+def nodes_of(*layers):
+    texts = (path.read_text() for module, path in FILES.items() if layer_of(module) in layers)
+    return [node for text in texts for node in ast.walk(ast.parse(text))]
+
+
+def private_names_of(*layers):
+    """The functions, variables and attributes that they define."""
+    nodes = nodes_of(*layers)
+    names = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    names |= {node.id for node in nodes if isinstance(node, ast.Name)}
+    attributes = (node for node in nodes if isinstance(node, ast.Attribute))
+    names |= {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
+    return {name for name in names if name.startswith("_") and not name.startswith("__")}
+
+
 def test_every_part_of_the_package_has_a_layer():
     assert set(map(layer_of, FILES)) == set(LAYERS)
 
@@ -49,6 +64,17 @@ def test_every_part_of_the_package_has_a_layer():
 def test_a_layer_imports_only_those_below_it(layer):
     used = {layer_of(name) for name in imports_of_layer(layer) if name in FILES}
     assert used <= set(LAYERS[: LAYERS.index(layer) + 1])
+
+
+@pytest.mark.parametrize("adapter", ["_trees", "torch", "multiverso"])
+def test_an_adapter_uses_nothing_private_but_its_interface(adapter):
+    used = {layer_of(name) for name in imports_of_layer(adapter) if name in FILES}
+    assert used <= {adapter, "_adapting", "psvar", "optim"}
+    attributes = [node for node in nodes_of(adapter) if isinstance(node, ast.Attribute)]
+    of_others = {node.attr for node in attributes if ast.unparse(node.value) != "self"}
+    of_core = private_names_of("_api", "_adapting") - private_names_of(adapter)
+    of_core.discard("_parameters")  # which torch's modules have too
+    assert sorted(of_others & of_core) == []
 
 
 def test_no_modules_import_each_other():

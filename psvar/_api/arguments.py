@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from psvar._api.values.foreign import check_convertible
+from psvar._api.values.convertible import check_convertible
 from psvar._api.variables import checks
 from psvar._data.arithmetic import EXTREMES
 from psvar._data.dtypes import SUPPORTED, Array, DType

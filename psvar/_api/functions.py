@@ -17,11 +17,6 @@ _current = Lifecycle()
 current = _current.front
 
 
-def current_job() -> Job:
-    """For the adapters."""
-    return _current.job
-
-
 def live_job() -> Job | None:
     return _current.live_job
 

@@ -46,10 +46,6 @@ class Lifecycle:
         os.register_at_fork(after_in_child=self._forget_parent)
 
     @property
-    def job(self) -> Job:
-        return self._job or self.front
-
-    @property
     def live_job(self) -> Job | None:
         return self._job if self._job and self._job._context.is_live else None
 

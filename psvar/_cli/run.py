@@ -19,7 +19,7 @@ from psvar._cli.launch.launcher import find_launcher
 from psvar._cli.launch.preflight import check_hosts, name_secrets, other_way_in, trouble_of
 from psvar._cli.launch.restarts import Restarts, run_once
 from psvar._cli.launch.signals import stop_without_a_job
-from psvar._protocol.watch import SILENT_SECONDS
+from psvar._protocol.long_waits import SILENT_SECONDS
 from psvar._trace import destination
 
 SUMMARY = "start a script as a job, under the launcher that matches the MPI library"

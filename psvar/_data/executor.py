@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from psvar._data.barrier import Barrier, Contribution
-from psvar._data.deposits import Deposits
 from psvar._data.device.buckets import as_sums
 from psvar._data.device.check import Check
 from psvar._data.device.operands import Terms
 from psvar._data.device.rings import Rings
+from psvar._data.leader_staging import Deposits
 from psvar._data.messages import (
     Deposit,
     NoDevicePath,

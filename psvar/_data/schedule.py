@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from psvar._data import tasks
 from psvar._data.chunk_sums import ChunkSum
-from psvar._data.deposits import StageDeposits
+from psvar._data.leader_staging import StageDeposits
 from psvar._data.tasks import Copy, Task
 from psvar._data.tree_tasks import Listen, TreeLinks
 from psvar._data.workspace import Pipeline

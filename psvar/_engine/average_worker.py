@@ -1,9 +1,6 @@
 """A worker's averages, and the calls of its process group. They are the same in every mode."""
 
-import functools
-
 from psvar._data.tasks import Operands
-from psvar._engine import replay
 from psvar._engine.rank import Rank
 from psvar._engine.state import Average
 from psvar._engine.worker import Worker
@@ -36,11 +33,6 @@ class AverageWorker:
         if wait:
             yield from self.finish(average)
         return average
-
-    def replay_of(self, call: Call, arrays: tuple[ArraySpec, ...]) -> replay.Replay | None:
-        """For one that waits, with a weight above 0 and its arrays on the host."""
-        usual = functools.partial(self.average, call, arrays)
-        return replay.of_vote(self._rank, Contribute(call, arrays), usual)
 
     def finish(self, average: Average) -> Operation[None]:
         yield from self._worker.await_averages(average.number + 1)

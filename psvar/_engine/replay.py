@@ -34,6 +34,7 @@ class Replay(abc.ABC):
 
     uses_numpy: bool  # for its arithmetic
     waits_for: WaitKind = "servers"
+    is_brief = False  # whether it should be handed over soon, as its call is not to wait
 
     @property
     def takes_weight(self) -> bool:

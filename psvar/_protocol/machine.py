@@ -13,6 +13,7 @@ from psvar._protocol.declarations import Declarations
 from psvar._protocol.ending import Ending
 from psvar._protocol.events import Agree, Contribute, EndStep, Enter, Leave, Proposal
 from psvar._protocol.exchanges import Exchanges
+from psvar._protocol.long_waits import Watch
 from psvar._protocol.losses import Losses
 from psvar._protocol.membership import Membership
 from psvar._protocol.messages import Failure
@@ -20,13 +21,12 @@ from psvar._protocol.options import Options
 from psvar._protocol.outbox import Outbox
 from psvar._protocol.passes import Passes
 from psvar._protocol.placement import Directory
+from psvar._protocol.progress_line import Survey
 from psvar._protocol.stalls import Limits
-from psvar._protocol.survey import Survey
 from psvar._protocol.tickets import Tickets
 from psvar._protocol.topics import Topics
 from psvar._protocol.view import View
 from psvar._protocol.votes import Votes
-from psvar._protocol.watch import Watch
 
 PREEMPTION = Failure("Preempted", "", -1)
 

@@ -137,6 +137,8 @@ class Driver:
                     float_errors.ignore_all()
                     if service.wants_poll and service.stand_in():
                         spin = patience = _SECONDS_WITHOUT_ANSWERS
+                if replay.is_brief:
+                    spin = patience = _SECONDS_WITHOUT_ANSWERS
                 if not replay.applies():
                     return False
                 note = self.monitor and self.monitor.begin_replay(self._rank.worker.steps)

@@ -7,13 +7,21 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from psvar._api import functions
-from psvar._api.storage import Attachment
-from psvar._api.values.leaves import read, start_copies, weakly_typed
-from psvar._api.values.structure import Rebuild, flatten, imported_jax, is_jax_array
-from psvar._api.variables.variable import SharedVariable
-from psvar._data.dtypes import SUPPORTED, Array
-from psvar._errors import UsageError
+from psvar._adapting import (
+    SUPPORTED,
+    Array,
+    Rebuild,
+    SharedVariable,
+    UsageError,
+    current,
+    flatten,
+    imported_jax,
+    is_jax_array,
+    read,
+    start_copies,
+    weakly_typed,
+)
+from psvar._adapting.storage import Attachment
 
 Tree = TypeVar("Tree")
 
@@ -52,7 +60,7 @@ def share(
     _refuse_repeats(leaves)
     chosen = {path: _options_for(array, path, options) for path, array in arrays.items()}
     variables = {
-        path: functions.current.shared(array, path, reduce=reduce, **chosen[path])
+        path: current.shared(array, path, reduce=reduce, **chosen[path])
         for path, array in arrays.items()
     }
     return SharedTree(name, variables, leaves, rebuild)
@@ -141,7 +149,7 @@ class SharedTree(Generic[Tree]):
             self.value = tree
         self._is_syncing = True
         try:
-            functions.current.sync(*self._variables.values(), weight=weight, barrier=barrier)
+            current.sync(*self._variables.values(), weight=weight, barrier=barrier)
         finally:
             self._is_syncing = False
         return self.value

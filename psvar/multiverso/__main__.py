@@ -4,7 +4,7 @@ import argparse
 import os
 import sys
 
-from psvar._runtime import script
+from psvar._adapting import script
 from psvar.multiverso import _alias
 
 

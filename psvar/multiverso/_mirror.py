@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import psvar
-from psvar._api.storage import Attachment
+from psvar._adapting.storage import Attachment
 from psvar.multiverso import _job
 
 

@@ -15,8 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import psvar
-from psvar._api import storage
-from psvar._api.tables import batches
+from psvar._adapting import batches, storage
 from psvar.torch import _memory
 from psvar.torch._memory import Array, as_array
 

@@ -15,10 +15,8 @@ import torch
 import torch.distributed as dist
 
 import psvar
-from psvar._api import functions
-from psvar._protocol.calls import Peers
-from psvar._protocol.membership import Membership
-from psvar._transport.launcher import OWN_RUN_ID
+from psvar._adapting import live_job
+from psvar._adapting.peers import OWN_RUN_ID, Membership, Peers
 from psvar.torch import _trainers
 
 _BACKEND = "psvar"
@@ -34,22 +32,17 @@ class _Link:
         from psvar.torch._c10d import progress, store, watcher
 
         self.job, self.progress, comm = job, progress.Progress(job), None
-        self.membership, self.rank = self.progress.session.membership, self.progress.rank.number
+        self.member = member = self.progress.member
+        self.membership, self.rank = member.membership, member.rank
         if job.num_workers() > 1:
-            from psvar._transport.peers import Communicator
-
             peers = Peers("init_process_group()", tuple(self.membership.workers), "start")
             goal = self.progress.count(peers.channel), peers
-            context = job._context
-            steps = Communicator.copy_of(
-                job.worker_comm(), lambda: context.is_live and context.session.is_healthy
-            )
-            task = progress.Task(steps, lambda: goal)
+            task = progress.Task(member.copy_communicator(), lambda: goal)
             comm = self.progress.start(task, waits=True).value
             self.progress.spawn(functools.partial(watcher.watch, self.progress))
         self.store = store.Store(self.progress, comm)  # torch keeps only its C++ half alive
         self.starts = itertools.count()
-        self._comm, self._timeout = comm, self.progress.rank.options.timeout
+        self._comm, self._timeout = comm, member.timeout
 
     @classmethod
     def make_group(cls, options: Any, _backend_options: Any) -> Any:
@@ -70,7 +63,7 @@ class _Link:
     def set_timeout(self, timeout: datetime.timedelta) -> None:
         if "PSVAR_TIMEOUT" not in os.environ:
             self._timeout = timeout.total_seconds()
-            self.progress.session.set_timeout(self._timeout)
+            self.member.set_timeout(self._timeout)
 
     def has_a_card_for_each(self, may_start_cuda: bool) -> bool:
         """Where Slurm gives each worker its own, all call it 0, and only its UUID tells."""
@@ -138,7 +131,7 @@ def stand_in_for_torchrun() -> None:
         nonlocal is_ours, has_cards
         options = inspect.signature(start).bind(*arguments, **named).arguments
         if not dist.is_initialized():
-            is_ours = link.job._context.is_live and _is_for_the_workers(link.job, options)
+            is_ours = link.member.is_live() and _is_for_the_workers(link.job, options)
         if dist.is_initialized() or not is_ours:
             start(**options)
             return
@@ -185,8 +178,7 @@ def _start(link: _Link, start: Any, backend: Any, options: dict[str, Any], is_ow
 
 
 def _join() -> _Link:
-    job = functions.live_job() or psvar.init()
-    job._context.refuse_on_observer("init_process_group")
+    job = live_job() or psvar.init()
     link = _Link.current
     if _BACKEND not in dist.Backend.backend_list:
         dist.Backend.register_backend(_BACKEND, _Link.make_group, True, ["cpu", "cuda"])

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import psvar
-from psvar._protocol import wording
+from psvar._adapting import wording
 from psvar.torch._lookups import look_up, not_compiled
 from psvar.torch._table_module import TableModule
 

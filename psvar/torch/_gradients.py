@@ -5,8 +5,7 @@ import torch
 from torch import nn
 
 import psvar
-from psvar._api import functions, storage
-from psvar._api.collectives import averaging
+from psvar._adapting import storage
 from psvar.torch._models import differing, models, summary
 from psvar.torch._table_module import TableModule
 from psvar.torch._waiting_average import average_waiting
@@ -101,10 +100,7 @@ def _agree_on_gradients(
     """The parameters of which a worker has a dense gradient, and those with only sparse rows."""
     kinds = [_kind(parameter.grad) if weight else None for parameter in named.values()]
     marks = np.array([[kind == "dense", kind == "rows"] for kind in kinds])
-    job = functions.current_job()
-    shares, average = averaging.average_and_count(
-        job, marks, weight, "average_gradients", inplace=False, wait=True
-    )
+    shares, has_weight = storage.average_of_all(marks, weight, "average_gradients")
     dense, sparse = {}, {}
     for (name, parameter), (has_dense, has_rows) in zip(
         named.items(), shares.tolist(), strict=True
@@ -113,7 +109,7 @@ def _agree_on_gradients(
             dense[name] = parameter
         elif has_rows:
             sparse[name] = parameter
-        elif average.has_weight:  # or this worker alone would step on a gradient that did not count
+        elif has_weight:  # or this worker alone would step on a gradient that did not count
             parameter.grad = None
     return dense, sparse
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import psvar
-from psvar._api import storage
+from psvar._adapting import storage
 from psvar.optim import Optimizer
 from psvar.torch._models import models
 from psvar.torch._module import SharedModule, share

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 import psvar
-from psvar._api import storage
-from psvar._api.tables import batches
+from psvar._adapting import batches, storage
 from psvar.torch import _hooks, _recomputation
 from psvar.torch._bags import Bags, Lookup
 from psvar.torch._waiting_gradients import WaitingGradients, hand_out, send

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import psvar
-from psvar._api import functions
+from psvar._adapting import live_job
 from psvar.torch._memory import Array
 
 
@@ -33,7 +33,7 @@ _by_job: weakref.WeakKeyDictionary[object, Models] = weakref.WeakKeyDictionary()
 
 def models() -> Models:
     """Those of the current job, and none if it has ended."""
-    job = functions.live_job()
+    job = live_job()
     return _by_job.setdefault(job, Models()) if job else Models()
 
 

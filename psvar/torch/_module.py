@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, jit, nn
 
 import psvar
-from psvar._api.storage import Attachment
+from psvar._adapting.storage import Attachment
 from psvar.optim import Optimizer
 from psvar.torch import _adaptive, _frozen, _memory
 from psvar.torch._link import Link

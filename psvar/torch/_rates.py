@@ -10,7 +10,7 @@ import torch
 
 import psvar
 from psvar import optim
-from psvar._api import storage
+from psvar._adapting import storage
 
 _SETTINGS: dict[type, tuple[Any, ...]] = {
     torch.optim.SGD: (optim.SGD, "momentum", "nesterov", "weight_decay", "dampening"),

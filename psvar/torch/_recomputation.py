@@ -14,7 +14,7 @@ from types import FrameType
 import torch
 import torch.utils.checkpoint
 
-from psvar._api.tables import batches
+from psvar._adapting import batches
 
 _METHODS = ("forward", "backward")
 _TORCH_CHECKPOINT = vars(torch.utils.checkpoint)

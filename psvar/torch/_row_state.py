@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 import psvar
-from psvar._api import storage
+from psvar._adapting import storage
 from psvar.torch._memory import Array, as_array, as_tensor
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import psvar
 from psvar import optim
-from psvar._runtime.options import is_integer
+from psvar._adapting import is_integer
 from psvar.torch import _row_state
 from psvar.torch._embedding import Embedding
 from psvar.torch._embedding_bag import EmbeddingBag

@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 import psvar
-from psvar._api import storage
-from psvar._protocol import wording
+from psvar._adapting import storage, wording
 from psvar.optim import Optimizer
 from psvar.torch import _hooks, _row_state
 from psvar.torch._memory import FLOATS, as_array

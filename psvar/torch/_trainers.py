@@ -14,7 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from psvar._protocol.membership import Membership
+from psvar._adapting.peers import Membership
 
 
 class _State:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import psvar
-from psvar._api import storage
+from psvar._adapting import storage
 from psvar.torch._memory import Array
 from psvar.torch._waiting_gradients import Part, WaitingGradients
 

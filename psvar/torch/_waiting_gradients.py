@@ -17,8 +17,7 @@ import torch
 from torch import nn
 
 import psvar
-from psvar._api import storage
-from psvar._api.tables import batches
+from psvar._adapting import batches, storage
 from psvar.torch import _memory
 from psvar.torch._memory import Array, as_array, as_tensor
 from psvar.torch._models import models

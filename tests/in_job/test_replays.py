@@ -8,13 +8,12 @@ from helpers import Signals, add, assert_all, counters, lag_behind
 from setups import LARGE, TIME_LIMIT
 
 import psvar
-from psvar._api.functions import _current
 from psvar._engine.replay import VoteReplay
 from psvar._transport.mpi import _FIRST_DATA_TAG
 
 
 def session():
-    return _current.job._context.session
+    return psvar._current._context.session
 
 
 @pytest.fixture
@@ -205,7 +204,7 @@ def messages_in(loop):
 @pytest.mark.every_setup
 @pytest.mark.only(mode=("sync", "stale"), path="shared_memory")
 def test_a_loop_on_one_host_needs_no_coordinator(job, monkeypatch):
-    monkeypatch.setattr("psvar._protocol.watch.Watch.on_tick", lambda *_: None)  # tells of waits
+    monkeypatch.setattr("psvar._protocol.long_waits.Watch.on_tick", lambda *_: None)  # of waits
     variables, table = counters(), psvar.table("T", (8, 2))
 
     def loop():

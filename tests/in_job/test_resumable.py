@@ -14,7 +14,6 @@ from numpy.testing import assert_array_equal
 from setups import LARGE
 
 import psvar
-from psvar._api import functions
 
 
 @pytest.fixture
@@ -162,7 +161,7 @@ def test_what_precedes_a_break_counts_once(setup, folder):
 def test_the_copies_and_the_lock_go_once_all_have_broken_out(job, folder):
     for _ in psvar.resumable(range(9), folder, local={"model": np.zeros(LARGE)}):
         break
-    loop, deadline = functions.current_job()._context.checkpoints.loop, time.monotonic() + 30
+    loop, deadline = psvar._current._context.checkpoints.loop, time.monotonic() + 30
     while psvar.allreduce(int(bool(loop.snapshot or list(folder.glob("*.lock"))))):
         assert time.monotonic() < deadline
         time.sleep(0.02)
@@ -174,7 +173,7 @@ def test_a_save_takes_each_worker_where_it_is(setup, folder):
 
     def count(until=None):
         me, done = psvar.worker_id(), psvar.shared(np.zeros(setup.workers), "done")
-        passes = functions.current_job()._context.session.rank.protocol.passes
+        passes = psvar._current._context.session.rank.protocol.passes
         for step in psvar.resumable(range(20), folder, every=10, keep=9):
             if step == until:
                 break
@@ -227,7 +226,7 @@ def test_overlap_and_compression_resume_to_the_bits_of_a_run_with_no_saves(setup
 def test_another_number_of_workers_leaves_out_what_the_faster_ones_had_done(setup, folder):
     def count(until=None, wrap=lambda batches: batches):
         """Worker 1 ends its first batch only once another has asked for the save."""
-        passes = functions.current_job()._context.session.rank.protocol.passes
+        passes = psvar._current._context.session.rank.protocol.passes
         seen = psvar.shared(np.zeros(2400), "seen")
         loop = psvar.resumable(wrap(psvar.batches(2400, 60)), folder, every=until or 3, keep=99)
         for step, rows in enumerate(loop):
@@ -459,7 +458,7 @@ def test_no_copy_of_the_entries_outlives_the_last_save(job, folder, lengths):
     for _ in psvar.resumable(range(passes), folder, every=2, local={"model": np.zeros(LARGE)}):
         psvar.average(0)
     psvar.barrier()
-    assert functions.current_job()._context.checkpoints.loop.snapshot is None
+    assert psvar._current._context.checkpoints.loop.snapshot is None
 
 
 @pytest.mark.only(servers=None)

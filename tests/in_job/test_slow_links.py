@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from setups import LARGE, TIME_LIMIT
 
 import psvar
-from psvar._api.storage import Attachment
+from psvar._adapting.storage import Attachment
 
 METHODS = ["fp16", "bf16", "int8", "sign", psvar.TopK(0.05)]
 

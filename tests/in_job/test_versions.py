@@ -91,7 +91,7 @@ def test_memory_stays_level_however_far_a_reader_lags(job):
         return
     for number in range(1, 201):
         psvar.publish(version_of(number, size=9))
-    slots = psvar._api.functions.current_job()._context.session.rank.versions.slots["params"]
+    slots = psvar._current._context.session.rank.versions.slots["params"]
     assert len(slots._mapped) <= job.workers + 1
     signals.release_all()
 

@@ -25,7 +25,6 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import psvar.torch
-from psvar._api import functions
 
 SCRATCH = Path(sys.argv[1])
 WORKERS = 3
@@ -184,7 +183,7 @@ def buckets_are_under_way_while_backward_runs(me):
     with group("psvar"):
         layers = nn.Sequential(*(nn.Linear(50, 50) for _ in range(4)))
         model = DistributedDataParallel(layers, bucket_cap_mb=0.005)
-        rank, begun = functions.current_job()._context.session.rank, []
+        rank, begun = psvar._current._context.session.rank, []
 
         def meet(_):
             """Worker 1 has begun no bucket by now, so the others have not waited for theirs."""

@@ -238,7 +238,7 @@ def a_model_that_moves_after_it_is_shared_is_summed_on_the_device():
         with on(kind) as device:
             model.to(device)._apply(torch.clone)  # as a move to the same device copies nothing
             seen += steps(model, range(4))
-            kept = psvar._api.functions.current_job()._context.session.rank.worker.on_device
+            kept = psvar._current._context.session.rank.worker.on_device
             assert any(each.is_ahead for each in kept.values()) == bool(kind)
             assert np.array_equal(held, model.weights[2].detach().cpu())
         return seen + list(steps(model.cpu(), range(2)))
@@ -268,7 +268,7 @@ def a_shared_model_has_the_bits_of_the_host():
             summed.change(seed)
             other += seed
             seen += [*steps(model, [seed], weight=weight), summed.bits(), other.tolist()]
-        kept = psvar._api.functions.current_job()._context.session.rank.worker.on_device
+        kept = psvar._current._context.session.rank.worker.on_device
         assert any(each.is_ahead for each in kept.values()) == (bool(kept) and on_all)
         return seen
 

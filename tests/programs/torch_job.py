@@ -28,7 +28,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import psvar.torch
-from psvar._api import storage
+from psvar._adapting import storage
 
 ROOT = Path(__file__).resolve().parents[2]
 SCRATCH = Path(sys.argv[1])

@@ -3,11 +3,11 @@
 from psvar._protocol.calls import Call, Wait
 from psvar._protocol.deadlock import Decided, diagnose
 from psvar._protocol.events import Activity, WaitBegan
+from psvar._protocol.long_waits import Watch
 from psvar._protocol.membership import Membership
 from psvar._protocol.messages import Probe, Status
 from psvar._protocol.outbox import Outbox
 from psvar._protocol.stalls import Answers, Limits
-from psvar._protocol.watch import Watch
 
 LAYOUT = Membership([f"node{rank // 8}" for rank in range(1000)], [True] * 1000, None)
 LIMITS = Limits(warn_after=30, timeout=1800)

@@ -45,7 +45,7 @@ class AverageUser:
         self._pending[-1][0] = average
 
     def finish(self):
-        for average, *_ in self._pending[-1:]:
+        for average in [average for average, *_ in self._pending if average][-1:]:
             yield from self.worker.finish(average)
 
     def check(self):

@@ -16,10 +16,10 @@ from psvar._data.plan_cache import PlanCache
 from psvar._engine.progress import Progress
 from psvar._protocol.cuts import Cuts
 from psvar._protocol.deadlock import Detector
+from psvar._protocol.long_waits import Watch
 from psvar._protocol.membership import Membership
 from psvar._protocol.options import Options
 from psvar._protocol.passes import Passes
-from psvar._protocol.watch import Watch
 from simulator.ledger import LooseLedger, SyncLedger
 from simulator.memory import Group
 from simulator.network import Network

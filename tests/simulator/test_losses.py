@@ -5,7 +5,7 @@ import random
 import pytest
 
 from psvar._data.barrier import Barrier
-from psvar._data.deposits import StageDeposits
+from psvar._data.leader_staging import StageDeposits
 from psvar._protocol.declarations import Declarations
 from psvar._protocol.passes import Passes
 from psvar._protocol.tickets import Tickets

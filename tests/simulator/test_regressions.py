@@ -6,9 +6,9 @@ import pytest
 
 from psvar._data.messages import GET, Request
 from psvar._protocol.calls import Wait
+from psvar._protocol.long_waits import Watch
 from psvar._protocol.options import Sizes
 from psvar._protocol.specs import Spec
-from psvar._protocol.watch import Watch
 from simulator.generate import with_lingering
 from simulator.oracle import Expectations, Oracle
 from simulator.scenario import Op, Scenario, Variable

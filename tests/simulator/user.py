@@ -9,7 +9,7 @@ from psvar._engine.loop_worker import LoopWorker
 from psvar._engine.replay import of_vote
 from psvar._errors import UsageError
 from psvar._protocol.calls import BARRIER, POLL, ArraySpec, Call
-from psvar._protocol.events import Enter, Leave, Submit
+from psvar._protocol.events import Contribute, Enter, Leave, Submit
 from psvar._protocol.messages import Failure
 from psvar._protocol.specs import Spec
 from psvar._runtime.session import make_worker
@@ -196,12 +196,15 @@ class User:
         return None if is_done else (yield from self._rank.call(replay.rest()))
 
     def _average(self, op):
+        def usual(operands, weight):
+            return self._averages.worker.average(call, specs, operands, weight, waits)
+
         call, specs, operands = self._averages.begin(op)
-        worker, waits, replay = self._averages.worker, op.kind == "average", None
-        if waits and op.weight and not self._device:
-            replay = self._replay_of((call, specs), lambda: worker.replay_of(call, specs))
-        usual = worker.average(call, specs, operands, op.weight, waits)
-        self._averages.note((yield from self._replayed(replay, operands, op.weight, usual)))
+        waits, replay, vote = op.kind == "average", None, Contribute(call, specs)
+        if op.weight and not self._device:
+            replay = self._replay_of((vote, waits), lambda: of_vote(self._rank, vote, usual))
+        plain = usual(operands, op.weight)
+        self._averages.note((yield from self._replayed(replay, operands, op.weight, plain)))
 
     _start = _average
 

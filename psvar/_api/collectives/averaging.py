@@ -78,7 +78,7 @@ def average(
         operands = layout.put(found)
     except REFUSED as error:
         refuse(context, "average", name, error)
-    begun = exchange.run(operands, weight, plan.wait)
+    begun = exchange.run(operands, weight)
     kept = tree if inplace else None
     if not wait:
         return PendingAverage(context, begun, layout, found, operands, form, kept), begun
@@ -105,7 +105,7 @@ class _Plan:
         # Workers match leaves by path, whatever the order of their dicts.
         self._order = sorted(range(len(found)), key=self._paths.__getitem__)
         self._call = Call("average", name, "mean", is_optional=is_optional)
-        self._inplace, self.wait = inplace, wait
+        self._inplace, self._wait = inplace, wait
         self._are_numbers = not (inplace or any(getattr(leaf, "ndim", 0) for leaf in found))
         self._may_be_on_device = not self._are_numbers and any(
             leaves.is_tensor(leaf) or structure.is_jax_array(leaf) for leaf in found
@@ -117,14 +117,16 @@ class _Plan:
         """How the leaves are laid out, and their exchange."""
         if self._may_be_on_device:
             by_path = dict(zip(self._paths, found, strict=True))
-            if on_device := DeviceLeaves.of(context.session, by_path, self._inplace, self.wait):
+            if on_device := DeviceLeaves.of(context.session, by_path, self._inplace, self._wait):
                 return self._with_exchange(context, on_device, on_device.forms)
         self._on_host = self._on_host or self._with_exchange(context, *self._lay_out(found))
         self.known = None if self._may_be_on_device else self._on_host
         return self._on_host
 
     def _with_exchange(self, context: Context, layout: Any, forms: tuple[Leaf, ...]) -> Any:
-        return layout, collective(context, self._call._replace(leaves=forms), layout.specs, False)
+        return layout, collective(
+            context, self._call._replace(leaves=forms), layout.specs, self._wait
+        )
 
     def _lay_out(self, found: list[Any]) -> tuple[Any, tuple[Leaf, ...]]:
         parts, forms = [], []
@@ -138,9 +140,9 @@ class _Plan:
                 given = dtype = _COMPLEX128 if final.kind == "c" else _FLOAT64
             parts.append(flat_arrays.Part(place, path, array.shape, dtype, final))
             forms.append((path, array.shape, leaves.dtype_name(given)))
-        if self.wait and self._are_numbers and all(type(leaf) in _NUMBERS for leaf in found):
+        if self._wait and self._are_numbers and all(type(leaf) in _NUMBERS for leaf in found):
             return _Numbers(found, self._paths, self._order), tuple(forms)
-        return flat_arrays.Arrays(parts, self._inplace, self.wait), tuple(forms)
+        return flat_arrays.Arrays(parts, self._inplace, self._wait), tuple(forms)
 
 
 class _Numbers(flat_arrays.Floats):
@@ -166,11 +168,6 @@ class _Numbers(flat_arrays.Floats):
 
 
 @beside_overlap
-def average_and_count(owner: OfJob, /, *given: Any, **options: Any) -> tuple[Any, Average]:
-    return average(owner._context, *given, **options)
-
-
-@beside_overlap
 def reduce_in_place(owner: OfJob, call: Call, array: Array | DeviceLeaves, wait: bool) -> Average:
     """For a process group: a call that all must make. An array is flat and contiguous."""
     if isinstance(array, DeviceLeaves):
@@ -178,7 +175,7 @@ def reduce_in_place(owner: OfJob, call: Call, array: Array | DeviceLeaves, wait:
     else:
         specs = (ArraySpec(array.size, leaves.dtype_name(array.dtype)),)
         operands = Operands({0: array}, {0: array})
-    begun: Average = collective(owner._context, call, specs, False).run(operands, 1.0, wait)
+    begun: Average = collective(owner._context, call, specs, wait).run(operands)
     return begun
 
 

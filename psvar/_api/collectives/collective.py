@@ -12,47 +12,52 @@ from psvar._protocol.calls import ArraySpec, Call, Operation
 from psvar._protocol.events import Contribute, Enter
 from psvar._runtime.interfaces import Label
 
+_MOST_ELEMENTS_AT_ONCE = 1 << 14  # of a call that does not wait. More are left to the background.
+
 
 class Collective:
-    """Either a barrier, whose `run` gives an `Outcome`, or none, and then an `Average`."""
+    """Its `run` gives an `Outcome` if it is a barrier, and else an `Average`."""
 
     def __init__(
-        self, context: Context, call: Call, specs: tuple[ArraySpec, ...], is_barrier: bool
+        self, context: Context, call: Call, specs: tuple[ArraySpec, ...], wait: bool | None
     ) -> None:
-        def usual(operands: Operands, weight: float, wait: bool = True) -> Operation[Any]:
+        def usual(operands: Operands, weight: float) -> Operation[Any]:
             """No method, as a cycle would keep the job's memory."""
-            if is_barrier:
+            if wait is None:
                 return session.worker.collective(call, None, specs, operands)
             return session.averages.average(call, specs, operands, weight, wait)
 
         self._context, self._session = context, (session := context.session)
-        self._usual = usual
+        self._usual, self._is_brief = usual, wait is False
         self._label = Label(call.kind, call.name)
         workers = session.membership.workers
-        self._proposal = Enter(call, 0, None, specs) if is_barrier else Contribute(call, specs)
+        self._proposal = Enter(call, 0, None, specs) if wait is None else Contribute(call, specs)
         self._won = (
             Outcome(None, sum(1 << rank for rank in workers))
-            if is_barrier
+            if wait is None
             else Average(-1, call, NO_OPERANDS, present=len(workers))
         )
 
     @functools.cached_property
     def _replay(self) -> replay.Replay | None:
         """Planned only once there are operands, as a size may be beyond all memory."""
-        return replay.of_vote(self._session.rank, self._proposal, self._usual)
+        if self._is_brief and sum(a.size for a in self._proposal.arrays) > _MOST_ELEMENTS_AT_ONCE:
+            return None
+        if found := replay.of_vote(self._session.rank, self._proposal, self._usual):
+            found.is_brief = self._is_brief
+        return found
 
-    def run(self, operands: Operands, weight: float = 1.0, wait: bool = True) -> Any:
-        if weight and wait and not operands.device and (found := self._replay):
+    def run(self, operands: Operands, weight: float = 1.0) -> Any:
+        if weight and not operands.device and (found := self._replay):
             outcome = self._session.replay(found, operands, weight, self._label)
             if outcome:
                 return self._won if outcome is True else outcome
-        return self._context.run(self._usual(operands, weight, wait), *self._label)
+        return self._context.run(self._usual(operands, weight), *self._label)
 
 
 def collective(
-    context: Context, call: Call, specs: tuple[ArraySpec, ...] = (), is_barrier: bool = True
+    context: Context, call: Call, specs: tuple[ArraySpec, ...] = (), wait: bool | None = None
 ) -> Collective:
-    plans, key = context.plans, (call, specs)
-    return plans.get(key) or plans.keep(
-        key, Collective(context, call, specs, is_barrier), 2 + len(specs)
-    )
+    """`wait` is for a call that is no barrier."""
+    plans, key = context.plans, (call, specs, wait)
+    return plans.get(key) or plans.keep(key, Collective(context, call, specs, wait), 2 + len(specs))

@@ -12,7 +12,7 @@ from psvar._api.context import Context
 from psvar._api.tables import table_arguments
 from psvar._api.tables.table_arguments import Named
 from psvar._api.values import labels
-from psvar._api.values.foreign import is_pandas
+from psvar._api.values.convertible import is_pandas
 from psvar._api.variables import checks
 from psvar._data.dtypes import Array, DType
 from psvar._data.tables.table import StoredTable

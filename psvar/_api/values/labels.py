@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from psvar._api.context import Context
-from psvar._api.values.foreign import axes_of, is_pandas
+from psvar._api.values.convertible import axes_of, is_pandas
 from psvar._errors import UsageError
 from psvar._protocol.messages import Claim
 from psvar._protocol.specs import Spec

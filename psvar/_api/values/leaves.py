@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from psvar._api.values.foreign import check_convertible, is_pandas
+from psvar._api.values.convertible import check_convertible, is_pandas
 from psvar._api.values.structure import imported_jax, is_jax_array, is_leaf, split_by_jax
 from psvar._api.values.structure import is_tensor as is_tensor
 from psvar._data.dtypes import Array, DType

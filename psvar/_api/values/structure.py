@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from psvar._api.values.foreign import refuse_cuda_array
+from psvar._api.values.convertible import refuse_cuda_array
 from psvar._errors import UsageError
 
 Rebuild = Callable[[dict[str, Any]], Any]  # makes a tree of leaves that are given by path

@@ -14,7 +14,7 @@ from psvar._api import arguments
 from psvar._api.context import Context, beside_overlap, exclusive
 from psvar._api.refusals import refusing_on_all
 from psvar._api.values import labels
-from psvar._api.values.foreign import axes_of, check_convertible
+from psvar._api.values.convertible import axes_of, check_convertible
 from psvar._api.variables import checks, syncing
 from psvar._data import arithmetic
 from psvar._data.dtypes import Array, DType

@@ -10,15 +10,13 @@ import numpy as np
 import torch
 
 import psvar
-from psvar._data.dtypes import Array
-from psvar._errors import echo_if
-from psvar._protocol import wording
-from psvar._protocol.calls import Call
+from psvar._adapting import Array, wording
+from psvar._adapting.peers import Call, echo_if
 from psvar.torch._c10d.progress import Steps
 from psvar.torch._c10d.tensors import Staging, fold
 
 if TYPE_CHECKING:
-    from psvar._transport.peers import Communicator
+    from psvar._adapting.peers import Communicator
 
 Parts = Mapping[int, Array]
 

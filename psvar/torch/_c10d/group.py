@@ -18,9 +18,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 import psvar
-from psvar._api.values import leaves
-from psvar._data.dtypes import Array
-from psvar._protocol.calls import Call, Peers
+from psvar._adapting import Array, dtype_name
+from psvar._adapting.peers import Call, Peers
 from psvar.torch._c10d.collectives import Collectives, Parts, split
 from psvar.torch._c10d.progress import Progress, Steps, Task
 from psvar.torch._c10d.sums import Sums
@@ -28,7 +27,7 @@ from psvar.torch._c10d.tensors import Staging, op_name
 from psvar.torch._c10d.work import Work, untraced
 
 if TYPE_CHECKING:
-    from psvar._transport.peers import Communicator
+    from psvar._adapting.peers import Communicator
 
 Tensors = Sequence[Tensor]
 
@@ -49,7 +48,7 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
         self._backend, self._name, self._description = backend, options.group_id, ""
         self._is_default = not options.global_ranks_in_group
         ids = list(options.global_ranks_in_group or range(self._count))
-        self._ranks = tuple(progress.session.membership.workers[each] for each in ids)
+        self._ranks = tuple(progress.member.membership.workers[each] for each in ids)
         members = str(zlib.crc32(repr(ids).encode()))
         # Not the name, which torch may make differently on each rank.
         self._channel, self._queue = f"{members} {progress.count(members)}", object()
@@ -63,9 +62,9 @@ class Group(dist.ProcessGroup):  # type: ignore[misc]
             comm = self._start(call, root.among(ids), True).value
         if not self._is_default and options.timeout < dist.default_pg_timeout:
             self._timeout = options.timeout.total_seconds()  # a longer one is the job's
-        self._comm, who = comm, progress.session.who
+        self._comm, who = comm, progress.member.who
         self._steps = Collectives(
-            comm, self._me, self._count, lambda: f"{who} at {progress.rank.site()}"
+            comm, self._me, self._count, lambda: f"{who} at {progress.member.site()}"
         )
         for device in ("cpu", "cuda"):
             self._register_backend(torch.device(device), self.BackendType.CUSTOM, None)
@@ -421,4 +420,4 @@ def _call(
 ) -> Call:
     """As under gloo, shapes may differ if their sizes don't."""
     shape = (tensor.numel(),) if is_sized else None
-    return Call(f"dist.{name}", "", op, root, shape, leaves.dtype_name(tensor.dtype))
+    return Call(f"dist.{name}", "", op, root, shape, dtype_name(tensor.dtype))

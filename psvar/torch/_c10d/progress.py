@@ -12,10 +12,8 @@ from typing import Any
 import torch
 
 import psvar
-from psvar._protocol import wording
-from psvar._protocol.calls import Block, Peers
-from psvar._runtime.process import pause
-from psvar._transport import library
+from psvar._adapting import wording
+from psvar._adapting.peers import Block, Member, Peers, pause
 
 Condition = Callable[[], bool]
 # A call yields what it waits for. None says that its peers have come, so that data now flows.
@@ -52,8 +50,7 @@ class Progress:
     """There is one for a job."""
 
     def __init__(self, job: psvar.Job) -> None:
-        self.job, self.session = job, job._context.session
-        self.rank = self.session.rank
+        self.job, self.member = job, Member(job, "init_process_group")
         self.lock = threading.RLock()  # held for MPI's calls, and never for a wait
         self.home = threading.get_ident()
         # Each returns whether it is done. They are the futures that no thread of the user's ends.
@@ -63,17 +60,16 @@ class Progress:
         self._flows_until = self._moved_at = 0.0
         self._waiters: list[None] = []
         self._alarm = threading.Event()
-        self._is_closed = self._has_side_calls = False
+        self._is_closed = self._has_side_calls = self._is_alone = False
         self._tallies: dict[str, int] = {}
         self._thread_count = 0
         self.thread = self.spawn(self._work_in_background)
-        if library.running():
-            library.before_finalize(self._close)
+        self.member.before_finalize(self._close)
 
     @property
     def is_over(self) -> bool:
         """A worker that has left still ends its calls, and serves the store."""
-        return self._is_closed or self.rank.is_finished
+        return self._is_closed or self.member.is_finished()
 
     def spawn(self, target: Callable[[], None]) -> threading.Thread:
         thread = threading.Thread(target=target, name="psvar-torch", daemon=True)
@@ -82,7 +78,7 @@ class Progress:
 
     def count(self, channel: str) -> int:
         """Notes that a call begins there, for the search for deadlocks. Returns its number."""
-        if not self.job._context.is_live:
+        if not self.member.is_live():
             raise psvar.UsageError(
                 "this process group's job has been shut down, or belongs to the parent process."
             )
@@ -102,7 +98,8 @@ class Progress:
             for each in threads
         )
         self._thread_count = len(threads)
-        self.rank.worker.tallies = self._tallies if is_alone else None
+        self._is_alone = is_alone
+        self.member.show_calls(self._tallies if is_alone else None)
 
     def start(self, task: Task, queue: Hashable = None, waits: bool = False) -> Task:
         """The tasks of a queue run in their order."""
@@ -133,7 +130,7 @@ class Progress:
 
     def has_ended(self, task: Task) -> bool:
         """In any way, so that `wait` would not."""
-        return self.advance(task) or bool(self.rank.protocol.failure or self._lost(task))
+        return self.advance(task) or bool(self.member.has_failed() or self._lost(task))
 
     def wait(self, task: Task, seconds: float = math.inf) -> bool:
         """Returns False if the time has run out."""
@@ -166,15 +163,15 @@ class Progress:
         if not has_ended(_SPIN_SECONDS):
             self._look_at_threads()
             target, peers = task.goal()
-            if deadline < math.inf or self.rank.worker.tallies is None:
+            if deadline < math.inf or not self._is_alone:
                 target, peers = 0, peers._replace(channel="")
-            self.session.wait_aside(Block(has_ended, "peers", target, peers))
+            self.member.wait_aside(Block(has_ended, "peers", target, peers))
         if not task.is_done and (lost := self._lost(task)):
-            who = wording.ranks(self.session.membership, lost)
+            who = wording.ranks(self.member.membership, lost)
             raise psvar.Error(f"{task.goal()[1]} needs {who}, which the job has lost.")
 
     def _lost(self, task: Task) -> set[int]:
-        lost = self.rank.protocol.view.lost
+        lost = self.member.lost()
         return {rank for rank in task.goal()[1].ranks if rank in lost} if lost else set()
 
     def _advance_queue(self, key: Hashable) -> None:
@@ -204,7 +201,7 @@ class Progress:
             if not isinstance(error, Exception):
                 raise
         task.is_done, self._flows_until = True, 0.0
-        self.rank.progress.steps.count += 1
+        self.member.note_progress()
         return True
 
     def _work_in_background(self) -> None:

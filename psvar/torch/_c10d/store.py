@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from psvar._protocol.calls import Block, Peers
-from psvar._runtime.process import pause
+from psvar._adapting.peers import Block, Peers, pause
 from psvar.torch._c10d.progress import Condition, Progress, Steps, Task
 
 if TYPE_CHECKING:
-    from psvar._transport.peers import Communicator
+    from psvar._adapting.peers import Communicator
 
 # A store is used in bursts, as a group starts. Between them its thread takes the GIL seldom.
 _BURST_SECONDS, _REST_SECONDS = 1.0, 0.05
@@ -29,7 +28,7 @@ class Store(dist.Store):  # type: ignore[misc]
     def __init__(self, progress: Progress, comm: "Communicator | None") -> None:
         super().__init__()
         self._progress, self._comm = progress, comm
-        self._workers = tuple(progress.session.membership.workers)
+        self._workers = tuple(progress.member.membership.workers)
         self._values = dist.HashStore() if progress.job.worker_id() == 0 else None
         if comm and self._values is not None:
             progress.spawn(functools.partial(self._serve_while_all_live, comm))
@@ -48,7 +47,7 @@ class Store(dist.Store):  # type: ignore[misc]
     def wait(self, keys: Sequence[str], timeout: datetime.timedelta | None = None) -> None:
         deadline = time.monotonic() + (timeout.total_seconds() if timeout else math.inf)
         peers = Peers(f"the store, for the keys {list(keys)}", self._workers)
-        self._progress.session.wait_aside(
+        self._progress.member.wait_aside(
             Block(lambda: self.check(keys) or time.monotonic() > deadline, "peers", 0, peers)
         )
         if time.monotonic() > deadline and not self.check(keys):
@@ -83,7 +82,7 @@ class Store(dist.Store):  # type: ignore[misc]
 
     def _serve_while_all_live(self, comm: "Communicator") -> None:
         """Once a worker is lost, MPI refuses to receive from any source."""
-        may_fail = [RuntimeError] if self._progress.session.membership.min_workers else []
+        may_fail = [RuntimeError] if self._progress.member.membership.min_workers else []
         with contextlib.suppress(*may_fail):
             self._serve(comm)
 

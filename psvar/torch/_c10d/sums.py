@@ -4,11 +4,8 @@ import itertools
 
 import torch
 
-from psvar._api.collectives import averaging
-from psvar._api.collectives.device_averaging import DeviceLeaves
-from psvar._data.dtypes import Array
-from psvar._protocol.calls import Call, Peers
-from psvar._runtime.locks import new_lock
+from psvar._adapting import Array
+from psvar._adapting.peers import Call, DeviceLeaves, Peers, new_lock
 from psvar.torch._c10d.progress import Progress, Steps, Task
 from psvar.torch._c10d.tensors import Staging
 
@@ -20,9 +17,9 @@ class Sums:
         self._turn = new_lock()  # autograd has a thread for each device
 
     def begin(self, call: Call, tensor: torch.Tensor, waits: bool) -> Task:
-        taken, session, staging = None, self._progress.session, Staging()
+        taken, staging = None, Staging()
         if call.op in ("sum", "mean"):
-            taken = DeviceLeaves.of(session, {"tensor": tensor}, True, waits, call.op == "mean")
+            taken = self._progress.member.on_device(tensor, waits, call.op == "mean")
         if taken:
             task = self._task(call, taken, waits, staging)
             task.hand_back = lambda: taken.get(None, None, has_weight=True)
@@ -36,19 +33,18 @@ class Sums:
 
     def _task(self, call: Call, array: Array | DeviceLeaves, waits: bool, staging: Staging) -> Task:
         def steps() -> Steps:
-            yield lambda: averages.done > begun.number
+            yield lambda: member.is_summed(begun)
             staging.copy_back()
 
         def finish() -> None:
-            if averages.done <= begun.number:
+            if not member.is_summed(begun):
                 with self._turn:
-                    averaging.finish(progress.job, begun)
+                    member.finish_sum(begun)
 
-        progress, ranks = self._progress, self._ranks
-        averages = progress.rank.protocol.averages
+        progress, member, ranks = self._progress, self._progress.member, self._ranks
         progress.count("executor")
         with self._turn:
-            begun = averaging.reduce_in_place(progress.job, call, array, waits)
+            begun = member.begin_sum(call, array, waits)
         task = Task(steps(), lambda: (0, Peers(str(call), ranks)))
         task.finish = finish
         if not waits:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 import psvar
-from psvar._data.dtypes import Array
+from psvar._adapting import Array
 
 # torch's name, psvar's, and the function
 _OPS = {

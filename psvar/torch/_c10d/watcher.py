@@ -11,9 +11,7 @@ from types import FrameType
 import torch.distributed as dist
 
 import psvar
-from psvar._errors import Preempted
-from psvar._protocol.calls import Block, Peers
-from psvar._runtime import exits
+from psvar._adapting.peers import ECHO_SECONDS, Block, Peers, Preempted, abort
 from psvar.torch._c10d.group import Group
 from psvar.torch._c10d.progress import Progress
 from psvar.torch._c10d.work import BACKWARD
@@ -66,11 +64,11 @@ def _report(progress: Progress, place: Place) -> None:
     def has_moved() -> bool:
         return progress.is_over or _place(progress.home) != place
 
-    session = progress.session
+    member = progress.member
     try:
-        peers = Peers("torch.distributed", tuple(session.membership.workers))
-        session.wait_aside(Block(has_moved, "peers", 0, peers))
+        peers = Peers("torch.distributed", tuple(member.membership.workers))
+        member.wait_aside(Block(has_moved, "peers", 0, peers))
     except (psvar.Error, Preempted) as error:
-        time.sleep(exits.ECHO_SECONDS)
+        time.sleep(ECHO_SECONDS)
         if isinstance(error, psvar.Error) and not has_moved():  # and nothing can interrupt it
-            exits.abort(1, f"psvar.{type(error).__name__}: {error}\npsvar: {session.who} is stuck.")
+            abort(1, f"psvar.{type(error).__name__}: {error}\npsvar: {member.who} is stuck.")

@@ -19,8 +19,7 @@ import torch
 import torch.distributed as dist
 
 import psvar
-from psvar._errors import Preempted
-from psvar._runtime import sites
+from psvar._adapting.peers import Preempted, outside_psvar
 from psvar.torch._c10d.progress import Progress, Task
 
 BACKWARD = "_engine_run_backward"  # the function from which torch's C++ runs that pass
@@ -139,7 +138,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
 def _is_called_by_reducer() -> bool:
     """Whether C++ makes the call, at a node of the backward pass."""
-    caller = sites.outside_psvar(sys._getframe())
+    caller = outside_psvar(sys._getframe())
     is_from_python = caller is not None and caller.f_code.co_name != BACKWARD
     return not is_from_python and torch._C._current_autograd_node() is not None
 

@@ -1,4 +1,4 @@
-"""The one private interface for adapters: foreign storage, waiting gradients and whole tables."""
+"""For an adapter's variables and tables: foreign storage, waiting gradients and whole tables."""
 
 import weakref
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from psvar._api import devices, functions
 from psvar._api.checkpoints.entries import is_checkpointing as is_checkpointing
 from psvar._api.collectives import averaging
-from psvar._api.context import exclusive
+from psvar._api.context import OfJob, beside_overlap, exclusive
 from psvar._api.declared import DeviceHooks, Hooks, WaitingRows
 from psvar._api.tables import table_state
 from psvar._api.tables.table import Table
@@ -78,10 +78,19 @@ def average_of_present(
     tree: Any, weight: float, name: str, inplace: bool = False
 ) -> tuple[Any, int]:
     """An average that goes on without absent workers, and how many have taken part."""
-    mean, average = averaging.average_and_count(
-        functions.current_job(), tree, weight, name, inplace, wait=True, is_optional=True
-    )
+    mean, average = _average(functions.current, tree, weight, name, inplace, True, True)
     return mean, average.present
+
+
+def average_of_all(tree: Any, weight: float, name: str) -> tuple[Any, bool]:
+    """An ordinary average, and whether any worker has counted in it."""
+    mean, average = _average(functions.current, tree, weight, name, False, True)
+    return mean, average.has_weight
+
+
+@beside_overlap
+def _average(owner: OfJob, /, *arguments: Any) -> Any:
+    return averaging.average(owner._context, *arguments)
 
 
 class Attachment:
