@@ -5,7 +5,6 @@ a vote that it takes part in. So it knows which of the waits that it was told of
 however late the news came.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -176,27 +175,21 @@ def _standing(told: Mapping[int, Wait], decided: Decided) -> dict[int, Wait]:
 def diagnose(membership: Membership, told: Mapping[int, Wait], decided: Decided) -> Failure | None:
     """`told` maps ranks to the last wait that each has told of."""
     waits = _standing(told, decided)
-    for error, check in (
-        ("MismatchError", _different_calls),
-        ("MismatchError", _different_roots),
-        ("DeadlockError", _barrier_without_leaver),
-        ("DeadlockError", _declaration_never_made),
-        ("DeadlockError", _average_never_joined),
-        ("DeadlockError", _version_never_published),
-    ):
-        if cause := check(membership, waits, decided):
-            speaker = next(rank for rank, wait in waits.items() if wait.kind != "leave")
-            return Failure(
-                error, f"{cause}\n{wording.wait_table(membership, waits, decided.lost)}", speaker
-            )
-    return None
+    mismatch = _different_calls(membership, waits) or _different_roots(membership, waits)
+    if not (cause := mismatch or _deadlock(membership, waits, decided)):
+        return None
+    return Failure(
+        "MismatchError" if mismatch else "DeadlockError",
+        f"{cause}\n{wording.wait_table(membership, waits, decided.lost)}",
+        next(rank for rank, wait in waits.items() if wait.kind != "leave"),
+    )
 
 
 def _of_kind(waits: dict[int, Wait], kind: str) -> dict[int, Wait]:
     return {rank: wait for rank, wait in waits.items() if wait.kind == kind}
 
 
-def _different_calls(membership: Membership, waits: dict[int, Wait], _: Decided) -> str | None:
+def _different_calls(membership: Membership, waits: dict[int, Wait]) -> str | None:
     callers = {wait.subject: rank for rank, wait in reversed(_of_kind(waits, "barrier").items())}
     in_order = sorted(callers, key=callers.__getitem__)
     if not (calls := clash(call for call in in_order if isinstance(call, Call))):
@@ -212,7 +205,7 @@ def _different_calls(membership: Membership, waits: dict[int, Wait], _: Decided)
     )
 
 
-def _different_roots(membership: Membership, waits: dict[int, Wait], _: Decided) -> str | None:
+def _different_roots(membership: Membership, waits: dict[int, Wait]) -> str | None:
     first_to_ask: dict[object, int] = {}
     for rank, wait in _of_kind(waits, "declaration").items():
         other = first_to_ask.setdefault(wait.subject, rank)
@@ -225,108 +218,60 @@ def _different_roots(membership: Membership, waits: dict[int, Wait], _: Decided)
     return None
 
 
-def _barrier_without_leaver(
-    membership: Membership, waits: dict[int, Wait], _: Decided
-) -> str | None:
-    callers, gone = _of_kind(waits, "barrier"), _of_kind(waits, "leave")
-    gone = {rank: wait for rank, wait in gone.items() if rank in membership.worker_id}
-    if not (callers and gone):
-        return None
-    return (
-        f"{next(iter(callers.values())).subject} can never return, because "
-        f"{wording.ranks(membership, gone)} left the job without calling it. "
-        "Make every worker reach the call, or none."
-    )
-
-
-def _declaration_never_made(
-    membership: Membership, waits: dict[int, Wait], decided: Decided
-) -> str | None:
-    gone = _of_kind(waits, "leave")
-    askers = {
-        rank: wait
-        for rank, wait in _of_kind(waits, "declaration").items()
-        # No step or barrier of the root waits for an observer.
-        if rank in membership.worker_id or membership.workers[wait.target] in gone
-    }
-    # Frees every asker whose root may still run. Those that remain wait in a circle.
-    stuck = dict(askers)
-    while stuck:
-        clocks = (wait.clock for rank, wait in stuck.items() if rank in membership.worker_id)
-        lowest = min(clocks, default=math.inf)
-        freed = []
-        for rank, wait in stuck.items():
-            root = membership.workers[wait.target]
-            roots_wait = waits.get(root)
-            if (
-                roots_wait is None
-                or roots_wait.kind in ("average", "peers", "version")  # which later checks look at
-                or (roots_wait.kind == "declaration" and root not in stuck)
-                or (roots_wait.kind == "step" and roots_wait.target <= lowest)
-            ):
-                freed.append(rank)
-        if not freed:
-            break
-        for rank in freed:
-            del stuck[rank]
-    if not stuck:
-        return None
-
-    rank, wait = next(iter(stuck.items()))
-    root = membership.workers[wait.target]
-    has = [name for name, placed in decided.variables.items() if placed.spec.root == wait.target]
-    reason = "has left the job" if waits[root].kind == "leave" else "is itself waiting"
-    return (
-        f"{membership.describe(rank)} waits for the variable {wait.subject!r}, but its root, "
-        f"{membership.describe(root)}, {reason} and will never declare it. The root has declared "
-        f"{wording.names(has, like=str(wait.subject))}. Check the spelling, and that the root "
-        "declares the variable before it waits for the others."
-    )
-
-
-def _average_never_joined(
-    membership: Membership, waits: dict[int, Wait], decided: Decided
-) -> str | None:
-    if not (averagers := _of_kind(waits, "average") | _of_kind(waits, "peers")):
-        return None
+def _deadlock(membership: Membership, waits: dict[int, Wait], decided: Decided) -> str | None:
+    """Explains the stuck wait that is likeliest to be the mistake, by one that holds it up."""
     graph = _Graph(membership, waits, decided)
     stuck = graph.stuck()
-    if (wait := next((each for each in averagers.values() if each in stuck), None)) is None:
-        return None
-    other = next(each for each in stuck if graph.holds_up(each, wait))
-    doing = "left the job" if other.kind == "leave" else f"is {wording.goal(other)}"
-    cure = "Make every worker reach the call, and in the same order with its syncs and barriers."
-    is_average = isinstance(wait.subject, Call) and wait.subject.kind == "average"
-    if is_average and other.kind in ("leave", "barrier"):
-        cure = (
-            "Its arrays would fall behind the others'. Let a worker that has run out of batches go "
-            "on making the call, and its syncs, with weight=0 until all are done."
-        )
-    elif other.kind == "step":
-        cure += " After unequal numbers of steps, call psvar.sync(barrier=True) first."
-    if str(wait.subject).startswith(("dist.all_reduce", "dist.broadcast", "dist.barrier")):
-        cure += f" {wording.UNDER_DDP}"
-    return (
-        f"{wait.subject} can never return on {wording.ranks(membership, graph.ranks[wait])}, "
-        f"because {membership.describe(graph.ranks[other][0])} has not called it, and {doing}. "
-        f"{cure}"
+    pairs = (
+        (wait, other)
+        for kind in ("barrier", "declaration", "average", "peers", "version")
+        for wait in stuck
+        for other in (stuck if wait.kind == kind else ())
+        if graph.holds_up(other, wait) and (kind != "barrier" or other.kind == "leave")
     )
-
-
-def _version_never_published(
-    membership: Membership, waits: dict[int, Wait], decided: Decided
-) -> str | None:
-    if not _of_kind(waits, "version"):
-        return None
-    graph = _Graph(membership, waits, decided)
-    stuck = graph.stuck()
-    pairs = ((w, o) for w in stuck if w.kind == "version" for o in stuck if graph.holds_up(o, w))
     if (pair := next(pairs, None)) is None:
         return None
     wait, other = pair
-    readers = wording.ranks(membership, graph.ranks[wait])
+    who, culprit = graph.ranks[wait], membership.describe(graph.ranks[other][0])
+    if wait.kind == "barrier":
+        gone = [rank for rank in _of_kind(waits, "leave") if rank in membership.worker_id]
+        return (
+            f"{wait.subject} can never return, because {wording.ranks(membership, gone)} left the "
+            "job without calling it. Make every worker reach the call, or none."
+        )
+    if wait.kind == "declaration":
+        has = [name for name, each in decided.variables.items() if each.spec.root == wait.target]
+        reason = "has left the job" if other.kind == "leave" else "is itself waiting"
+        return (
+            f"{membership.describe(who[0])} waits for the variable {wait.subject!r}, but its root, "
+            f"{membership.describe(membership.workers[wait.target])}, {reason} and will never "
+            f"declare it. The root has declared {wording.names(has, like=str(wait.subject))}. "
+            "Check the spelling, and that the root declares the variable before it waits for the "
+            "others."
+        )
+    if wait.kind == "version":
+        return (
+            f"latest({wait.subject!r}) can never return on {wording.ranks(membership, who)}, "
+            f"because {culprit} has not published a version above {wait.target}, and is "
+            f"{wording.goal(other)}. Publish before that call, or pass a timeout."
+        )
+    doing = "left the job" if other.kind == "leave" else f"is {wording.goal(other)}"
     return (
-        f"latest({wait.subject!r}) can never return on {readers}, "
-        f"because {membership.describe(graph.ranks[other][0])} has not published a version above "
-        f"{wait.target}, and is {wording.goal(other)}. Publish before that call, or pass a timeout."
+        f"{wait.subject} can never return on {wording.ranks(membership, who)}, because {culprit} "
+        f"has not called it, and {doing}. {_cure_for_sum(wait, other)}"
     )
+
+
+def _cure_for_sum(wait: Wait, other: Wait) -> str:
+    is_average = isinstance(wait.subject, Call) and wait.subject.kind == "average"
+    if is_average and other.kind in ("leave", "barrier"):
+        return (
+            "Its arrays would fall behind the others'. Let a worker that has run out of batches go "
+            "on making the call, and its syncs, with weight=0 until all are done."
+        )
+    cure = "Make every worker reach the call, and in the same order with its syncs and barriers."
+    if other.kind == "step":
+        cure += " After unequal numbers of steps, call psvar.sync(barrier=True) first."
+    if str(wait.subject).startswith(("dist.all_reduce", "dist.broadcast", "dist.barrier")):
+        cure += f" {wording.UNDER_DDP}"
+    return cure

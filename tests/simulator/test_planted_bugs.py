@@ -229,8 +229,15 @@ def barrier_overtakes_average(patch):
     patch.setattr(Worker, "finish_averages", lambda worker: (_ for _ in ()))
 
 
+def overlook(patch, kind):
+    def holds_up(shipped, graph, other, wait):
+        return wait.kind != kind and shipped(graph, other, wait)
+
+    wrap(patch, deadlock._Graph, "holds_up", holds_up)
+
+
 def average_in_a_circle_goes_unnoticed(patch):
-    patch.setattr(deadlock, "_average_never_joined", lambda *_: None)
+    overlook(patch, "average")
 
 
 def save_is_never_put_off(patch):
@@ -349,7 +356,7 @@ def old_news_of_wait_is_believed(patch):
 
 
 def circle_of_waits_goes_unnoticed(patch):
-    patch.setattr(deadlock, "_declaration_never_made", lambda *_: None)
+    overlook(patch, "declaration")
 
 
 def different_calls_meet(patch):
