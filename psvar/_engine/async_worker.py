@@ -64,7 +64,8 @@ class AsyncWorker(Worker):
         self.state.bytes_pulled += selection.nbytes
 
     def replay_of_sync(self, selection: Selection) -> Replay | None:
-        if selection.stand_ins or self._transfers.plan(selection.mask).remote:
+        always_waits = self._stale and not self._staleness
+        if always_waits or selection.stand_ins or self._transfers.plan(selection.mask).remote:
             return None
         return AsyncReplay(self._rank, selection)
 
@@ -111,9 +112,7 @@ class AsyncWorker(Worker):
             yield from self._settle()  # a clock vouches for the pushes before it
         self._count_step()
         if self._stale:
-            self._stale.announce(self.state.clock)
-            if not self._rank.membership.is_one_group:
-                self._rank.pass_on_clock()
+            self._rank.announce_clock()
         if not may_read:
             yield self._wait_to_read()
             yield from self._get(selection, selection.arrays)

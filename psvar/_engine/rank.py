@@ -144,7 +144,7 @@ class Rank:
                 if not (is_served or self._receive()):
                     break
                 has_moved = True
-            has_moved |= self.pass_on_clock()
+            has_moved |= self._pass_on_clock()
             if self.open_step.tables and self.open_step.can_advance():
                 self.open_step.advance()
                 self._pass_on_outcomes()
@@ -170,7 +170,14 @@ class Rank:
             return True
         return has_moved or self.transport.backlog_sent > backlog_sent
 
-    def pass_on_clock(self) -> bool:
+    def announce_clock(self) -> None:
+        """In stale mode, once the servers have the worker's pushes."""
+        assert self.stale_clock
+        self.stale_clock.announce(self.worker.clock)
+        if self.stale_clock.is_awaited:
+            self._pass_on_clock()
+
+    def _pass_on_clock(self) -> bool:
         if news := self.stale_clock and self.stale_clock.take_news():
             self.tell(news)
         return bool(news)

@@ -199,7 +199,7 @@ class AsyncReplay(Replay):
         rank.progress.steps.count += 1
         rank.worker.count_sync(self._selection)
         if rank.stale_clock:
-            rank.stale_clock.announce(rank.worker.clock)
+            rank.announce_clock()
 
 
 def of_vote(rank: Rank, call: Enter | Contribute, usual: Usual) -> Replay | None:

@@ -5,18 +5,18 @@ from psvar._protocol.clocks import INACTIVE
 from psvar._protocol.machine import Protocol
 from psvar._protocol.messages import Clock
 
-_LOOKS = 48
+_LOOKS = 48  # at the clocks in shared memory, which cost less than a call that waits
 
 
 class StaleClock:
     def __init__(self, protocol: Protocol, barrier: Barrier, is_leader: bool) -> None:
-        # A worker announces a clock only once the servers have applied its pushes before it.
         self.announce = barrier.post_clock
         self._protocol = protocol
         self._exchanges = protocol.exchanges
         self._barrier = barrier
         self._is_leader = is_leader
         self._is_one_group = protocol.view.membership.is_one_group
+        self.is_awaited = is_leader and not self._is_one_group  # by the other groups, for its news
         self._told = Clock(0, 0)
         self._seen = 0  # the lowest, which only rises
 
@@ -31,7 +31,7 @@ class StaleClock:
     def reaches(self, clock: int) -> bool:
         """Whether the lowest does, now or in a moment."""
         if self._seen < clock:
-            for _ in range(_LOOKS):
+            for _ in range(_LOOKS if self._is_one_group else 1):
                 if (seen := self.lowest()) >= clock:
                     self._seen = seen
                     break
