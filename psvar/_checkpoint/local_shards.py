@@ -18,7 +18,7 @@ from psvar._checkpoint.manifest import (
     VARIABLE,
     Entry,
 )
-from psvar._checkpoint.tensors import BLOCK_BYTES, Tensor, raw
+from psvar._checkpoint.tensors import BLOCK_BYTES, Tensor
 from psvar._data.dtypes import Array, dtype_named
 from psvar._data.store import Store
 from psvar._data.tables.keyed_rows import KeyedRows
@@ -242,29 +242,9 @@ class RowSet:
                 yield self._rows.take(column, slots[block])
 
 
-def finding_nan(tensor: Tensor, on_nan: Callable[[], object]) -> Tensor:
-    """The same tensor. It looks at each block as that passes, while it is in the cache."""
-
-    def blocks() -> Iterator[Array]:
-        for data in map(raw, tensor.blocks()):
-            for start in range(0, len(data), BLOCK_BYTES):
-                block = data[start : start + BLOCK_BYTES]
-                if np.isnan(block.view(dtype_named(tensor.dtype))).any():
-                    on_nan()
-                yield block
-
-    return tensor if "int" in tensor.dtype else tensor._replace(blocks=blocks)
-
-
 def names_with_nan(shards: Mapping[str, LocalShard]) -> set[str]:
-    found: set[str] = set()
-    for name, shard in shards.items():
-        if shard.contents and shard.contents.size:
-            for _ in finding_nan(
-                shard.contents.tensors()[VALUES], partial(found.add, name)
-            ).blocks():
-                pass
-    return found
+    held = ((name, shard.contents) for name, shard in shards.items())
+    return {name for name, part in held if part and part.tensors()[VALUES].has_nan()}
 
 
 def local_shards(store: Store, mask: int) -> dict[str, LocalShard]:

@@ -30,6 +30,9 @@ class Section(NamedTuple):
     nodes: dict[str, Any]
     tensors: Sequence[Tensor] = ()
 
+    def copied(self) -> "Section":
+        return Section(self.nodes, [each.copied() for each in self.tensors])
+
     def without(self, names: set[str]) -> "Section":
         rest = {name: node for name, node in self.nodes.items() if name not in names}
         kept = {leaf["name"] for node in rest.values() for _, leaf in nodes.leaves(node)}
@@ -45,7 +48,7 @@ class Section(NamedTuple):
             name
             for name in names
             for _, leaf in nodes.leaves(self.nodes.get(name))
-            if leaf["type"] == "array" and _has_nan(arrays[leaf["name"]])
+            if leaf["type"] == "array" and arrays[leaf["name"]].has_nan()
         }
 
     def checksums(self) -> list[dict[str, Any]]:
@@ -71,14 +74,6 @@ class Section(NamedTuple):
         )
 
 
-def _has_nan(tensor: Tensor) -> bool:
-    blocks = map(tensors.raw, tensor.blocks())
-    if tensor.dtype == "bfloat16":  # which numpy lacks
-        return any((each.view(np.uint16) & 0x7FFF).max(initial=0) > 0x7F80 for each in blocks)
-    is_float = tensor.dtype.startswith(("float", "complex"))
-    return is_float and any(np.isnan(each.view(tensor.dtype).max(initial=0)) for each in blocks)
-
-
 class Snapshot(NamedTuple):
     """One worker at a save."""
 
@@ -89,6 +84,10 @@ class Snapshot(NamedTuple):
     synced_since: Callable[[], set[str]] = set  # the names in "unsynced" that are out of date
     watched: Sequence[str] = ()  # the entries of "state" to look through for a NaN
     error: str = ""  # if it could not be taken
+
+    def copied(self) -> "Snapshot":
+        """Or else its arrays must stay as they are until they are written."""
+        return self._replace(sections={name: each.copied() for name, each in self.sections.items()})
 
 
 def read_arrays(

@@ -26,7 +26,7 @@ from psvar._checkpoint.manifest import (
     ShardFile,
     Stretch,
 )
-from psvar._checkpoint.shard_files import ShardFiles, Written, copied
+from psvar._checkpoint.shard_files import ShardFiles, Written
 from psvar._checkpoint.tensors import Tensor
 from psvar._data.dtypes import Array, dtype_named
 from psvar._data.network import Buffer
@@ -170,8 +170,7 @@ class Save:
                 shards.write_no_patch()
             if behind and sizes and behind.has_room(sizes):
                 shards.copy()
-                for name, section in self._sections.items():
-                    self._sections[name] = Section(section.nodes, [*map(copied, section.tensors)])
+                self._sections = {name: each.copied() for name, each in self._sections.items()}
                 behind.release()
             state = self._sections["state"]
             ours = state.checksums() if len(self._workers) > 1 else []

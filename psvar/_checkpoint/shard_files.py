@@ -5,14 +5,12 @@ apart, which the loop's later checkpoints link to. Once there is too much to lin
 are merged: the tables are written whole again.
 """
 
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from psvar._checkpoint import tensors
-from psvar._checkpoint.local_shards import LocalShard, RowSet, VariableShard, finding_nan
+from psvar._checkpoint.local_shards import LocalShard, RowSet, VariableShard
 from psvar._checkpoint.manifest import (
     KEYS,
     TABLE,
@@ -91,7 +89,7 @@ class ShardFiles:
 
     def copy(self) -> None:
         for by_role in (self._whole | self._patches).values():
-            by_role.update({role: copied(tensor) for role, tensor in by_role.items()})
+            by_role.update({role: tensor.copied() for role, tensor in by_role.items()})
 
     def write(self, write: Write) -> Written:
         files = list(self._last.files if self._patches else ())
@@ -107,7 +105,7 @@ class ShardFiles:
             if is_apart and not own:
                 continue
             arrays = [
-                finding_nan(each, functools.partial(with_nan.add, name)) if role == VALUES else each
+                each.finding_nan(partial(with_nan.add, name)) if role == VALUES else each
                 for (name, _), by_role in own.items()
                 for role, each in by_role.items()
             ]
@@ -147,13 +145,3 @@ def as_loaded(shards: Mapping[str, LocalShard], saved: Manifest, with_nan: set[s
 
 def _nbytes(parts: Iterable[Mapping[str, Tensor]]) -> int:
     return sum(tensor.nbytes for by_role in parts for tensor in by_role.values())
-
-
-def copied(tensor: Tensor) -> Tensor:
-    """Into one array, which gets huge pages and goes back to the system afterwards."""
-    whole, start = np.empty(tensor.nbytes, np.uint8), 0
-    for block in map(tensors.raw, tensor.blocks()):
-        whole[start : start + len(block)] = block
-        start += len(block)
-    assert start == len(whole)
-    return tensor._replace(blocks=lambda: [whole])

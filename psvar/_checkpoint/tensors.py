@@ -5,7 +5,7 @@ import importlib
 import json
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,39 @@ class Tensor(NamedTuple):
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * itemsize(self.dtype)
+
+    def copied(self) -> "Tensor":
+        """Into one array, which gets huge pages and goes back to the system afterwards."""
+        whole, start = np.empty(self.nbytes, np.uint8), 0
+        for block in map(raw, self.blocks()):
+            whole[start : (start := start + len(block))] = block
+        assert start == len(whole)
+        return self._replace(blocks=lambda: [whole])
+
+    def finding_nan(self, on_nan: Callable[[], object]) -> "Tensor":
+        """The same tensor. It looks at each block as that passes, while it is in the cache."""
+
+        def blocks() -> Iterator[Array]:
+            for block in self.small_blocks():
+                if _has_nan(block, self.dtype):
+                    on_nan()
+                yield block
+
+        return self._replace(blocks=blocks)
+
+    def has_nan(self) -> bool:
+        return any(_has_nan(block, self.dtype) for block in self.small_blocks())
+
+    def small_blocks(self) -> Iterator[Array]:
+        """As bytes."""
+        for data in map(raw, self.blocks()):
+            yield from (data[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES))
+
+
+def _has_nan(block: Array, dtype: str) -> bool:
+    if dtype == "bfloat16":  # which numpy lacks
+        return bool((block.view(np.uint16) & 0x7FFF).max() > 0x7F80)
+    return dtype.startswith(("float", "complex")) and bool(np.isnan(block.view(dtype)).any())
 
 
 @functools.cache
@@ -64,11 +97,9 @@ def write(
     offset, stretches, update = len(header), {}, crc32()
     for tensor in ordered:
         crc, end = 0, offset
-        for data in map(raw, tensor.blocks()):
-            for start in range(0, len(data), BLOCK_BYTES):
-                crc = update(block := data[start : start + BLOCK_BYTES], crc)
-                put(block)
-            end += len(data)
+        for block in tensor.small_blocks():
+            crc, end = update(block, crc), end + len(block)
+            put(block)
         assert end - offset == tensor.nbytes
         stretches[tensor.name], offset = Stretch(offset, tensor.nbytes, crc), end
     return Stretch(0, len(header), zlib.crc32(header)), stretches

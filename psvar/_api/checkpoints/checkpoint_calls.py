@@ -40,8 +40,8 @@ def _snapshot(context: Context, extra: Any, entries: Entries) -> Snapshot:
             f"{wording.some(names, 5)}. Call psvar.sync() first, or pull() to discard them."
         )
     entries.check(context, has_loaded=False)
-    sections = entries.sections(context.session.worker.id, copies=False)
-    return Snapshot(sections | {"extra": section(EXTRA_PREFIX, {"extra": extra}, copies=False)})
+    sections = entries.sections(context.session.worker.id)
+    return Snapshot(sections | {"extra": section(EXTRA_PREFIX, {"extra": extra})})
 
 
 def load(context: Context, path: Any, state: Any, local: Any, strict: bool) -> Any:

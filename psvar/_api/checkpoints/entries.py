@@ -62,17 +62,17 @@ class Entries:
         """Of `state`, and of `local`."""
         return [{n: value_of(item, n) for n, item in each.items()} for each in self.given.values()]
 
-    def sections(self, worker: int, copies: bool) -> dict[str, Section]:
+    def sections(self, worker: int) -> dict[str, Section]:
         state, local = self.values()
         return {
-            "state": section(STATE_PREFIX, state, copies),
-            "local": section(f"{own_prefix(worker)}local/", local, copies),
+            "state": section(STATE_PREFIX, state),
+            "local": section(f"{own_prefix(worker)}local/", local),
         }
 
     def objects_without_nan(self) -> list[str]:
         """Of `state`: a model, say, and not a log, where a NaN may well belong."""
         objects = {n: value_of(x, n) for n, x in self.given["state"].items() if of_object(x)}
-        with_nan = section("", objects, copies=False).with_nan(objects)
+        with_nan = section("", objects).with_nan(objects)
         return [name for name in objects if name not in with_nan]
 
     def check(self, context: Context, has_loaded: bool) -> None:
@@ -85,7 +85,7 @@ class Entries:
 
         def checksums() -> dict[str, Any]:
             loaders = ((label, x) for label, x in self.labelled() if _is_loader(x))
-            return {n: section("", {"": value_of(x, n)}, False).checksums() for n, x in loaders}
+            return {n: section("", {"": value_of(x, n)}).checksums() for n, x in loaders}
 
         before = checksums()
         yield

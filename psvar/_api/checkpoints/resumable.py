@@ -73,7 +73,7 @@ class Loop:
         call = Call("resumable", "" if batches is None else f"batches of {batches.settings}")
         with refusing_on_all(context, call.kind, call.name):
             self._refuse_used_path(plan)
-            self._capture(copies=False)  # which refuses what cannot be stored
+            self._capture()  # which refuses what cannot be stored
         checkpoints.listen_for_signal()
         outcome = checkpoint_calls.take_part(context, call, BeginLoop(plan))
         self._declared = len(context.declared.copies) + len(context.declared.tables)
@@ -240,14 +240,14 @@ class Loop:
         # An iterable may have run code after its last item, or might begin again from there.
         has_new_end = is_finished and self._items.runs_code and not self._was_finished
         is_new = has_new_end or self._position != series.saved_position
-        series.snapshot = self._snapshot(copies=False)._replace(is_finished=is_finished)
+        series.snapshot = self._snapshot()._replace(is_finished=is_finished)
         try:
             context.run(worker.stop(self._position, is_finished, is_new, asks), "save")
         finally:
             series.snapshot = series.snapshot if is_finished else None
         if is_finished and context.session.rank.protocol.passes.may_save:
             # Others may still save, and the script is about to change these arrays.
-            series.snapshot = self._snapshot(copies=True)._replace(is_finished=True)
+            series.snapshot = self._snapshot().copied()._replace(is_finished=True)
             context.run(worker.sit_out_save(), "save")
         elif is_finished:
             series.close()
@@ -277,17 +277,17 @@ class Loop:
 
     @beside_overlap
     def _snapshot_now(self) -> Snapshot:
-        return self._snapshot(copies=True)
+        return self._snapshot().copied()
 
-    def _snapshot(self, copies: bool) -> Snapshot:
+    def _snapshot(self) -> Snapshot:
         """Training goes on if an entry has come to hold what cannot be stored."""
         try:
             self._entries.check(self._context, has_loaded=False)
-            return self._capture(copies)
+            return self._capture()
         except UsageError as error:
             return Snapshot(error=f"on {self._context.session.who}, {error}")
 
-    def _capture(self, copies: bool) -> Snapshot:
+    def _capture(self) -> Snapshot:
         states = {name: each.get() for name, each in generators.global_ones().items()}
         own = {
             "iterable": self._items.capture(),
@@ -295,6 +295,6 @@ class Loop:
             "gradients": {label: held.capture() for label, held in self._gradients.items()},
             "generators": states | {"origins": self._origins},
         }
-        sections = {n: section(f"{own_prefix(self._id)}{n}/", own[n], copies) for n in own}
-        sections |= self._entries.sections(self._id, copies)
+        sections = {n: section(f"{own_prefix(self._id)}{n}/", own[n]) for n in own}
+        sections |= self._entries.sections(self._id)
         return Snapshot(sections, synced_since=unsynced.watch(self._context), watched=self._watched)

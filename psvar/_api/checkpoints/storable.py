@@ -31,8 +31,8 @@ _MUTABLE = np.ndarray, dict, list, set, collections.deque
 _DICTS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 
 
-def section(prefix: str, values: Mapping[str, Any], copies: bool) -> Section:
-    encoder = Encoder(prefix, copies)
+def section(prefix: str, values: Mapping[str, Any]) -> Section:
+    encoder = Encoder(prefix)
     made = {name: encoder.encode(value, name) for name, value in values.items()}
     return Section(made, list(encoder.tensors.values()))
 
@@ -43,12 +43,10 @@ def decoded(saved: Mapping[str, Any], arrays: Mapping[str, tuple[Entry, Array]])
 
 
 class Encoder:
-    def __init__(self, prefix: str, copies: bool) -> None:
-        """Without `copies`, the arrays must stay as they are until they are written."""
+    def __init__(self, prefix: str) -> None:
         self.tensors: dict[str, Tensor] = {}
         self._prefix = prefix
         self._ties = itertools.count()
-        self._copies = copies
         self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}  # held, so that no id is reused
 
     def encode(self, value: Any, path: str, depth: int = 0) -> Any:
@@ -112,8 +110,7 @@ class Encoder:
         if dtype not in ARRAY_DTYPES:
             raise UsageError(f"{path!r} has dtype {dtype}, which a checkpoint cannot hold.")
         array = np.require(array, array.dtype.newbyteorder("="), "C")
-        blocks = [array.copy() if self._copies else array]
-        self.tensors[node["name"]] = Tensor(node["name"], dtype, array.shape, lambda: blocks)
+        self.tensors[node["name"]] = Tensor(node["name"], dtype, array.shape, [array].copy)
         return node
 
 
