@@ -251,7 +251,7 @@ GROUPS: dict[str, list[Case]] = {
         Case("pause", "save pause", PAIR, 1024 * MiB, target=2),
         Case("pause-table", "save pause", PAIR, 1024 * MiB, target=2, in_table=True),
     ],
-    "cut-host": [Case("cut-host-3x2", "cut host", CLUSTER, MiB, target=120)],
+    "cut-host": [Case("cut-host-3x2", "cut host", CLUSTER, MiB, target=20)],
     "growth": [
         Case("grow-bytes", "tenfold", PAIR, 240 * MiB, TENFOLD, rounds=3, grows="variable_bytes"),
         Case("grow-variables", "tenfold", PAIR, KiB, TENFOLD, variables=5000, grows="variables"),
