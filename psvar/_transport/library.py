@@ -234,7 +234,12 @@ def before_finalize(callback: Callable[[], None]) -> None:
 
 def finalize() -> None:
     if _State.started_by_psvar and (mpi := running()):
-        mpi.Finalize()
+        try:
+            mpi.Finalize()
+        except mpi.Exception as error:
+            # A worker may die this late too. MPI can no longer be asked for the error's class.
+            if not (_is_fault_tolerant() and error.Get_error_code() == mpi.ERR_PROC_FAILED):
+                raise
 
 
 def abort(status: int) -> NoReturn:

@@ -230,8 +230,15 @@ def test_the_task_of_a_lost_worker_is_handed_out_again(script):
 @needs_open_mpi
 def test_tasks_that_a_lost_worker_has_not_synced_are_handed_out_again(script):
     program = script(f"""{HELPERS}
-        job, me = psvar.init(), psvar.worker_id()
-        W = psvar.shared(np.zeros(8), "W")
+        from psvar._protocol.tickets import Tickets
+
+        def on_take(self, *arguments, on_take=Tickets.on_take):
+            on_take(self, *arguments)
+            assert len(self._loops) == 1, "the coordinator keeps loops that have ended"
+
+        Tickets.on_take = on_take
+        psvar.init()
+        me, W = psvar.worker_id(), psvar.shared(np.zeros(8), "W")
         for _ in range(3):
             list(psvar.tasks(2))
         items = psvar.tasks(8)
@@ -292,6 +299,34 @@ def test_a_shutdown_beside_an_exception_is_a_loss_only_if_that_ends_the_script(s
     outcome = launch(program, 3, 2)
     assert sorted(each["W"] for each in reports(outcome)) == [5, 6]
     assert "It lost worker 0 on" in outcome.stderr
+
+
+@needs_open_mpi
+def test_a_frozen_worker_is_killed_at_the_timeout_and_one_may_die_as_mpi_ends(script):
+    program = script(f"""{HELPERS}
+        import ctypes
+        from psvar._transport import library
+
+        def finalize(finalize=library.finalize):
+            time.sleep(0.3)
+            signal.setitimer(signal.ITIMER_REAL, 0.002)
+            finalize()
+
+        job = psvar.init()
+        psvar.barrier()
+        job._context.session.set_timeout(4)
+        if psvar.worker_id() == 2:
+            ctypes.PyDLL(None).sleep(600)  # with the GIL
+        psvar.barrier()
+        job._context.session.set_timeout(600)
+        if psvar.worker_id() == 0:
+            library.finalize = finalize
+        report(live=psvar.live_workers())
+    """)
+    outcome = launch(program, 3, 1)
+    assert reports(outcome) == [{"live": [0, 1]}] * 2
+    assert "killing worker 2 on" in outcome.stderr
+    assert "Traceback" not in outcome.stderr
 
 
 @needs_open_mpi
