@@ -50,7 +50,7 @@ def init(
         warn_after: Seconds until a wait is reported. The default is 30.
         timeout: Seconds without progress until StallError. The default is 1800, and None is never.
         host_timeout: Seconds until a host that is down or cut off ends the job. The default is
-            None, or 60 under `psvar run --max-restarts`.
+            None, or 8 under `psvar run --max-restarts` or `--elastic`.
         check_finite: Whether pushing a NaN or an infinity raises UsageError.
         comm: An mpi4py communicator, to limit the job to its ranks.
 

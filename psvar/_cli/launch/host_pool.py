@@ -9,7 +9,6 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from psvar._cli.display import say
-from psvar._cli.errors import CommandError
 from psvar._cli.hosts.placement import Host
 from psvar._cli.launch.preflight import ANSWER_SECONDS
 
@@ -70,16 +69,10 @@ class HostPool:
             record.trouble, record.tries, record.answer = None, 0, None
 
     def choose(self, among: list[Host]) -> list[Host]:
-        """Checks these now. The others are waited for only if the job cannot do without them."""
+        """Checks these now, and returns the sound ones. Only they are ready then."""
         for host in self.listed:
             self._records[host.name].is_ready = False
-        try:
-            sound = self._check(among)
-        except CommandError:
-            if among == self.listed:
-                raise
-            sound = self._check(self.listed)
-        self.admit(sound)
+        self.admit(sound := self._check(among))
         for host in set(among).difference(sound):
             self.blame(host)
             self.leave_out(host)
@@ -106,6 +99,10 @@ class HostPool:
             )
             record.paused_until += pause
             self.leave_out(host)
+
+    def end_pauses(self) -> None:
+        for record in self._records.values():
+            record.paused_until = min(record.paused_until, time.monotonic())
 
     def poll(self, listed: list[Host], doubted: Collection[Host]) -> None:
         """Checks, in the background, the doubted hosts and all that are not ready."""

@@ -137,7 +137,11 @@ class Restarts:
             pool.blame(host)
             pool.leave_out(host)
         if not self._hostfile:
-            return self._layout_on(pool.choose([h for h in pool.listed if not pool.is_silent(h)]))
+            # A silent host is waited for only if the job cannot do without it.
+            if (asked := [host for host in pool.listed if not pool.is_silent(host)]) != pool.listed:
+                with contextlib.suppress(CommandError):
+                    return self._layout_on(pool.choose(asked))
+            return self._layout_on(pool.choose(pool.listed))
         try:
             asked = pool.ready
             sound = pool.choose(asked)
@@ -149,6 +153,7 @@ class Restarts:
             return self._layout_on(pool.ready)
         except CommandError as error:
             say(f"psvar run: waiting for more hosts: {error}")
+        pool.end_pauses()
         while not (self._has_enough_hosts() and pool.is_settled):
             time.sleep(_LOOK_SECONDS)
             self._follow_hosts({})
