@@ -1,11 +1,14 @@
 """Plans a leader's part in the first round of a reduction among several groups.
 
-Partial sums go up the tree, and the result comes down. In a vote the coordinator and the leaders
-just below it swap their sums instead, and each works out the result, in the same order. That
-makes 1 message delay for up to 5 hosts, 3 for 21 and 5 for 85: never more than recursive doubling.
+In a vote the hosts' leaders work as in recursive doubling, but four at a time. In each stage a
+leader swaps its sum with one leader of each branch beside its own, and all add those in the tree's
+order. So each ends with the same result, after 1 message delay for 4 hosts, 2 for 16, 3 for 64.
+
+Where only the coordinator can make the result, the sums go up the tree, and that comes down.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from psvar._data import routes
 from psvar._data.chunk_sums import OWN_GROUP, OWN_PARTIAL, ChunkSum, Route
@@ -15,68 +18,89 @@ from psvar._data.pieces import Piece
 from psvar._data.tasks import Sum, Task, Unpack
 from psvar._data.tree_tasks import AwaitRoom, ReceiveFromTree, SendOnTree, TreeLinks
 from psvar._data.workspace import HEADER_BYTES, Workspace
-from psvar._protocol.membership import HOST_FANOUT, Membership
+from psvar._protocol.membership import HOST_FANOUT, Membership, branches
+
+
+class _Stage(NamedTuple):
+    sources: dict[int, Sequence[int]]  # for each branch: who brings its sum, and all its leaders
+    receivers: list[int]
+
+
+def _stages(leaders: Sequence[int], rank: int) -> Iterator[_Stage]:
+    if len(leaders) > 1 and rank in leaders:
+        parts = branches(leaders)
+        own = next(part for part in parts if rank in part)
+        yield from _stages(own, rank)
+        place = own.index(rank)
+        receivers = [each for part in parts if part is not own for each in part[place :: len(own)]]
+        yield _Stage({part[place % len(part)]: part for part in parts}, receivers)
 
 
 class TreeRound:
     def __init__(
         self, membership: Membership, rank: int, transport: Transport, workspace: Workspace
     ) -> None:
-        def below(leader: int) -> list[int]:
-            return list(filter(membership.has_workers, membership.child_leaders(leader)))
-
         self._membership, self._rank, self._workspace = membership, rank, workspace
-        self._parent, self._children = membership.parent.get(rank), below(rank)
-        top = [membership.coordinator, *below(membership.coordinator)]
-        # A group without workers has no copy of the values.
-        may_swap = len(top) <= HOST_FANOUT + 1 and all(map(membership.group_workers, top[1:]))
-        self._top = top if may_swap and rank in top else []
-        senders = {*self._children, *self._top, self._parent} - {rank, None}
-        self.links = TreeLinks(transport, {r: self._room(r) for r in senders if r is not None})
+        self._parent = membership.parent.get(rank)
+        self._children = list(filter(membership.has_workers, membership.child_leaders(rank)))
+        # Ranks that share no memory leave the swaps to their host's leader, unless they are few.
+        leaders = [group[0] for group in membership.worker_groups]
+        if len(leaders) > HOST_FANOUT or len(membership.host_leaders) > 1:
+            leaders = membership.host_leaders
+        self._leaders = leaders if membership.has_votes and rank in leaders else []
+        self._stages = list(_stages(self._leaders, rank))
+        senders = {*self._children, *(each for stage in self._stages for each in stage.sources)}
+        senders = (senders | {rank if self._parent is None else self._parent}) - {rank}
+        self.links = TreeLinks(transport, {sender: self._room(sender) for sender in senders})
 
     def tasks(self, pieces: Sequence[Piece], root: int | None, may_swap: bool) -> Iterator[Task]:
-        links, parent, swaps = self.links, self._parent, may_swap and bool(self._top)
-        children = [] if swaps and parent is None else self._children
-        result = self._room("result" if swaps or parent is None else parent)
+        membership, links, rank = self._membership, self.links, self._rank
+        leaders = self._leaders if may_swap else []
+        stages, parent = (self._stages, None) if leaders else ([], self._parent)
+        children = [child for child in self._children if child not in leaders]
+        result = self._room("result" if parent is None else parent)
 
-        def chunk_sum(route: Route, own: str, terms: dict[int, object]) -> ChunkSum:
-            rooms = {OWN_GROUP: own, **terms}
-            payloads = {key: self._room(name)[HEADER_BYTES:] for key, name in rooms.items()}
+        def chunk_sum(number: int, terms: list[int], senders: Sequence[int]) -> ChunkSum:
+            names = {OWN_GROUP: ("sum", number), OWN_PARTIAL: ("sum", number - 1)}
+            rooms = {key: self._room(names.get(key, key)) for key in (*names, *senders)}
+            payloads = {key: room[HEADER_BYTES:] for key, room in rooms.items()}
+            route = Route(parent, tuple(children), routes.in_turn(terms))
             return ChunkSum(route, pieces, payloads, result[HEADER_BYTES:])
 
-        def has_term(leader: int) -> bool:
-            if leader == self._membership.coordinator:
-                return routes.adds(self._membership, leader, root)
-            return routes.order_below(self._membership, leader, root) is not None
+        def has_term(part: Sequence[int]) -> bool:
+            leader = root
+            while leader is not None and leader not in leaders:
+                leader = membership.parent[leader]
+            return leader is None or leader in part
 
-        own = OWN_GROUP if routes.adds(self._membership, self._rank, root) else None
-        order = routes.in_turn([own, *filter(has_term, children)])
-        first = last = chunk_sum(
-            Route(parent, tuple(children), order), "partial", {rank: rank for rank in children}
-        )
+        terms = [OWN_GROUP] * routes.adds(membership, rank, root)
+        terms += [c for c in children if routes.order_below(membership, c, root) is not None]
+        last = chunk_sum(0, terms, children)
         yield AwaitRoom(links)
         if children:
             yield ReceiveFromTree(links, children, own_place=0)
-        above = [] if parent is None else [parent]
-        if swaps:
-            above = [rank for rank in self._top if rank != self._rank]
-        yield Sum(first, 0, is_final=not (above or swaps))
-        if above or swaps:
-            yield self._send(above, self._room("partial"), first.partials[OWN_GROUP], True)
-            yield ReceiveFromTree(links, above, self._top.index(self._rank) if swaps else -1)
-        if swaps:
-            terms = [OWN_PARTIAL if r == self._rank else r for r in filter(has_term, self._top)]
-            route = Route(None, tuple(children), routes.in_turn(terms))
-            last = chunk_sum(route, "total", {OWN_PARTIAL: "partial"} | {r: r for r in above})
+        for number, (sources, receivers) in enumerate(stages):
+            senders = [each for each in sources if each != rank]
+            yield from self._send_partial(last, number, receivers)
+            yield ReceiveFromTree(links, senders, own_place=list(sources).index(rank))
+            terms = [OWN_PARTIAL if r == rank else r for r in sources if has_term(sources[r])]
+            last = chunk_sum(number + 1, terms, senders)
+        if parent is None:
             yield Sum(last, 0, is_final=True)
+        else:
+            yield from self._send_partial(last, 0, [parent])
+            yield ReceiveFromTree(links, [parent], own_place=-1)
         if children:
-            yield self._send(children, result, last.result, False)
-        if above and not swaps:
+            yield SendOnTree(links, children, result, len(last.result), self._room("patch"), False)
+        if parent is not None:
             yield Unpack(last)
 
-    def _send(self, receivers: list[int], room: Array, data: Array, is_partial: bool) -> Task:
-        patch_room = self._room(("patch", is_partial))
-        return SendOnTree(self.links, receivers, room, len(data), patch_room, is_partial)
+    def _send_partial(self, made: ChunkSum, number: int, receivers: list[int]) -> Iterator[Task]:
+        room, patch_room = self._room(("sum", number)), self._room(("patch", number))
+        yield Sum(made, 0, is_final=False)
+        yield SendOnTree(
+            self.links, receivers, room, len(made.partials[OWN_GROUP]), patch_room, True
+        )
 
     def _room(self, purpose: object) -> Array:
         return self._workspace.room(purpose, None, 0)

@@ -21,8 +21,8 @@ class Role(enum.Flag):
 class Membership:
     """Every rank computes the same one, and none changes it.
 
-    Each host has a leader, which is the parent of the host's other ranks and of the leaders of
-    up to HOST_FANOUT further hosts. The tree's root is the coordinator. A group is a set of ranks
+    Each host has a leader, which is the parent of the host's other ranks and of some other
+    hosts' leaders: see `branches`. The tree's root is the coordinator. A group is a set of ranks
     that share memory: a whole host, or one rank where its host cannot share. Its first rank
     leads it.
 
@@ -70,12 +70,13 @@ class Membership:
         for ranks in self.hosts:
             for rank in ranks if all(shares[rank] for rank in ranks) else ():
                 self.neighbours_of[rank] = ranks
-        for number, ranks in enumerate(tree):
-            below = tree[number * HOST_FANOUT + 1 : (number + 1) * HOST_FANOUT + 1]
-            self.children[ranks[0]] = [*ranks[1:], *(host[0] for host in below)]
+        for ranks in tree:
+            self.children[ranks[0]] = list(ranks[1:])
             if all(shares[rank] for rank in ranks):
                 for rank in ranks:
                     self.group_of[rank] = ranks
+        self.host_leaders = [ranks[0] for ranks in tree]
+        self._join(self.host_leaders)
         self.parent = {
             child: rank for rank, children in enumerate(self.children) for child in children
         } | dict.fromkeys(self.observers, self.coordinator)
@@ -122,6 +123,13 @@ class Membership:
             return f"observer {self.script_ranks.index(rank)}"
         return f"worker {self.worker_id[rank]}"
 
+    def _join(self, leaders: Sequence[int]) -> None:
+        """The first becomes the root of them all."""
+        parts = branches(leaders) if len(leaders) > 1 else []
+        for part in parts:
+            self._join(part)
+        self.children[leaders[0]] += [part[0] for part in parts[1:]]
+
     def _check_that_workers_may_die(self) -> None:
         if self.min_workers > len(self.workers):
             raise UsageError(
@@ -137,6 +145,15 @@ class Membership:
 
     def _with_role(self, role: Role) -> list[int]:
         return [rank for rank, roles in enumerate(self.roles) if role in roles]
+
+
+def branches(leaders: Sequence[int]) -> list[Sequence[int]]:
+    """Cuts several hosts into near-equal runs, as few as keep the tree at its least depth."""
+    size, largest = len(leaders), 1
+    while largest * HOST_FANOUT < size:
+        largest *= HOST_FANOUT
+    count = -(-size // largest)
+    return [leaders[n * size // count : (n + 1) * size // count] for n in range(count)]
 
 
 def _assign_roles(hosts: list[list[int]], servers: Servers) -> tuple[Role, ...]:

@@ -1,9 +1,12 @@
+import math
+
 import pytest
 
 from psvar._protocol import membership
 from simulator.traffic import (
     Traffic,
     bytes_against_level,
+    count_delays,
     count_traffic,
     messages_against_logarithm,
 )
@@ -23,6 +26,11 @@ def test_the_bytes_of_a_host_stay_level(by_hosts: ByHosts) -> None:
 
 def test_the_busiest_ranks_messages_grow_at_most_as_the_logarithm(by_hosts: ByHosts) -> None:
     assert messages_against_logarithm(by_hosts) <= 1
+
+
+@pytest.mark.parametrize("hosts", [2, 3, 4, 5, 7, 8, 17])
+def test_a_small_step_takes_half_the_message_delays_of_recursive_doubling(hosts):
+    assert count_delays(hosts) == math.ceil(math.log2(hosts) / 2)
 
 
 def test_a_copy_for_each_worker_would_show() -> None:

@@ -49,6 +49,7 @@ class _Post:
         self.inboxes: list[deque[Delivery]] = [deque() for _ in range(membership.size)]
         self.data = defaultdict(deque)  # by sender, receiver and tag
         self.due: dict[int, None] = {}  # the ranks that may have something to do
+        self.in_flight: list[tuple[tuple[int, int, int], Array]] = []  # until all ranks wait
         self._host_of = membership.host_of
         self.forget_counts()
 
@@ -56,6 +57,15 @@ class _Post:
         self._rank_messages: Counter[int] = Counter()
         self._rank_bytes: Counter[int] = Counter()
         self._host_bytes: Counter[str] = Counter()
+        self.delays = 0
+
+    def deliver_data(self) -> bool:
+        arriving, self.in_flight = self.in_flight, []
+        for key, data in arriving:
+            self.data[key].append(data)
+            self.due[key[1]] = None
+        self.delays += bool(arriving)
+        return bool(arriving)
 
     def busiest(self) -> Traffic:
         counts = self._rank_messages, self._rank_bytes, self._host_bytes
@@ -118,7 +128,7 @@ class _Rank(Transport):
     def send_data(self, rank: int, tag: int, data: Array, fills: bool) -> _Receive:
         header = 0 if tag else HEADER_BYTES
         self._post.count(self._number, rank, header + SCALE * (len(data) - header))
-        self._post.data[self._number, rank, tag].append(data.copy())
+        self._post.in_flight.append(((self._number, rank, tag), data.copy()))
         return _Receive(self._post, (0, 0, 0), None)
 
     def receive_data(self, rank: int, tag: int, room: Array, fills: bool) -> _Receive:
@@ -172,7 +182,7 @@ class Job:
             rank.call = call and rank.rank.call(call)
         due = self.post.due
         due.update(dict.fromkeys(range(len(self.ranks))))
-        while due:
+        while due or self.post.deliver_data():
             del due[number := next(iter(due))]
             if self.ranks[number].advance():  # its neighbours may be waiting for its stores
                 due.update(dict.fromkeys(self.ranks[number].rank.store.group))
@@ -195,6 +205,15 @@ def count_traffic(hosts: int, per_host: int, sharing: bool = True) -> dict[str, 
         job.step()
         traffic[name] = job.post.busiest()
     return traffic
+
+
+def count_delays(hosts: int) -> int:
+    """Of a step of a small model."""
+    job = Job(hosts, per_host=1)
+    job.declare(Spec("small", (16,), "float32", 4, "sum"))
+    job.post.forget_counts()
+    job.step()
+    return job.post.delays
 
 
 def bytes_against_level(by_hosts: dict[int, dict[str, Traffic]]) -> float:
