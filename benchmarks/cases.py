@@ -16,7 +16,7 @@ Kind = Literal[
     "tenfold", "exact sums", "simulated messages", "simulated bytes", "idle", "memory", "copies",
     "flat memory", "save", "load", "read", "checkpoint memory", "overlap", "tracing",
     "average", "gradients", "version copies", "version link", "readers", "tasks", "constant",
-    "loss", "surviving", "save pause", "cut host",
+    "loss", "surviving", "save pause", "cut host", "counts", "version changes",
 ]  # fmt: skip
 # The cases of one family read their figures from the same job.
 FAMILIES: dict[str, str] = {
@@ -59,6 +59,8 @@ class Case:
     gradients: both of psvar's ways are at least this many times as fast as DDP on gloo
     version copies: `publish` and `latest` take at most this many times as long as a plain copy
     version link: `latest` reaches at least this share of the link's nominal rate
+    version changes: `latest` is at least this many times as fast as sending the array whole
+    counts: a sync is at least this many times as fast as an `allgather` of only the changes
     readers: a learner's step is at most this many times as long as with no reader
     tasks:  at most this many times as long as a perfect split
     constant: a host holds at most this many copies
@@ -174,6 +176,7 @@ GROUPS: dict[str, list[Case]] = {
         *_by_size("sync-3x2", "sync", CLUSTER, [0.83, 1, 1.2, 2]),
     ],
     "link": [Case("gigabit", "link", GIGABIT_CLUSTER, 16 * MiB, target=0.9, rounds=2)],
+    "counts": [Case("counts-3x1", "counts", Layout(3, 1, "1gbit"), 16 * MiB, target=1, rounds=10)],
     "allreduce": [
         *_by_size("allreduce-2", "allreduce", PAIR, [0.25, None, 1, 1]),
         *_by_size("allreduce-3x2", "allreduce", CLUSTER, [0.25, None, 1, 1]),
@@ -189,6 +192,7 @@ GROUPS: dict[str, list[Case]] = {
     "readers": [
         Case("versions-copy", "version copies", PAIR, 64 * MiB, target=1.5),
         Case("versions-link", "version link", GIGABIT_PAIR, 64 * MiB, target=0.85),
+        Case("versions-changes", "version changes", GIGABIT_PAIR, 256 * MiB, target=10),
         Case("versions-readers", "readers", Layout(1, 5), MLP_BYTES, target=1.05, rounds=30),
         Case("tasks", "tasks", CLUSTER, KiB, target=1.05, rounds=2000),
         Case("constant", "constant", FOUR, 256 * MiB, target=1.1),
@@ -208,7 +212,7 @@ GROUPS: dict[str, list[Case]] = {
     "memory": [
         Case("memory-4", "memory", FOUR, 512 * MiB, target=1.25),
         Case("memory-async", "memory", FOUR, 256 * MiB, target=10, mode="async"),
-        Case("memory-3x2", "memory", CLUSTER, 128 * MiB, target=6),
+        Case("memory-3x2", "memory", CLUSTER, 128 * MiB, target=2),
         Case("copies-24", "copies", Layout(1, 24), 64 * MiB, target=3, rounds=2),
         Case("copies-3x2", "copies", CLUSTER, 64 * MiB, target=3, rounds=2),
         Case("copies-average", "copies", CLUSTER, 256 * MiB, 0.25, rounds=2, in_place=True),

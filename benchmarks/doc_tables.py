@@ -183,6 +183,7 @@ class Table(NamedTuple):
 TABLES = {
     "sync": Table("Layout | Model | `psvar.sync` | `Allreduce` | Speed-up", _speed),
     "link": Table("Layout | Model | `psvar.sync` | `Allreduce` | Speed-up | Link used", _speed),
+    "counts": Table("Layout | Counts | `psvar.sync` | `allgather` of changes | Speed-up", _speed),
     "allreduce": Table("Layout | Array | `psvar.allreduce` | `Allreduce` | Speed-up", _speed),
     "average": Table("Layout | Array | `psvar.average` | `psvar.sync` | Speed-up", _speed),
     "gradients": Table(

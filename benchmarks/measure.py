@@ -26,6 +26,8 @@ MEASURES = {
     "gradients": "ranks.measure_gradients:gradients",
     "version copies": "ranks.measure_readers:copies",
     "version link": "ranks.measure_readers:link",
+    "version changes": "ranks.measure_readers:few_changes",
+    "counts": "ranks.measure_speed:counts",
     "readers": "ranks.measure_readers:readers",
     "tasks": "ranks.measure_readers:tasks",
     "constant": "ranks.measure_readers:constant",

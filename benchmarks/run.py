@@ -42,7 +42,9 @@ SHARE = "<=", "{:.1%}"  # For any kind that is not listed.
 TIME = "<=", "{:.2f}× time"
 TARGETS = {
     **dict.fromkeys(["sync", "allreduce", "row speed", "training speed"], (">=", "{:.2f}×")),
-    **dict.fromkeys(["average", "bags", "gradients"], (">=", "{:.2f}×")),
+    **dict.fromkeys(
+        ["average", "bags", "gradients", "counts", "version changes"], (">=", "{:.2f}×")
+    ),
     **dict.fromkeys(["row cost", "save", "load", "read", "stragglers", "tracing"], TIME),
     **dict.fromkeys(["bounded", "many tables", "open bags", "surviving"], TIME),
     **dict.fromkeys(["tenfold", "simulated messages", "simulated bytes"], ("<=", "{:.2f}×")),

@@ -47,7 +47,7 @@ def link(case: Case, turns: int) -> Result:
 
     def time_one_turn(_: str) -> float:
         if WORLD.rank == 0:
-            psvar.publish(array)
+            psvar.publish(np.add(array, 1, array))
         barrier_asleep()
         start = time.perf_counter()
         if WORLD.rank == 1:
@@ -61,6 +61,37 @@ def link(case: Case, turns: int) -> Result:
     least = case.variable_bytes / LINK_BYTES_A_SECOND
     label = f"`latest` of {case.model} from another host, at 1 Gbit"
     return _result(label, duration(seconds), f"the link's rate: {duration(least)}", least / seconds)
+
+
+def few_changes(case: Case, turns: int) -> Result:
+    """In each version 1% of the 16-bit weights are new."""
+    rng = np.random.default_rng(0)
+    weights = rng.integers(0, 2**16, case.variable_bytes // 2, np.uint16)
+    out = np.empty_like(weights)
+
+    def time_one_turn(name: str) -> float:
+        weights[rng.integers(0, len(weights), len(weights) // 100)] += 1
+        if WORLD.rank == 0 and name == "latest":
+            psvar.publish(weights)
+        barrier_asleep()
+        start = time.perf_counter()
+        if name == "whole":
+            WORLD.Bcast(out if WORLD.rank else weights)
+        elif WORLD.rank:
+            psvar.latest(out=out)
+        seconds = time.perf_counter() - start
+        barrier_asleep()
+        if WORLD.rank and not np.array_equal(out, weights):
+            raise AssertionError(f"{name}: wrong weights")
+        return slowest(seconds * WORLD.rank)
+
+    with psvar.init(observers=1):
+        in_turns(["latest"], 2, time_one_turn)  # which fills the slots
+        seconds = in_turns(["latest"], turns, time_one_turn)
+    seconds = medians(seconds | in_turns(["whole"], 1, time_one_turn))
+    ours, whole = seconds.values()
+    label = f"`latest` of {case.model}, 1% changed, at 1 Gbit"
+    return _result(label, duration(ours), f"sending it whole: {duration(whole)}", whole / ours)
 
 
 def readers(case: Case, turns: int) -> Result:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 
@@ -9,7 +10,7 @@ import numpy as np
 from cases import Case
 
 import psvar
-from ranks.contenders import Exchange, join, peers, with_psvar
+from ranks.contenders import Array, Exchange, join, peers, with_psvar
 from ranks.model import AveragedModel, pattern
 from ranks.timing import (
     WORLD,
@@ -137,3 +138,37 @@ def link(case: Case, turns: int) -> Result:
     least_bits = 8 * 2 * case.variable_bytes * (layout.hosts - 1) / layout.hosts
     seconds = medians(result["seconds_by_turn"])["psvar"]
     return {**result, "figure": least_bits / BITS_A_SECOND[layout.link] / seconds}
+
+
+def counts(case: Case, turns: int) -> Result:
+    """Each rank changes 1% of the counts. The peer finds those, and gathers only them."""
+    size, rng = case.variable_bytes // 4, np.random.default_rng(WORLD.rank)
+    places = [np.unique(rng.integers(0, size, size // 100)) for _ in range(4)]
+    arrays, last = (
+        {name: np.zeros(size, "i4") for name in ("psvar", "allgather")},
+        np.zeros(size, "i4"),
+    )
+
+    def by_hand(array: Array = arrays["allgather"]) -> None:
+        changed = np.flatnonzero(array != last).astype(np.int32)
+        for where, change in WORLD.allgather((changed, array[changed] - last[changed])):
+            last[where] += change
+            array[where] = last[where]
+
+    def time_one_turn(name: str) -> float:
+        array, upcoming = arrays[name], itertools.cycle(places)
+
+        def change() -> None:
+            array[next(upcoming)] += 1
+
+        if name != "psvar":
+            return slowest(mean_seconds(case.rounds, change, by_hand))
+        with with_psvar(case, [array]) as exchange:
+            return slowest(mean_seconds(case.rounds, change, exchange))
+
+    median = medians(seconds := in_turns(arrays, turns, time_one_turn))
+    if not np.array_equal(*arrays.values()):
+        raise AssertionError(f"wrong counts on rank {WORLD.rank}")
+    speed_up = median["allgather"] / median["psvar"]
+    facts = {"peer": "allgather", "speed_up": speed_up, "seconds_by_turn": seconds}
+    return {"figure": speed_up, "summary": in_milliseconds(median, *median), **facts}

@@ -1,7 +1,6 @@
 """Array arithmetic on any strides, in place, with no temporary larger than a block."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -123,10 +122,10 @@ def stage_beside_infinities(
 
 def apply_integer_mean(values: Array, total: Array, divisor: float, carry: Array) -> None:
     """Keeps `values` at the floor of the exact running mean, and the fraction in `carry`."""
-    quotient: Any
-    quotient, remainder = np.divmod(total, divisor)
-    carry += remainder / divisor
+    # `divmod` and `floor` of long doubles take many times as long as all of this.
+    quotient = (total / divisor).astype(np.int64)
+    carry += (total - quotient * total.dtype.type(divisor)) / divisor
     whole = np.floor(carry + _CARRY_TOLERANCE)
     carry -= whole
     carry[carry < _CARRY_TOLERANCE] = 0
-    add(values, (quotient + whole).astype(values.dtype), values)
+    add(values, (quotient + whole.astype(np.int64)).astype(values.dtype), values)

@@ -2,6 +2,7 @@
 
 import bisect
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -31,6 +32,7 @@ class FlatBuffer:
         senders: Sequence[int],
         rank: int,
         kernels: Kernels,
+        core: Any,
     ) -> None:
         self.segment = segment
         self.dtype = dtype = dtype_named(segment.dtype)
@@ -43,7 +45,7 @@ class FlatBuffer:
         self.is_plain = not (self.has_optimizer or self.extreme or is_integer_mean)
         # Whether, in sync mode, an infinity gives way to the mean of the workers' new values.
         self.replaces_infinities = self.is_plain and self.mean
-        codec, size = codec_for(segment.compress), segment.capacity
+        codec, size = codec_for(segment.compress, core), segment.capacity
         self.feedback = Feedback(codec) if codec else None
         # A span's count of updates stands at its first element, so most pages stay untouched.
         # So does the mark that all groups have its values, which lets a change stand for them.

@@ -95,6 +95,9 @@ class ChunkSum:
         self.made = self.result if route.parent is None else self.partials[OWN_GROUP]  # to be sent
         self.peers = route.children if route.parent is None else (route.parent,)
         self.has_base = bool(pieces) and isinstance(pieces[0], VariablePiece)
+        # A lone worker's sum of half floats mostly fits that dtype, and then travels in it.
+        kinds = {(piece.result.itemsize, piece.sum_dtype.name) for piece in pieces}
+        self.half = pieces[0].result.dtype if kinds == {(2, "float32")} else None
         self.awaited: Sequence[Arriving] = ()
         self._patched: list[int] = []  # the peers to or from which a partial sum was
 
@@ -116,14 +119,25 @@ class ChunkSum:
 
         A group has the base once any of its workers has declared the variable, which fetches it.
         """
-        made, is_owner, length = self.made, self.route.parent is None, 0
-        if self._patched if is_owner else self.fills:
-            base = self.spare[: len(made)] if is_owner and self.has_base else None
-            length = patches.write(self.patch_room, made, base, None)
-        if not (is_owner and length):
-            self._patched = list(self.peers) if length else []
-        patch = self.patch_room[:length] if length else made
-        return [(peer, patch if peer in self._patched else made) for peer in self.peers]
+        made = self.made
+        if self.route.parent is None:
+            base = self.spare[: len(made)] if self._patched and self.has_base else None
+            patch = self._patch(base) if self._patched else made
+            return [(peer, patch if peer in self._patched else made) for peer in self.peers]
+        sent = self._patch(None) if self.fills else made
+        self._patched = [] if sent is made else [self.route.parent]
+        if sent is made and self.fills and self.half is not None and len(made):
+            halves = self.patch_room[: len(made) // 2].view(self.half)
+            halves[...] = made.view(np.float32)
+            if halves.astype(np.float32).tobytes() == made.tobytes():
+                sent = self.patch_room[: halves.nbytes + 1]  # longer than any patch
+        return [(self.route.parent, sent)]
+
+    def _patch(self, base: Array | None) -> Array:
+        room = self.patch_room[: patches.LONGEST_IN_A_REDUCTION]
+        return (
+            room[:length] if (length := patches.write(room, self.made, base, None)) else self.made
+        )
 
     def rooms(self) -> list[tuple[int, Array]]:
         """For each peer's data. Of a result, once the partial sum has been sent."""
@@ -134,21 +148,25 @@ class ChunkSum:
     def take_patches(self) -> None:
         """Once all that has come, and the group's workers have staged this round."""
         rooms, is_owner = self.rooms(), self.route.parent is None
-        lengths = [each.length for each in self.awaited] if self.fills else []
-        short = [(*each, n) for each, n in zip(rooms, lengths, strict=False) if n < len(each[1])]
         if is_owner:
-            self._patched = [peer for peer, _, _ in short]
-        for packed, result in self.packed if self._patched and self.has_base else ():
+            self._patched = []
+        for (peer, room), each in zip(rooms, self.awaited, strict=True):
+            if is_owner and self.fills and each.length < len(room):
+                if self.half is not None and each.length > len(room) // 2:
+                    room.view(np.float32)[...] = room[: each.length - 1].view(self.half).copy()
+                else:
+                    patches.expand(room, each.length)
+                    self._patched.append(peer)
+        if not self._patched:
+            return
+        for packed, result in self.packed if self.has_base else ():
             packed[...] = result
-        for _, room, length in short:
-            if is_owner:
-                patches.expand(room, length)
-            else:
-                patches.read(self.result, room[:length], self.has_base, None)
-        if self._patched and is_owner:
+        if is_owner:
             self.spare[: len(self.result)] = self.result
-        elif self._patched and not short:
-            self.result[...] = rooms[0][1]
+        elif (length := self.awaited[0].length) < len(self.result):
+            patches.read(self.result, self.spare[:length], self.has_base, None)
+        else:
+            self.result[...] = self.spare[:length]
 
     def take_result(self) -> None:
         """Once `result` has been received."""

@@ -15,11 +15,18 @@ _GROUP = 256  # elements that share a scale
 _FLOAT = np.dtype(np.float32)
 
 
+def _peak(real: Array) -> float:
+    return float(np.maximum(real.max(), -real.min()))
+
+
 class Codec(abc.ABC):
+    def __init__(self, core: Any = None) -> None:
+        self._core = core
+
     def encode(self, array: Array) -> Array | None:
         """Bytes, or None if the array is better sent as it is."""
         real = as_real(array).astype(_FLOAT, copy=False)
-        if self._nbytes(len(real)) >= array.nbytes or not np.abs(real).max() < 1e30:  # or is NaN
+        if self._nbytes(len(real)) >= array.nbytes or not _peak(real) < 1e30:  # or is NaN
             return None
         return np.concatenate([part.reshape(-1).view(np.uint8) for part in self._encode(real)])
 
@@ -27,9 +34,9 @@ class Codec(abc.ABC):
         data = np.frombuffer(buffer, np.uint8)
         if len(data) == size * dtype.itemsize:
             return data.view(dtype)
-        real = as_real(out := np.empty(size, dtype))
-        real[...] = self._decode(data, len(real))
-        return out
+        real = np.empty(0, dtype).real.dtype
+        decoded = self._decode(data, size * dtype.itemsize // real.itemsize)
+        return decoded.astype(real, copy=False).view(dtype)
 
     @abc.abstractmethod
     def _nbytes(self, size: int) -> int: ...
@@ -48,12 +55,18 @@ class Float16(Codec):
         return 4 + 2 * size
 
     def _encode(self, real: Array) -> tuple[Array, ...]:
-        exponent = max(math.frexp(np.abs(real).max())[1] - 15, -120)
+        exponent = max(math.frexp(_peak(real))[1] - 15, -120)
         scale = np.array([2.0**exponent], _FLOAT)
-        return scale, (real / scale).astype(np.float16)
+        return scale, self._convert(real * (1 / scale), np.float16)
 
     def _decode(self, data: Array, size: int) -> Array:
-        return data[4:].view(np.float16).astype(_FLOAT) * data[:4].view(_FLOAT)
+        return self._convert(data[4:].view(np.float16), np.float32) * data[:4].view(_FLOAT)
+
+    def _convert(self, array: Array, dtype: type[np.generic]) -> Array:
+        if not (self._core and self._core.CONVERTS_FLOAT16):
+            return array.astype(dtype)
+        self._core.convert_float16(out := np.empty(len(array), dtype), array)
+        return out
 
 
 class BFloat16(Codec):
@@ -133,8 +146,8 @@ class Largest(Codec):
 NAMED: dict[str, type[Codec]] = {"fp16": Float16, "bf16": BFloat16, "int8": Int8, "sign": Sign}
 
 
-def codec_for(compress: str | float | None) -> Codec | None:
+def codec_for(compress: str | float | None, core: Any = None) -> Codec | None:
     """A number is the fraction of `TopK`."""
     if compress is None:
         return None
-    return NAMED[compress]() if isinstance(compress, str) else Largest(compress)
+    return NAMED[compress](core) if isinstance(compress, str) else Largest(compress)

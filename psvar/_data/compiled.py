@@ -187,7 +187,8 @@ class Program:
         words = [
             chunk_sum.route.parent is None, chunk_sum.has_base,
             address(result), len(result), address(partial), len(partial),
-            address(chunk_sum.spare), address(chunk_sum.patch_room), 0, len(chunk_sum.peers),
+            address(chunk_sum.spare), address(chunk_sum.patch_room),
+            0 if chunk_sum.half is None else _KINDS[chunk_sum.half.name], 0, len(chunk_sum.peers),
             *(word for r, room in chunk_sum.rooms() for word in (r, address(room), len(room), 0)),
         ]  # fmt: skip
         return int(address(self._chunks.setdefault(chunk_sum, np.array(words, np.int64))))
@@ -218,13 +219,14 @@ class Program:
                 *self._table.locate(number, part, piece.result.itemsize),
             )
             self._written_back.update([(number, part.start)] if task.is_final else [])
-        flags, buffered = _OPS[piece.op], piece.slots
+        flags, buffered, carry = _OPS[piece.op], piece.slots, 0
         if isinstance(piece, VariablePiece):
             flags, buffered = flags | _IS_VARIABLE, piece.buffered
+            carry = sum(address(each[piece.start :]) for each in piece.buffer.state)
         order = list(self._postfix(chunk_sum, chunk_sum.route.order, place))
         return [
             _kind(piece) or _BYTES, real_size(piece.result), flags,
-            address(piece.result), out, *own,
+            address(piece.result), out, *own, carry,
             *(address(piece.slots[rank]) * (piece.root in (None, rank)) for rank in self._workers),
             *(address(buffered[rank]) for rank in self._workers),
             len(order), *order,
@@ -246,7 +248,9 @@ def _kind(piece: Piece) -> int | None:
         return None  # the compiled core knows one set of contributions
     if op in ("copy", "or"):
         return _BYTES if dtype == np.uint8 else None
-    if op in EXTREMES or (op == "sum" and dtype.kind == "i" and (is_variable or dtype == np.int64)):
+    if op in EXTREMES or (
+        dtype.kind == "i" if is_variable else (op, dtype.name) == ("sum", "int64")
+    ):
         return _FOLDED_KINDS.get(dtype.name)
     # numpy divides a complex number in another way than its parts.
     is_plain = op == "sum" or (op == "mean" and (is_variable or dtype.kind != "c"))

@@ -83,9 +83,12 @@ class Executor:
         return not self.transfers.under_way and self.rows.is_idle()
 
     def plan_vote(self, call: Proposal) -> Plan:
-        is_worker = self._store.rank in self._store.membership.worker_id
+        membership = self._store.membership
+        is_worker = self._store.rank in membership.worker_id
         if isinstance(call, EndStep):
-            return self.planner.step((call.mask,), Style(True, is_worker and call.streams))
+            by_workers = call.streams and membership.is_one_group and bool(membership.dedicated)
+            style = Style(True, is_worker and call.streams, by_workers=by_workers)
+            return self.planner.step((call.mask,), style)
         style = Style(True, is_worker and bool(call.arrays))
         return self.planner.collective(call.call, call.arrays, style)
 

@@ -39,7 +39,8 @@ class Transport:
     def send_data(self, rank: int, tag: int, data: Array, fills: bool) -> Pending:
         """Sends bytes to a matching `receive_data`.
 
-        `fills`: they are as long as its room, or else a patch, and no others with their tag follow.
+        With `fills`, no others with their tag follow. They are as long as the room, or else a
+        patch, or of odd length: so the receiver can tell their last part.
         """
         raise AssertionError(f"a job of one has no rank {rank}")
 

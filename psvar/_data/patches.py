@@ -1,7 +1,8 @@
 """The exact encoding by which only what has changed crosses the network.
 
 A patch lists the 4-byte words in which an array's bits differ from a base that the receiver has.
-Without a base they differ from a background, such as zero, that fills most of the array. Its bytes:
+Without a base they differ from a background that fills most of the array, and stands for no change:
+zero of either sign, or an end of the range, such as an infinity. The bytes of a patch:
 
     8                 the background
     6 for each word   how many words lie between it and the last one, and its bits
@@ -38,6 +39,9 @@ def write(room: Array, data: Array, base: Array | None, core: Any) -> int:
     samples = _words(data, np.uint64)[places]
     background = np.sort(samples)[32:33] if base is None else np.zeros(1, np.uint64)
     if (samples == (background if base is None else _words(base, np.uint64)[places])).sum() <= 32:
+        return 0
+    bits = int(background[0])
+    if bits & ~0x8000_8000_8000_8000 and ~bits >> 58 & 31:
         return 0
     words, end = _words(data), 8
     room[:end] = background.view(np.uint8)

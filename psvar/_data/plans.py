@@ -11,10 +11,11 @@ Every sum has the order of the tree: a host's workers in turn, then each host be
 import abc
 import functools
 import hashlib
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from psvar._data import patches, routes
+from psvar._data import routes
 from psvar._data.barrier import Barrier
 from psvar._data.chunk_sums import (
     OWN_GROUP,
@@ -47,6 +48,7 @@ class Style(NamedTuple):
     is_vote: bool
     streams: bool
     in_full: bool = False  # the reduction is no step, and sends what compression has held back
+    by_workers: bool = False  # they all wait in a step, and sum beside their dedicated server
     on_device: int = 0  # if its worker's arrays are, the bytes that it may use of the rings
     sums_on_device: bool = False  # whether its group's workers do, before the host has a part
 
@@ -187,9 +189,21 @@ class Planner:
             _extend(by_owner, directory.chunks(compressed), push_set, True)
         tables = [mask & directory.table_mask for mask in masks]
         buffers = self._store.buffers
+        if style.by_workers:
+            self._deal_to_workers(by_owner)
         can_swap = all(buffers[span[0]].is_plain for _, span in on_tree)
         work = _Work(on_tree, by_owner, tables if any(tables) else [], can_swap)
-        return self._plan(_Variables(self._store), work, _signature(*map(hex, masks)), style)
+        signature = _signature(*map(hex, masks), style.by_workers)
+        return self._plan(_Variables(self._store), work, signature, style)
+
+    def _deal_to_workers(self, by_owner: dict[int, list[_Chunk]]) -> None:
+        """In the place of a dedicated server, which would sum alone, and from their rings."""
+        buffers, workers = self._store.buffers, itertools.cycle(self._membership.workers)
+        for owner, chunks in list(by_owner.items()):
+            del by_owner[owner]
+            for chunk in chunks:
+                stays = len(chunks) == 1 or any(buffers[s[0]].has_optimizer for _, s in chunk.spans)
+                by_owner.setdefault(owner if stays else next(workers), []).append(chunk)
 
     def _plan_collective(self, call: Call, arrays: tuple[ArraySpec, ...], style: Style) -> Plan:
         cutter, servers = self._store.directory.cutter, self._membership.servers
@@ -329,7 +343,7 @@ class Planner:
             return CompressedChunkSum(route, variables, rooms, result, style.in_full)
         chunk_sum = ChunkSum(route, pieces, rooms, None if len(pieces) == 1 else result)
         chunk_sum.spare = self._room("spare", owner, number)
-        chunk_sum.patch_room = self._room("patch", owner, number)[: patches.LONGEST_IN_A_REDUCTION]
+        chunk_sum.patch_room = self._room("patch", owner, number)
         return chunk_sum
 
     def _room(self, purpose: object, owner: int | None, number: int) -> Array:

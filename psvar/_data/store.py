@@ -86,7 +86,9 @@ class Store:
         senders = membership.group_workers(self.rank) if self.options.mode == "sync" else []
         if not spec.is_table and placed.span[0] == len(self.buffers):
             segment = self.directory.segments[placed.span[0]]
-            buffer = FlatBuffer(segment, self.allocator, senders, self.rank, self.kernels)
+            buffer = FlatBuffer(
+                segment, self.allocator, senders, self.rank, self.kernels, self.core
+            )
             self.buffers.append(buffer)
         if spec.optimizer is None and not spec.is_table:
             return

@@ -33,10 +33,11 @@ class Workspace:
         membership, cutter = store.membership, store.directory.cutter
         self.pipeline = Pipeline(1, 1, 2) if membership.is_one_group else Pipeline(0, 1, 2)
         self.depth = self.pipeline.copy + 1
-        self._server_id = membership.server_id
+        owners = {*membership.servers, *(membership.workers if membership.is_one_group else ())}
+        self._place = {owner: place for place, owner in enumerate(sorted(owners))}
         self._chunk_bytes = max(cutter.chunk_bytes, SPAN_ALIGNMENT)
         self._tree_bytes = max(cutter.sizes.tree, SPAN_ALIGNMENT)
-        nbytes = self._tree_bytes + self.depth * len(membership.servers) * self._chunk_bytes
+        nbytes = self._tree_bytes + self.depth * len(owners) * self._chunk_bytes
         workers = membership.group_workers(store.rank)
         skews = [3584, *(2048 + 64 * (place % 8) for place in range(len(workers)))]
         _, (self._results, *rings) = store.allocator.allocate([(nbytes, _BYTE, s) for s in skews])
@@ -52,7 +53,7 @@ class Workspace:
         """For a chunk of `owner`, or of the tree: each worker's slot, and that of the result."""
         part = slice(self._tree_bytes)
         if owner is not None:
-            place = round_ % self.depth * len(self._server_id) + self._server_id[owner]
+            place = round_ % self.depth * len(self._place) + self._place[owner]
             start = self._tree_bytes + place * self._chunk_bytes
             part = slice(start, start + self._chunk_bytes)
         return {rank: ring[part] for rank, ring in self._rings.items()}, self._results[part]

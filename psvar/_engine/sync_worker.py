@@ -87,7 +87,7 @@ class SyncWorker(Worker):
 
     def refetch(self, call: Call) -> Operation[None]:
         self.state.unload()
-        yield from self._get(Selection(self.state.copies.values()))
+        yield from self._get(Selection(self.state.copies.values()), None)
 
     def _start_overlap(self, selection: Selection, weight: float) -> Operation[None]:
         step = self._step_of(selection, weight, barrier=False)
@@ -192,19 +192,21 @@ class SyncWorker(Worker):
     def _start_from(self, copy: LocalCopy) -> None:
         self._alias(Selection([copy]))
 
-    def _get(self, selection: Selection) -> Operation[None]:
+    def _get(self, selection: Selection, root: int | None) -> Operation[None]:
         """Brings the other groups' shards into this one's copy, which each step then keeps whole.
 
-        Its other workers may do the same, and write the same bytes.
+        Its other workers may do the same, and write the same bytes. A root in this group has
+        written them there already.
         """
-        yield from self._transfers.run(Transfer(GET, selection.mask, {}, {}))
-        yield from self._flush()
+        if root is None or self._rank.membership.workers[root] not in self._rank.store.group:
+            yield from self._transfers.run(Transfer(GET, selection.mask, {}, {}))
+            yield from self._flush()
         self._read(selection)
         self._note_pull(selection)
 
     def _fetch(self, copy: LocalCopy) -> Operation[None]:
-        return self._get(Selection([copy]))
+        return self._get(Selection([copy]), copy.spec.root)
 
     def _fetch_assigned(self, copy: LocalCopy, call: Call) -> Operation[None]:
         # No third barrier: no push takes effect before this worker has ended the step.
-        return self._fetch(copy)
+        return self._get(Selection([copy]), call.root)

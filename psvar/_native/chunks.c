@@ -1,5 +1,6 @@
 #include "chunks.h"
 
+#include "halves.h"
 #include "patches.h"
 
 #define FOR_EACH_PEER(peer) \
@@ -22,6 +23,9 @@ void send_chunk(Network *network, Chunk *chunk, int tag) {
     if (chunk->is_patched || !chunk->is_owner)
         length = write_patch(ADDRESS(chunk->patch), LONGEST_PATCH, data, base, size);
     chunk->is_patched = length > 0;
+    if (!length && size && !chunk->is_owner && chunk->half_kind &&
+        narrow_exactly((enum kind)chunk->half_kind, ADDRESS(chunk->patch), (void *)data, size / 4))
+        length = size / 2 + 1;
     FOR_EACH_PEER(peer) {
         int is_patch = length && (!chunk->is_owner || peer->length < peer->size);
         send_data(network, SENDS, (int)peer->rank, tag, is_patch ? ADDRESS(chunk->patch) : data,
@@ -45,6 +49,12 @@ void take_chunk(Chunk *chunk, const word *pieces) {
     if (chunk->is_owner) {
         chunk->is_patched = 0;
         FOR_EACH_PEER(peer) {
+            if (peer->length == peer->size / 2 + 1) {
+                widen((enum kind)chunk->half_kind, (void *)ADDRESS(peer->room),
+                      memcpy(spare, ADDRESS(peer->room), (size_t)peer->length),
+                      (size_t)peer->size / 4);
+                peer->length = peer->size;
+            }
             if (peer->length == peer->size) continue;
             expand_patch(ADDRESS(peer->room), (size_t)peer->size, (size_t)peer->length);
             chunk->is_patched = 1;

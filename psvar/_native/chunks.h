@@ -12,6 +12,7 @@ typedef struct {
 // owner.
 typedef struct {
     word is_owner, has_base, result, result_size, partial, partial_size, spare, patch;
+    word half_kind;   // of its values, if they are half floats
     word is_patched;  // whether a partial sum was
     word peer_count;
     Peer peers[];

@@ -165,8 +165,8 @@ PyMODINIT_FUNC PyInit_core(void) {
     PyType_Spec *specs[] = {&network_spec, &reduction_spec, &transfer_spec};
     for (size_t i = 0; module && i < sizeof specs / sizeof *specs; i++)
         if (add_type(module, specs[i]) < 0) Py_CLEAR(module);
-    PyMethodDef *lists[] = {bag_functions,   key_functions, optimizer_functions,
-                            patch_functions, row_functions, thread_functions};
+    PyMethodDef *lists[] = {bag_functions,   half_functions, key_functions,   optimizer_functions,
+                            patch_functions, row_functions,  thread_functions};
     for (size_t i = 0; module && i < sizeof lists / sizeof *lists; i++)
         if (PyModule_AddFunctions(module, lists[i]) < 0) Py_CLEAR(module);
     return module;

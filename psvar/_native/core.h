@@ -35,7 +35,7 @@ static inline void prefetch_tile(const void *data, size_t start, size_t bytes, s
 
 // Python describes work as 64-bit words: counts, offsets and addresses.
 typedef int64_t word;
-#define PLAN_FORMAT 7  // rises when their meaning changes. `__init__.py` has the same.
+#define PLAN_FORMAT 12  // rises when their meaning changes. `__init__.py` has the same.
 #define ADDRESS(w) ((char *)(intptr_t)(w))
 
 enum kind { BYTES, FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT32, INT64 };
@@ -69,5 +69,5 @@ int keep_waiting(Wait *wait);
 enum { BYTES_IN_A_SLICE = 16 << 20 };
 
 extern PyType_Spec network_spec, reduction_spec, transfer_spec;
-extern PyMethodDef bag_functions[], key_functions[], optimizer_functions[], patch_functions[],
-    row_functions[], thread_functions[];
+extern PyMethodDef bag_functions[], half_functions[], key_functions[], optimizer_functions[],
+    patch_functions[], row_functions[], thread_functions[];

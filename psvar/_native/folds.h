@@ -1,5 +1,5 @@
 // The pieces whose result does not depend on how their terms are grouped: sums of integers, minima,
-// maxima and the or of bytes. reduction.c includes this for each type, as `number`.
+// maxima and the or of bytes. pieces.c includes this for each type, as `number`.
 
 #define EACH(statement) \
     for (size_t i = 0; i < size; i++) statement

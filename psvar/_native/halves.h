@@ -20,4 +20,9 @@ static inline void round_to_half(enum kind kind, float *values, size_t size) {
     widen(kind, values, stored, size);
 }
 
+// The difference of half floats from `base`, rounded in that way.
+void half_change(enum kind kind, float *to, const void *values, const float *base, size_t size);
+// Returns whether all of the floats could be narrowed without a change.
+int narrow_exactly(enum kind kind, void *to, const float *from, size_t size);
+
 static inline int is_half(enum kind kind) { return kind == FLOAT16 || kind == BFLOAT16; }

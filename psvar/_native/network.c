@@ -51,15 +51,17 @@ void send_data(Network *self, word group, int rank, int tag, char *data, size_t 
 
 void receive_data(Network *self, word group, int rank, int tag, char *room, size_t size,
                   word *length) {
-    size_t step = step_of(self, rank, size, 1), done = 0, first = self->count;
-    do start(self, 0, group, rank, tag, room + done, size - done < step ? size - done : step);
-    while ((done += step) < size);
-    if (self->error) return;
-    Request *request = self->requests + first;
-    *(request->length = length) = (word)size;
-    request->size = (word)(size < step ? size : step);
-    request->later_parts = (word)(self->count - first - 1);
-    request->is_remote = (int)self->is_remote[rank];
+    size_t step = step_of(self, rank, size, 1), done = 0;
+    *length = 0;
+    do {
+        size_t part = size - done < step ? size - done : step;
+        start(self, 0, group, rank, tag, room + done, part);
+        if (self->error) return;
+        Request *request = self->requests + self->count - 1;
+        request->length = length;
+        request->size = (word)part;
+        request->is_remote = (int)self->is_remote[rank];
+    } while ((done += step) < size);
 }
 
 // Of the request that has just ended.
@@ -72,15 +74,17 @@ static int received_bytes(Network *self) {
     return count;
 }
 
-// If it is short, it is a patch, and no other part will come.
-static void end_first_part(Network *self, Request *first) {
+// After a part that is not full, no other will come.
+static void end_part(Network *self, Request *part) {
     int count = received_bytes(self);
-    for (word part = 1; count < first->size && part <= first->later_parts; part++) {
-        self->error |= self->cancel(&first[part].handle);
-        first[part].is_cancelled = 1;
+    *part->length += count;
+    self->bytes_received += part->is_remote ? count : 0;
+    for (Request *later = part + 1; count < part->size && later < self->requests + self->count &&
+                                    later->length == part->length;
+         later++) {
+        self->error |= self->cancel(&later->handle);
+        later->is_cancelled = 1;
     }
-    if (count < first->size) *first->length = count;
-    self->bytes_received += first->is_remote ? *first->length : 0;
 }
 
 int is_done(Network *self, word group) {
@@ -92,8 +96,10 @@ int is_done(Network *self, word group) {
         int has_ended = 0;
         self->error |= self->test(&self->requests[i].handle, &has_ended, self->status);
         if (!has_ended) return 0;
-        self->posted -= self->requests[i].is_cancelled;
-        if (self->requests[i].length) end_first_part(self, self->requests + i);
+        if (self->requests[i].is_cancelled)
+            self->posted -= 1;
+        else if (self->requests[i].length)
+            end_part(self, self->requests + i);
         memmove(self->requests + i, self->requests + i + 1, (--self->count - i) * sizeof(Request));
     }
     return 1;

@@ -17,7 +17,7 @@ typedef struct {
     } handle;
     word group;
     int is_send, is_remote, is_cancelled;
-    word *length, size, later_parts;  // of the first part of data that may be a patch
+    word *length, size;  // for a part of a chunk: what has come of that so far, and its own room
 } Request;
 
 // A receive along the tree, which stays posted when its vote is lost.
@@ -42,7 +42,7 @@ typedef struct {
 } Network;
 
 void send_data(Network *self, word group, int rank, int tag, char *data, size_t size, int fills);
-// Sets `length` to `size`, and later to that of the data if it is a patch.
+// Once it is done, `length` has that of the data.
 void receive_data(Network *self, word group, int rank, int tag, char *room, size_t size,
                   word *length);
 int is_done(Network *self, word group);

@@ -16,6 +16,7 @@ static int looks_sparse(const char *data, const char *base, size_t size, uint64_
         if (!lead) *background = bits;
         lead += bits == *background ? 1 : -1;
     }
+    if (*background & ~0x8000800080008000 && ~*background >> 58 & 31) return 0;
     for (uint32_t i = 0; i < SAMPLES; i++)
         same += sample(data, size, i) == (base ? sample(base, size, i) : *background);
     return same > SAMPLES / 2;

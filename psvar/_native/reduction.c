@@ -1,11 +1,9 @@
 // Runs the tasks of a reduction. `_data/tasks.py` and `_data/tree_tasks.py` are the reference, and
 // `_data/compiled.py` writes the words that are read here.
 #include "chunks.h"
-#include "halves.h"
 #include "patches.h"
+#include "pieces.h"
 
-#include <float.h>
-#include <math.h>
 #include <stdatomic.h>
 
 enum task {
@@ -28,70 +26,8 @@ enum task {
 };
 // A rank's cells of the barrier, as in `_data/barrier.py`.
 enum cell { STAGED, REDUCED, VETOED, TOTAL_WEIGHT, PROPOSAL, CELLS = 16, ROUND_BITS = 24 };
-enum flag { IS_VARIABLE = 1, IS_MEAN = 2, IS_MIN = 4, IS_MAX = 8, IS_OR = 16 };
-// A sum's order is in postfix form. Any other item is the address of a received sum.
-enum order { OWN_GROUP = 0, ADD_TOP_TWO = -1, DEEPEST_ORDER = 12 };
 enum part { ABSENT, STREAMS, IS_BUFFERED };
-enum { TILE_BYTES = HALVES_IN_A_TILE * sizeof(float) };
 enum { REQUESTS_KEPT = 128 };  // before a task looks for sends that have ended
-
-typedef struct {
-    const char *data;
-    int is_value;
-    double weight;
-} Term;
-
-typedef struct {
-    enum kind kind;
-    size_t size;
-    int flags, is_final, term_count, out_count;
-    double divisor;
-    const char *result;
-    const Term *terms;
-    const word *order;
-    word order_count;
-    char *outs[3];
-} Piece;
-
-#define real float
-#define NAME(name) name##_32
-#define FABS fabsf
-#define LARGEST FLT_MAX
-#include "sums.h"
-#define real double
-#define NAME(name) name##_64
-#define FABS fabs
-#define LARGEST DBL_MAX
-#include "sums.h"
-
-#define number float
-#define NAME(name) name##_32
-#define LOWEST (-INFINITY)
-#define HIGHEST INFINITY
-#include "folds.h"
-#define number double
-#define NAME(name) name##_64
-#define LOWEST (-INFINITY)
-#define HIGHEST INFINITY
-#include "folds.h"
-#define number int32_t
-#define bits uint32_t
-#define NAME(name) name##_int32
-#define LOWEST INT32_MIN
-#define HIGHEST INT32_MAX
-#include "folds.h"
-#define number int64_t
-#define bits uint64_t
-#define NAME(name) name##_int64
-#define LOWEST INT64_MIN
-#define HIGHEST INT64_MAX
-#include "folds.h"
-#define number int8_t
-#define bits uint8_t
-#define NAME(name) name##_bytes
-#define LOWEST 0
-#define HIGHEST 0
-#include "folds.h"
 
 typedef struct {
     PyObject_HEAD
@@ -200,11 +136,12 @@ static double total_weight(const Reduction *self) {
 // Reads one piece's words, and returns those that follow.
 static const word *read_piece(Reduction *self, const word *words, Piece *piece) {
     word own_worker = words[5], own_array = words[6], own_offset = words[7];
-    const word *slots = words + 8, *buffered = slots + self->worker_count;
+    const word *slots = words + 9, *buffered = slots + self->worker_count;
     piece->kind = (enum kind)words[0];
     piece->size = (size_t)words[1];
     piece->flags = (int)words[2];
     piece->result = ADDRESS(words[3]);
+    piece->carry = (double *)(void *)ADDRESS(words[8]);
     piece->divisor = piece->is_final && piece->flags & IS_MEAN ? total_weight(self) : 1;
     piece->terms = self->terms;
     piece->term_count = piece->out_count = 0;
@@ -225,20 +162,6 @@ static const word *read_piece(Reduction *self, const word *words, Piece *piece) 
     piece->order_count = buffered[self->worker_count];
     piece->order = buffered + self->worker_count + 1;
     return piece->order + piece->order_count;
-}
-
-// Returns 0, or -1 if the sum is undefined.
-static int sum_piece(const Piece *piece) {
-    int is_extreme = piece->flags & (IS_MIN | IS_MAX);
-    if (piece->kind == INT32) return fold_piece_int32(piece);
-    if (piece->kind == INT64) return fold_piece_int64(piece);
-    if (piece->kind == FLOAT64) return is_extreme ? fold_piece_64(piece) : sum_piece_64(piece);
-    if (piece->kind != BYTES) return is_extreme ? fold_piece_32(piece) : sum_piece_32(piece);
-    int is_lone = piece->order_count == 1 && (piece->order[0] || piece->term_count == 1);
-    if (!is_lone) return fold_piece_bytes(piece);
-    const char *from = piece->order[0] ? ADDRESS(piece->order[0]) : piece->terms[0].data;
-    for (int out = 0; out < piece->out_count; out++) memmove(piece->outs[out], from, piece->size);
-    return 0;
 }
 
 static enum ending sum(Reduction *self, const word *words) {

@@ -1,4 +1,4 @@
-// The sum of one piece of a chunk. reduction.c includes this for each float type, as `real`.
+// The sum of one piece of a chunk. pieces.c includes this for each float type, as `real`.
 //
 // It goes tile by tile, so that the sum, the division and all copies of the result cost one pass
 // over memory. A tile whose result is not finite is done again, element by element. Half floats
@@ -14,22 +14,16 @@ static const real *NAME(read)(const Piece *piece, const char *data, size_t at, s
 
 // Returns whether all of the results are finite.
 VECTORIZED static int NAME(finish_tile)(real *restrict total, const real *restrict base,
-                                        real divisor, size_t size) {
-    // Multiplying by the reciprocal is faster, and for a power of two gives the same bits.
-    int exponent;
-    real factor = 1 / divisor;
-    if (divisor != 1 && frexp(divisor, &exponent) == 0.5 && isnormal(factor))
-        for (size_t i = 0; i < size; i++) total[i] *= factor;
-    else if (divisor != 1)
-        for (size_t i = 0; i < size; i++) total[i] /= divisor;
+                                        real factor, real divisor, size_t size) {
+    for (size_t i = 0; i < size && divisor != 1; i++) total[i] /= divisor;
     int is_odd = 0;
     if (base)
         for (size_t i = 0; i < size; i++) {
-            total[i] = base[i] + total[i];
+            total[i] = base[i] + total[i] * factor;
             is_odd |= !(FABS(total[i]) <= LARGEST);
         }
     else
-        for (size_t i = 0; i < size; i++) is_odd |= !(FABS(total[i]) <= LARGEST);
+        for (size_t i = 0; i < size; i++) is_odd |= !(FABS(total[i] *= factor) <= LARGEST);
     return !is_odd;
 }
 
@@ -56,16 +50,17 @@ VECTORIZED static void NAME(add_term)(real *restrict total, const real *term, co
 
 static void NAME(add_own_group)(const Piece *piece, real *total, const real *base, size_t at,
                                 size_t size) {
-    _Alignas(64) real room[TILE_BYTES / sizeof(real)], change[TILE_BYTES / sizeof(real)];
+    _Alignas(64) real room[TILE_BYTES / sizeof(real)];
     for (size_t i = 0; i < size && !piece->term_count; i++) total[i] = (real)-0.0;
     for (int t = 0; t < piece->term_count; t++) {
         const Term *term = piece->terms + t;
-        const real *data = NAME(read)(piece, term->data, at, size, room);
         if (term->is_value && is_half(piece->kind)) {
-            NAME(add_term)(change, data, base, 1, 1, size);
-            round_to_half(piece->kind, (void *)change, size);
-            NAME(add_term)(total, change, NULL, (real)term->weight, !t, size);
+            int is_total = !t && term->weight == 1;
+            half_change(piece->kind, (void *)(is_total ? total : room), term->data + at * 2,
+                        (const void *)base, size);
+            if (!is_total) NAME(add_term)(total, room, NULL, (real)term->weight, !t, size);
         } else {
+            const real *data = NAME(read)(piece, term->data, at, size, room);
             NAME(add_term)(total, data, term->is_value ? base : NULL, (real)term->weight, !t, size);
         }
     }
@@ -113,8 +108,12 @@ static real NAME(careful_element)(const Piece *piece, size_t at, int *is_undefin
             for (int t = 0; t < piece->term_count; t++) {
                 const Term *term = piece->terms + t;
                 real x = *NAME(read)(piece, term->data, at, 1, &room);
-                if (term->is_value) x = isinf(x) && x == base ? 0 : x - base;
-                if (is_half(piece->kind)) round_to_half(piece->kind, (void *)&x, 1);
+                if (term->is_value && isinf(x) && x == base)
+                    x = 0;
+                else if (term->is_value && is_half(piece->kind))
+                    half_change(piece->kind, (void *)&x, term->data + at * 2, (void *)&base, 1);
+                else if (term->is_value)
+                    x -= base;
                 stack[top] = NAME(checked_add)(stack[top], x * (real)term->weight, is_undefined);
             }
         }
@@ -128,6 +127,12 @@ static int NAME(sum_piece)(const Piece *piece) {
     enum { TILE = TILE_BYTES / sizeof(real) };
     _Alignas(64) real stack[DEEPEST_ORDER][TILE], room[TILE];
     size_t itemsize = is_half(piece->kind) ? 2 : sizeof(real);
+    size_t out_itemsize = piece->is_final ? itemsize : sizeof(real);
+    // Multiplying by the reciprocal is faster, and for a power of two gives the same bits.
+    int exponent;
+    real divisor = (real)piece->divisor, factor = 1;
+    if (frexp(divisor, &exponent) == 0.5 && isnormal(1 / divisor))
+        factor = 1 / divisor, divisor = 1;
     int is_variable = piece->flags & IS_VARIABLE, is_undefined = 0;
     for (size_t at = 0; at < piece->size; at += TILE) {
         size_t size = piece->size - at < TILE ? piece->size - at : TILE;
@@ -138,15 +143,14 @@ static int NAME(sum_piece)(const Piece *piece) {
         const real *base = is_variable ? NAME(read)(piece, piece->result, at, size, room) : NULL;
         NAME(sum_tile)(piece, stack, base, at, size);
         if (!piece->is_final) base = NULL;
-        if (!NAME(finish_tile)(stack[0], base, (real)piece->divisor, size) && is_variable)
+        if (!NAME(finish_tile)(stack[0], base, factor, divisor, size) && is_variable)
             for (size_t i = 0; i < size; i++)
                 stack[0][i] = NAME(careful_element)(piece, at + i, &is_undefined);
         if (is_undefined) return -1;
+        if (out_itemsize == 2) narrow(piece->kind, room, (void *)stack[0], size);
         for (int out = 0; out < piece->out_count; out++)
-            if (piece->is_final && is_half(piece->kind))
-                narrow(piece->kind, piece->outs[out] + at * 2, (void *)stack[0], size);
-            else
-                memcpy(piece->outs[out] + at * sizeof(real), stack[0], size * sizeof(real));
+            memcpy(piece->outs[out] + at * out_itemsize, out_itemsize == 2 ? room : stack[0],
+                   size * out_itemsize);
     }
     return 0;
 }

@@ -31,6 +31,14 @@ def test_zeros_stay_zeros_and_what_is_not_finite_is_not_encoded(method):
             assert codec.encode(array) is None
 
 
+def test_the_compiled_core_gives_the_same_float16():
+    core = pytest.importorskip("psvar._native.core")
+    array = np.random.default_rng(0).lognormal(sigma=8, size=10_001).astype(np.float32)
+    codecs = [codec_for("fp16", each) for each in (core, None)]
+    assert len({(data := codec.encode(array)).tobytes() for codec in codecs}) == 1
+    assert len({codec.decode(data, len(array), array.dtype).tobytes() for codec in codecs}) == 1
+
+
 def test_bad_compression_is_refused():
     with psvar.init():
         for declare, cause in [

@@ -45,6 +45,11 @@ def test_without_a_base_a_patch_has_what_differs_from_the_background(background,
         assert result.tobytes() == array.tobytes()
 
 
+@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i4"])
+def test_a_change_of_every_element_is_no_background(dtype):
+    assert encode_alike(array := np.ones(1000, dtype)) is array
+
+
 def test_any_array_comes_back_and_none_grows():
     rng = np.random.default_rng(2)
     for size in range(200):

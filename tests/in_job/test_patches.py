@@ -92,3 +92,18 @@ def test_a_host_that_has_an_earlier_version_gets_only_the_difference(job):
         got, moved = traffic(hand_on)
         assert got.tobytes() == weights.tobytes()
         assert moved > got.nbytes if step in (0, 3) else moved < got.nbytes / 20
+
+
+@pytest.mark.only(mode="sync", path="two_hosts", servers=None)
+def test_a_sum_of_half_floats_goes_as_those_only_if_that_is_exact(job):
+    variable = psvar.shared(np.zeros(SIZE, np.float16), "W")
+    total, moved = np.zeros(SIZE, np.float16), []
+    for step, working in enumerate([[1, 0, 1, 0], [1, 1, 1, 1]]):
+        rng = np.random.default_rng(step)
+        values = (total + rng.normal(size=(4, SIZE)) * np.c_[working]).astype(np.float16)
+        variable[...] = values[psvar.worker_id()]
+        moved.append(traffic(psvar.sync)[1])
+        first, second = (values - total).astype(np.float32).reshape(2, 2, SIZE).sum(axis=1)
+        total = (total + (first + second)).astype(np.float16)
+        np.testing.assert_array_equal(variable.value, total)
+    assert moved[0] < 0.7 * moved[1]

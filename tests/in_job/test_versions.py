@@ -69,10 +69,10 @@ def test_an_observer_publishes_and_a_barrier_makes_a_version_known(setup):
 @pytest.mark.only(path="two_hosts", servers=None)
 def test_a_version_crosses_the_network_once_and_only_if_asked(job):
     me, nbytes = psvar.worker_id(), 1 << 20
-    for asks in (False, True, True):
+    for number, asks in enumerate([False, True, True]):
         before = psvar.stats()["network_bytes_sent"]
         if me == 0:
-            psvar.publish(np.zeros(nbytes, np.uint8))
+            psvar.publish(np.full(nbytes, number, np.uint8))
         psvar.barrier()
         for _ in range(2 * asks):
             assert psvar.latest()[1].nbytes == nbytes

@@ -29,7 +29,7 @@ def test_sends_that_have_ended_are_freed_during_a_long_reduction():
     isend_at, test_at = (ctypes.cast(each, c_void_p).value for each in (isend, test))
     network = core.Network(isend_at, 0, test_at, 0, 0, 0, 0, False, [False], 1024, 1024)
     memory, chunks = np.zeros(16, np.int64), 5000
-    chunk = np.array([0, 0, 0, 0, core.address(memory), 8, 0, 0, 0, 1, 0, 0, 0, 0])  # one peer
+    chunk = np.array([0, 0, 0, 0, core.address(memory), 8, 0, 0, 0, 0, 1, 0, 0, 0, 0])  # one peer
     words = [_AWAIT_SENDS, _SEND, core.address(chunk), 2]
     barrier = core.address(memory), 1, 0, [0], False
     reduction = core.Reduction(words, [1] * chunks + [0], [], [], *barrier, network)

@@ -152,7 +152,7 @@ class SimulatedTransport(Transport):
             return
         receive, content = _pop(self._receives, key), _pop(self._unexpected, key)
         if len(content) > len(receive.array) or (
-            receive.fills and len(receive.array) // 2 < len(content) < len(receive.array)
+            receive.fills and len(receive.array) // 2 + 1 < len(content) < len(receive.array)
         ):
             raise Violation(f"rank {self._rank} got {len(content)} bytes for {len(receive.array)}")
         receive.array[: len(content)] = np.frombuffer(content, np.uint8)

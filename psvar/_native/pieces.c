@@ -1,0 +1,62 @@
+#include "pieces.h"
+
+#include "halves.h"
+
+#include <float.h>
+#include <math.h>
+
+enum { TILE_BYTES = HALVES_IN_A_TILE * sizeof(float) };
+
+#define real float
+#define NAME(name) name##_32
+#define FABS fabsf
+#define LARGEST FLT_MAX
+#include "sums.h"
+#define real double
+#define NAME(name) name##_64
+#define FABS fabs
+#define LARGEST DBL_MAX
+#include "sums.h"
+
+#define number float
+#define NAME(name) name##_32
+#define LOWEST (-INFINITY)
+#define HIGHEST INFINITY
+#include "folds.h"
+#define number double
+#define NAME(name) name##_64
+#define LOWEST (-INFINITY)
+#define HIGHEST INFINITY
+#include "folds.h"
+#define number int32_t
+#define bits uint32_t
+#define NAME(name) name##_int32
+#define LOWEST INT32_MIN
+#define HIGHEST INT32_MAX
+#include "folds.h"
+#define number int64_t
+#define bits uint64_t
+#define NAME(name) name##_int64
+#define LOWEST INT64_MIN
+#define HIGHEST INT64_MAX
+#include "folds.h"
+#define number int8_t
+#define bits uint8_t
+#define NAME(name) name##_bytes
+#define LOWEST 0
+#define HIGHEST 0
+#include "folds.h"
+
+int sum_piece(const Piece *piece) {
+    int is_extreme = piece->flags & (IS_MIN | IS_MAX);
+    if (piece->carry) return mean_of_integers(piece);
+    if (piece->kind == INT32) return fold_piece_int32(piece);
+    if (piece->kind == INT64) return fold_piece_int64(piece);
+    if (piece->kind == FLOAT64) return is_extreme ? fold_piece_64(piece) : sum_piece_64(piece);
+    if (piece->kind != BYTES) return is_extreme ? fold_piece_32(piece) : sum_piece_32(piece);
+    int is_lone = piece->order_count == 1 && (piece->order[0] || piece->term_count == 1);
+    if (!is_lone) return fold_piece_bytes(piece);
+    const char *from = piece->order[0] ? ADDRESS(piece->order[0]) : piece->terms[0].data;
+    for (int out = 0; out < piece->out_count; out++) memmove(piece->outs[out], from, piece->size);
+    return 0;
+}
