@@ -9,8 +9,8 @@
 enum { SPINS_UNTIMED = 32 };
 // A wait spins for so long, as a yield would hand the core to any other process for its whole turn.
 // If that is in vain, the awaited rank may lack a core, and so many further waits yield at once.
-static const double SECONDS_BEFORE_YIELD = 30e-6;
-enum { WAITS_WITHOUT_SPIN = 32 };
+static const double SECONDS_BEFORE_YIELD = 100e-6;
+enum { WAITS_WITHOUT_SPIN = 128 };
 
 // Only the thread that is in a psvar call waits here.
 static double waited;
