@@ -214,6 +214,7 @@ def variables(_family: str, label: str, size: int) -> Cases:
 
 def models(_family: str, label: str, size: int) -> Cases:
     torch = importlib.import_module("torch")
+    torch.manual_seed(0)
     shared, plain = (torch.nn.Linear(size // 16, 16, bias=False) for _ in range(2))
     plain.weight.grad, loss = torch.ones_like(plain.weight), torch.tensor(0.5)
     psvar.torch.share(shared)

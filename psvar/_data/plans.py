@@ -221,8 +221,8 @@ class Planner:
                 subject, _Work([(0, span) for _, span in wholes], {}), signature, style
             )
         runs = []
-        if subject.root in servers and self._membership.is_one_group:  # which saves a copy
-            servers = [subject.root]
+        if subject.root in servers and len(self._membership.worker_groups) <= 2:
+            servers = [subject.root]  # which saves a copy, but would make it a hub among more
         for itemsize, span in wholes:
             owners = servers[: max(itemsize * span[2] // cutter.least_shard, 1)]
             runs += [

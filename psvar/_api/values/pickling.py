@@ -1,5 +1,7 @@
 """Packs any value into a short message and large parts, for `broadcast` and `allgather`."""
 
+import contextlib
+import importlib
 import io
 import pickle
 import sys
@@ -18,9 +20,15 @@ _PLAIN_DTYPES = {np.dtype(char) for char in "?bBhHiIlLefdFD"}
 
 def pack(x: Any, detaches: bool = False) -> tuple[bytes, list[Array]]:
     """The message is a pickle of the parts' sizes, a few bytes, and a lone array's form."""
-    if type(x) is np.ndarray and x.nbytes <= _SMALL and x.dtype in _PLAIN_DTYPES:
-        return pickle.dumps(((), bytearray(x.data), x.dtype.char, x.shape), 5), []
-    x = x.detach() if detaches and leaves.is_tensor(x) else x
+    lone = x
+    if type(x) is not np.ndarray and leaves.is_tensor(x):
+        x = x.detach() if detaches else x
+        if _is_plain(x) and not x.requires_grad:
+            with contextlib.suppress(TypeError):  # numpy lacks its dtype
+                lone = x.numpy(force=True)
+    if type(lone) is np.ndarray and lone.nbytes <= _SMALL and lone.dtype in _PLAIN_DTYPES:
+        form = lone.dtype.char, lone.shape, lone is not x
+        return pickle.dumps(((), bytearray(lone.data), form), 5), []
     file, parts = io.BytesIO(), list[Array]()
 
     def is_kept_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -36,14 +44,16 @@ def pack(x: Any, detaches: bool = False) -> tuple[bytes, list[Array]]:
         ) from None
     is_inside = is_kept_inside(pickle.PickleBuffer(file.getbuffer()))
     sizes = [len(part) for part in parts]
-    return pickle.dumps((sizes, file.getvalue() if is_inside else None, None, None), 5), parts
+    return pickle.dumps((sizes, file.getvalue() if is_inside else None, None), 5), parts
 
 
 def unpack(message: tuple[Any, ...], parts: Sequence[Array], sender: int) -> Any:
     """Takes the message as it unpickles. The result may keep the parts, which are writable."""
-    _, data, dtype, shape = message
-    if dtype:
-        return np.ndarray(shape, dtype, data)
+    _, data, form = message
+    if form:
+        dtype, shape, is_tensor = form
+        array = np.ndarray(shape, dtype, data)
+        return importlib.import_module("torch").from_numpy(array) if is_tensor else array
     try:
         return pickle.loads(data or parts[-1].data, buffers=parts)
     except (AttributeError, ImportError) as error:
@@ -56,12 +66,11 @@ def unpack(message: tuple[Any, ...], parts: Sequence[Array], sender: int) -> Any
 class _Pickler(pickle.Pickler):
     def reducer_override(self, array: Any) -> Any:
         """Offers an array's bytes as one buffer, whatever its dtype and strides."""
-        torch = sys.modules.get("torch")
-        if torch and type(array) is torch.Tensor and _is_plain(array, torch):
+        if leaves.is_tensor(array) and _is_plain(array):
             # torch would pickle all of the storage that a slice lies in.
             flat = array.detach().resolve_conj().resolve_neg().reshape(-1)
             raw = (flat if flat.stride() == (1,) else flat.new_empty(len(flat)).copy_(flat)).view(
-                torch.uint8
+                sys.modules["torch"].uint8
             )
             return _rebuild_tensor, (raw.numpy(), array.dtype, array.shape, array.requires_grad)
         if type(array) is not np.ndarray or array.dtype.hasobject:
@@ -71,7 +80,9 @@ class _Pickler(pickle.Pickler):
         return _rebuild_array, (pickle.PickleBuffer(raw.data), dtype, array.shape)
 
 
-def _is_plain(tensor: Any, torch: Any) -> bool:
+def _is_plain(tensor: Any) -> bool:
+    if type(tensor) is not (torch := sys.modules["torch"]).Tensor:
+        return False
     is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
     return bool(is_dense and tensor.is_cpu and tensor.numel() and not vars(tensor))
 
