@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -79,7 +79,7 @@ class VariableShard(LocalShard):
         own = self.ranges.get(store.rank, range(0))
         self.start, self.size, self.contents = own.start, len(own), self
         self.buffer = store.buffers[segment]
-        self._chunks = partial(store.directory.chunks, 1 << placed.number)
+        self._chunks = cache(partial(store.directory.chunks, 1 << placed.number))
         self._rank = store.rank
         self._owed: dict[int, Array] = {}  # by a span's start: what other ranks have held back
         self._divisor = 1 if store.options.mode == "sync" else len(store.view.workers)

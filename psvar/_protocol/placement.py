@@ -4,7 +4,6 @@ Variables of one kind lie side by side in a segment, so that neighbours are summ
 one span. A set of variables is a mask: an int with bit i set for the i-th one declared.
 """
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -72,8 +71,6 @@ class Directory:
         uses_tree = options.mode == "sync" and not membership.is_one_group
         self._tree_room = options.sizes.tree if uses_tree else 0
         self._open: dict[tuple[object, ...], Segment] = {}
-        # A training loop names the same few sets in every step.
-        self.chunks = functools.lru_cache(maxsize=64)(self._chunks)
 
     def add(self, spec: Spec) -> Placed:
         number = len(self.variables)
@@ -157,7 +154,7 @@ class Directory:
         segment.used = start + size
         return segment.number, start, start + size
 
-    def _chunks(self, mask: int) -> Chunks:
+    def chunks(self, mask: int) -> Chunks:
         """Joins small neighbours, unless each span has optimizer or compression records."""
         spans: list[OwnedSpan] = []
         latest: dict[int, int] = {}

@@ -1,7 +1,7 @@
 """Shares a tree of arrays, as one variable for each leaf."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +20,7 @@ from psvar._adapting import (
     read,
     start_copies,
     weakly_typed,
+    wording,
 )
 from psvar._adapting.storage import Attachment
 
@@ -184,7 +185,11 @@ class SharedTree(Generic[Tree]):
             "lacks": self._variables.keys() - leaves.keys(),
             "has gained": leaves.keys() - self._variables.keys(),
         }
-        said = [f"{verb} {_some(paths)}" for verb, paths in differences.items() if paths]
+        said = [
+            f"{verb} {wording.some(sorted(map(repr, paths)), 3)}"
+            for verb, paths in differences.items()
+            if paths
+        ]
         raise UsageError(
             f"the structure of the tree {self._name!r} has changed: it {' and '.join(said)}. Pass "
             "the leaves that were shared, and share new ones under another name."
@@ -202,11 +207,6 @@ class SharedTree(Generic[Tree]):
             )
         # As in {"now": new, "before": tree["now"]}, where one write would spoil the next.
         return array.copy() if id(_owner(array)) in self._owners else array
-
-
-def _some(paths: Iterable[str]) -> str:
-    names = sorted(map(repr, paths))
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _as_array(leaf: Any, path: str) -> Array:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from psvar._api import arguments, devices
-from psvar._api.values import leaves
+from psvar._api import devices
+from psvar._api.values import flat_arrays, leaves
 from psvar._data.device.operands import DeviceOperands, Operand
 from psvar._data.tasks import Operands
 from psvar._protocol.calls import ArraySpec, Leaf
@@ -126,9 +126,7 @@ def _guests(others: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any] |
         return None
     torch, guests = sys.modules["torch"], {}
     for path, leaf in others.items():
-        if leaves.is_python_number(leaf) and not isinstance(leaf, complex):
-            leaf = arguments.as_float(leaf, path)
-        array = leaves.read_numbers(leaf, path)
+        array = flat_arrays.read(leaf, path)
         if array.dtype.char not in "?bBhHiIlLefd" or not array.dtype.isnative:
             return None
         dtype = leaf.dtype if leaves.is_tensor(leaf) else None
