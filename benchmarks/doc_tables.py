@@ -142,6 +142,11 @@ def _rows(case: Measured) -> Rows:
     yield [label + ", without the extension" * case["numpy_only"], *times, digits(case["figure"])]
 
 
+def _arrays(case: Measured) -> Rows:
+    times = _time(case, "with_psvar"), _time(case, "by_hand")
+    yield [case["label"], layout(case), *times, digits(case["figure"])]
+
+
 def _row_costs(case: Measured) -> Rows:
     times = _time(case, "changed"), _time(case, "plain")
     yield [case["label"], *times, f"{case['figure']:.2f}"]
@@ -208,6 +213,7 @@ TABLES = {
     "exact": Table("Layout | Wrong elements in `sync` | In `stale` | In `async`", _exact),
     "simulated": Table("Model | Simulated count | 4 hosts | 16 | 64", _simulated),
     "rows": Table("Rows drawn | psvar | RPC server | Speed-up", _rows),
+    "arrays": Table("Job | Layout | psvar | By hand | Speed-up", _arrays),
     "row-costs": Table("Table | Round | Plain round | Times as long", _row_costs),
     "table-memory": Table("Table | A host's share | Memory of the fullest host", _table_memory),
     "bounded": Table(

@@ -50,6 +50,7 @@ MEASURES = {
     "save pause": "ranks.measure_checkpoints:pause",
     "cut host": "ranks.measure_checkpoints:cut_host",
     "row speed": "ranks.measure_tables:speed",
+    "by hand": "ranks.measure_arrays:by_hand",
     "row cost": "ranks.measure_tables:cost",
     "table memory": "ranks.measure_tables:memory",
     "bounded": "ranks.measure_embeddings:bounded",

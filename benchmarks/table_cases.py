@@ -1,7 +1,8 @@
 """The cases of tables. In a round, each rank pulls a batch of rows and then pushes to them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from cases import CLUSTER, PAIR, QUICK_ROUNDS, Layout
 
@@ -24,12 +25,14 @@ class TableCase:
     many tables:  at most this many times as slow as one table with all their rows
     bags:         at least this many times as fast as FBGEMM, or on several ranks as TorchRec
     open bags:    at most this many times as slow as with fixed tables
+    by hand:      at least this many times as fast as the job that its name gives, in mpi4py
     """
 
     name: str
     kind: Literal[
         "row speed", "row cost", "table memory", "bounded", "key growth", "many tables", "bags",
         "open bags",
+        "by hand",
     ]  # fmt: skip
     target: float
     label: str = ""  # For the docs.
@@ -42,11 +45,13 @@ class TableCase:
     adagrad: bool = False
     memmap: bool = False
     evict: str = "lru"
+    width: int = WIDTH
+    batch: int = BATCH
     rounds: int = 100  # In one turn of one contender.
 
     @property
     def model(self) -> str:
-        return f"{self.rows / MILLION:.3g}M × {1 if self.kind == 'key growth' else WIDTH}"
+        return f"{self.rows / MILLION:.3g}M × {1 if self.kind == 'key growth' else self.width}"
 
     @property
     def job(self) -> str:
@@ -84,11 +89,43 @@ def _bags(name: str, target: float, layout: Layout, adagrad: bool = False) -> Ta
     )
 
 
+def _rows_by_hand() -> Iterator[TableCase]:
+    for name, batch, width, rounds in [
+        ("wide", BATCH, WIDTH, 100),
+        ("narrow", MILLION // 2, 1, 10),
+    ]:
+        for layout, target in [(PAIR, 2.5), (Layout(2, 1), 1.5)]:
+            for mode in ("sync", "async"):
+                label = f"Pull and push of {batch:,} rows × {width}"
+                case = _by_hand(f"rows-{name}-{layout.hosts}-{mode}", target, label, layout, rounds)
+                yield replace(case, mode=mode, width=width, batch=batch)
+
+
+def _by_hand(
+    name: str, target: float, label: str, layout: Layout, rounds: int, **fields: Any
+) -> TableCase:
+    case = TableCase(f"hand-{name}", "by hand", target, label, layout, mode="sync", rounds=rounds)
+    return replace(case, **fields)
+
+
+_ALONE, _SLOW = Layout(1, 1), Layout(3, 1, "1gbit")
+
 TABLE_GROUPS: dict[str, list[TableCase]] = {
     "rows": [
         TableCase("rows-uniform", "row speed", 6),
         TableCase("rows-zipf", "row speed", 6, zipf=True),
         TableCase("rows-numpy", "row speed", 2.5, numpy_only=True),
+    ],
+    "arrays": [
+        *_rows_by_hand(),
+        _by_hand("slice", 0.7, "A slice of 100,000 rows × 64", _ALONE, 20, batch=100_000),
+        _by_hand("top", 0.9, "Top 10 of 600,000 × 64, by `local()`", PAIR, 10, rows=600_000),
+        _by_hand(
+            "pagerank", 0.8, "PageRank on 2 million nodes", _SLOW, 3, rows=2 * MILLION, width=1
+        ),
+        _by_hand(
+            "lda", 1, "LDA's counts, 2% changed", _SLOW, 8, rows=2**15, width=128, batch=80_000
+        ),
     ],
     "row-costs": [
         TableCase("rows-adagrad", "row cost", 1.7, "With Adagrad", adagrad=True),
