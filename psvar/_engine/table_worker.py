@@ -72,15 +72,22 @@ class TableWorker:
         return table
 
     def start_pulls(
-        self, pulls: Sequence[_Keys], create: bool, columns: Columns = None
+        self, pulls: Sequence[_Keys], create: bool, columns: Columns = None, is_kept: bool = True
     ) -> Operation[Pulls]:
-        """Only a lone pull may have `columns`, or a range of keys. See `StoredTable.route`."""
+        """Only a lone pull may have `columns`, or a range of keys. See `StoredTable.route`.
+
+        `is_kept`: whether the caller may change the keys before the pulls are finished.
+        """
         create = yield from self._begin_pulls(pulls, create)
         started, fetches = [], []
         for bundle, places, sizes in self._bundled(pulls):
-            keys = [pulls[place][1] for place in places]
-            route = bundle.like.route(_joined(keys), sizes, columns)
-            fetches.append(fetch := Fetch(bundle, route))
+            like, keys = bundle.like, [pulls[place][1] for place in places]
+            if not sizes and (dense := like.places_if_dense(keys[0], columns, True)) is not None:
+                picks = dense.copy() if is_kept else dense, like.width_of(columns)
+                fetch = Fetch(bundle, like.route(range(like.spec.shape[0])), picks)
+            else:
+                fetch = Fetch(bundle, like.route(_joined(keys), sizes, columns))
+            fetches.append(fetch)
             started.append((fetch, places, list(map(len, keys))))
             self._worker.state.bytes_pulled += fetch.nbytes
         yield from self._rows.fetch(fetches, create, self._min_clock())
@@ -103,7 +110,8 @@ class TableWorker:
     def pull_many(
         self, pulls: Sequence[_Keys], create: bool = True, columns: Columns = None
     ) -> Operation[list[Array]]:
-        return (yield from self.finish_pulls((yield from self.start_pulls(pulls, create, columns))))
+        started = yield from self.start_pulls(pulls, create, columns, is_kept=False)
+        return (yield from self.finish_pulls(started))
 
     def borrow(
         self,
@@ -172,8 +180,10 @@ class TableWorker:
         columns: Columns = None,
         rate: float | None = None,
     ) -> Operation[None]:
-        route = table.route(keys, [], columns)
-        totals = table.totals(route, [rows.astype(table.update.sum_dtype, copy=False)])
+        rows = rows.astype(table.update.sum_dtype, copy=False)
+        if (dense := table.places_if_dense(keys, columns, False)) is not None:
+            keys, rows, columns = range(table.spec.shape[0]), table.spread(dense, rows), None
+        totals = table.totals(route := table.route(keys, [], columns), [rows])
         yield from self.push_routed([(self._rows.bundle((table.number,)), route, totals)], rate)
 
     def push_routed(

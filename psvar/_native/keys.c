@@ -3,7 +3,7 @@
 #include "operands.h"
 
 // A key takes about as long as this many bytes of a row.
-enum { BYTES_FOR_A_KEY = 64, KEYS_AHEAD = 32 };
+enum { BYTES_FOR_A_KEY = 64, KEYS_AHEAD = 32, CACHED_BITS = 16 };
 static const uint64_t EMPTY = UINT64_MAX, LOW_BITS = UINT32_MAX;
 
 static inline uint64_t mix(uint64_t key) {
@@ -39,6 +39,8 @@ static size_t number_keys(Words keys, size_t start, size_t stop, Seen seen, Word
     size_t count = seen.count, mask = ((size_t)1 << bits) - 1;
     memset(seen.cells, 0, (mask + 1) * sizeof *seen.cells);
     for (size_t i = start; i < stop; i++) {
+        if (bits > CACHED_BITS && i + KEYS_AHEAD < stop)
+            __builtin_prefetch(seen.cells + (mix(keys.at[i + KEYS_AHEAD]) >> (64 - bits)));
         // Repeats come at random, so no branch depends on them: an empty cell matches any key.
         uint64_t key = seen.keys[0] = keys.at[i];
         size_t cell = mix(key) >> (64 - bits);

@@ -1,8 +1,10 @@
 #include "operands.h"
 
+#include <sys/mman.h>
+
 // Less work than this is over before another thread could use the GIL, and a service thread that
 // lets go of it may wait long to get it back.
-enum { LEAST_BYTES_WITHOUT_GIL = 2 << 20 };
+enum { LEAST_BYTES_WITHOUT_GIL = 2 << 20, LEAST_BYTES_IN_HUGE_PAGES = 2 << 20 };
 
 struct Held {
     Held *earlier;
@@ -19,6 +21,10 @@ void *take_room(Call *call, size_t count, size_t itemsize) {
     int fits = count < (size_t)PY_SSIZE_T_MAX / 2 / itemsize;
     Held *held = fits ? PyMem_Malloc(sizeof(Held) + count * itemsize) : NULL;
     if (!held) return PyErr_NoMemory();
+#ifdef MADV_HUGEPAGE  // as numpy does. Page faults took a third of a large call.
+    if (count * itemsize >= LEAST_BYTES_IN_HUGE_PAGES)
+        madvise((void *)((uintptr_t)held & -(uintptr_t)4096), count * itemsize, MADV_HUGEPAGE);
+#endif
     held->earlier = call->last;
     held->view.obj = NULL;
     call->last = held;

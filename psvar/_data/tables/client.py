@@ -51,7 +51,9 @@ class _Order(NamedTuple):
 class Fetch:
     """A bundle's pull under way. Each distinct key's row is gathered in `out`, then repeated."""
 
-    def __init__(self, bundle: Bundle, route: Route) -> None:
+    def __init__(self, bundle: Bundle, route: Route, picks: tuple[Array, int] | None = None) -> None:
+        """`picks` are the places and the width of what is wanted of a span."""
+        self._picks = picks
         self.bundle, self.route, table = bundle, route, bundle.like
         self.missing = 0
         count, width = route.shape(table)
@@ -72,6 +74,8 @@ class Fetch:
         self.missing -= 1
 
     def rows(self) -> Array:
+        if self._picks:
+            return self.out.reshape(-1, self._picks[1]).take(self._picks[0], axis=0)
         if self.route.span:
             return self.out
         rows: Array = self._kernels.repeat_rows(self.out, self.route.first, self.route.places)

@@ -67,7 +67,8 @@ def slots_of(keys: Array, servers: int, shift: int) -> Array:
     rows = keys.view(np.int64)
     if servers == 1:
         return rows
-    slots: Array = (keys // np.uint64(servers << shift)).view(np.int64)
+    run = servers << shift
+    slots: Array = rows // run if run & (run - 1) else rows >> run.bit_length() - 1
     if shift:
         slots <<= shift
         slots |= rows & (1 << shift) - 1
@@ -143,17 +144,24 @@ def sum_rows(parts: Sequence[Array], first: Array, places: Array, add: Any = np.
         is_repeat = np.ones(len(places), bool)
         is_repeat[first] = False
         repeats = is_repeat.nonzero()[0]
-        totals, terms = sums, rows.take(repeats, axis=0)
-        if add is np.add:
-            totals, terms = _in_pairs(totals), _in_pairs(terms)
-        # `at` is several times faster on flat indices than on rows.
-        flat = (places.take(repeats) * terms.shape[1]).repeat(terms.shape[1]).reshape(terms.shape)
-        flat += np.arange(terms.shape[1])
-        if add is np.add and sums.dtype == np.int32:
-            np.add.at(exact := sums.astype(np.int64).reshape(-1), flat, terms.astype(np.int64))
-            arithmetic.refuse_wrap(exact)
-        add.at(totals.reshape(-1), flat.reshape(-1), terms.reshape(-1))
+        add_at(sums, places.take(repeats), rows.take(repeats, axis=0), add)
     return Totals((sums,))
+
+
+def add_at(sums: Array, places: Array, rows: Array, add: Any) -> None:
+    """`add.at`, which is several times faster on flat indices than on rows."""
+    if add is np.add:
+        sums, rows = _in_pairs(sums), _in_pairs(rows)
+    if (width := rows.shape[1]) > 1:
+        places = (places * width).repeat(width).reshape(rows.shape)
+        places += np.arange(width)
+    sums, places, rows = sums.reshape(-1), places.reshape(-1), rows.reshape(-1)
+    if add is np.add and sums.dtype == np.int32 and rows.size:
+        largest = max(int(rows.max()), -int(rows.min()))
+        if max(int(sums.max()), -int(sums.min())) + largest * len(rows) >= 2**31:
+            np.add.at(exact := sums.astype(np.int64), places, rows.astype(np.int64))
+            arithmetic.refuse_wrap(exact)
+    add.at(sums, places, rows)
 
 
 def joined(totals: Totals, out: Array | None = None) -> Array:

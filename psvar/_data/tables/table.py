@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psvar._data.dtypes import Array
+from psvar._data.errors import undefined_sum
 from psvar._data.memory import Allocator, Memory
 from psvar._data.tables import row_kernels
 from psvar._data.tables.layout import Columns, Keys, TableLayout
@@ -25,6 +26,9 @@ from psvar._protocol.specs import Spec
 
 _MAPPINGS_FOR_AN_ARRAY = 2  # its own, and the rest of the addresses that were reserved for it
 _NO_KEYS = np.empty(0, np.uint64)
+_MANY_KEYS, _NARROW = 1 << 13, 4
+# Routing a key takes as long as moving so much of a table, within a host and to another.
+_BYTES_FOR_A_KEY, _FAR_BYTES_FOR_A_KEY = 96, 32
 
 
 def _allocate_words(allocator: Allocator, count: int, words: int) -> tuple[int, Array]:
@@ -182,6 +186,32 @@ class StoredTable(TableLayout):
         positions = codes.view(np.int64)
         ends = positions.searchsorted([part.stop * self.column_count for part in rows.parts])
         return Route(rows.keys, first, places, _cut_at(ends.tolist()), rows.sizes, positions)
+
+    def places_if_dense(self, keys: Keys, columns: Columns, is_read: bool) -> Array | None:
+        """Where a call's rows or elements lie in the table, if that is best moved whole.
+
+        It is for many single numbers, as finding the distinct ones takes longer than that.
+        """
+        if len(keys) < _MANY_KEYS or isinstance(keys, range) or isinstance(columns, range):
+            return None
+        if self.is_open or self.width_of(columns) > _NARROW or (self.spec.optimizer and not is_read):
+            return None
+        # What a push leaves alone hardly crosses a network, as it is encoded.
+        is_far = is_read and len(self.shards) < self.servers
+        if self.spec.nbytes > len(keys) * (_FAR_BYTES_FOR_A_KEY if is_far else _BYTES_FOR_A_KEY):
+            return None
+        rows = keys.view(np.int64)
+        return rows if columns is None else rows * self.column_count + columns
+
+    def spread(self, places: Array, rows: Array) -> Array:
+        """A push to all rows, which has the bits of the one to these places."""
+        whole = np.full((self.spec.shape[0], self.width), self.identity, rows.dtype)
+        try:
+            add = self.update.extreme or np.add
+            row_kernels.add_at(whole.reshape(-1, rows.shape[1]), places, rows, add)
+        except FloatingPointError:
+            raise undefined_sum(self.spec.label, self.spec.dtype) from None
+        return whole
 
     def shares(self, span: range) -> list[Share]:
         return _shares(self.ranges, span)
