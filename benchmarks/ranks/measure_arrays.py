@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from mpi4py import MPI
 from table_cases import TableCase
 
 import psvar
@@ -33,7 +34,7 @@ class Rounds(NamedTuple):
 
 def call(name: str, *arguments: Any) -> None:
     """MPICH spins in a blocking call, however crowded the host."""
-    if IS_CROWDED:
+    if IS_CROWDED and MPI.get_vendor()[0] != "Open MPI":
         wait_yielding(getattr(WORLD, f"I{name.lower()}")(*arguments))
     else:
         getattr(WORLD, name)(*arguments)
@@ -44,7 +45,8 @@ def rows(case: TableCase) -> Rounds:
     rng, shape = np.random.default_rng(WORLD.rank), (case.width,) * (case.width > 1)
     # Wide rows don't repeat in a batch, or the peer would need numpy's slow `add.at` for them.
     batches = [rng.choice(case.rows, case.batch, replace=not shape) for _ in range(BATCHES)]
-    delta, share = np.ones((case.batch, *shape), np.float32), -(-case.rows // WORLD.size)
+    delta = rng.integers(1, 9, (case.batch, *shape)).astype(np.float32)
+    share = -(-case.rows // WORLD.size)
     shard = np.zeros((share, *shape), np.float32)
     table = psvar.table("rows", (case.rows, *shape))
 

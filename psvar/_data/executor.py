@@ -219,7 +219,7 @@ class Executor:
         """Lets go of the job's memory."""
         self.abort()
         self.rings.release()
-        self.rows.held.clear()  # which may lie in an outbox
+        self.rows.release()
         self.row_server.release()
         self.barrier.release()
         self._workspace.release()

@@ -209,3 +209,46 @@ def test_local_sends_no_rows_where_the_workers_serve(job):
     assert np.shares_memory(first[0], second[0])
     with pytest.raises(ValueError, match="read-only"):
         second[0][0] = 1
+
+
+@pytest.mark.every_setup
+@pytest.mark.parametrize("reduce", ["sum", "min"])
+def test_many_single_numbers_have_the_bits_of_an_open_tables(job, reduce):
+    """A fixed table moves them as one slice."""
+    size, rng = 20_000, np.random.default_rng(psvar.worker_id())
+    rows, columns = rng.integers(size // 2, size=size), rng.integers(2, size=size)
+    delta = rng.normal(size=(size, 2)).astype(np.float32)
+    tables = [psvar.table(str(n), (n, 2), init=-0.0, reduce=reduce) for n in (size, None)]
+    for table in tables if job.mode == "sync" or psvar.worker_id() == 0 else ():
+        table.push(rows, delta)
+        table.push_at(rows, columns, delta[:, 0])
+    psvar.barrier()
+    for read in (
+        lambda table: table.pull(slice(size)),
+        lambda table: table.pull(rows),
+        lambda table: table.pull_at(rows, columns),
+    ):
+        assert read(tables[0]).tobytes() == read(tables[1]).tobytes()
+    expected, coming = tables[1].pull(rows), tables[0].prefetch(rows)
+    rows[:] = 0
+    assert_array_equal(coming.result(), expected)
+
+
+@pytest.mark.only(path="two_hosts", servers=None)
+@pytest.mark.parametrize("rows", [slice(None), np.arange(2000)[::-1]], ids=["slice", "keys"])
+def test_a_repeated_pull_brings_only_what_has_changed(job, rows):
+    table = psvar.table("E", (2000, 64), "float64", init=psvar.normal(1))
+    expected, sent = table.pull(np.roll(range(2000), 7))[np.roll(range(2000), -7)], []
+    for step in range(6):
+        psvar.barrier()
+        before = psvar.stats()["network_bytes_sent"]
+        pulled = [table.prefetch(rows) for _ in range(2)]
+        for each in pulled:
+            assert_array_equal(each.result(), expected[rows])
+            each.result()[...] = 0
+        psvar.barrier()
+        sent.append(psvar.stats()["network_bytes_sent"] - before)
+        changed = slice(None) if step == 3 else slice(step, None, 100)
+        table.put(changed, expected[changed] + 1)
+        expected[changed] += 1
+    assert max(sent[1:4] + sent[5:]) < sent[4] / 10

@@ -25,6 +25,7 @@ from psvar._data.network import Buffer
 from psvar._data.store import Store
 from psvar._data.tables.bundles import Bundle
 from psvar._data.tables.held import Held
+from psvar._data.tables.last_reads import LastReads
 from psvar._data.tables.layout import Keys
 from psvar._data.tables.loans import Loan
 from psvar._data.tables.parts import Part, decoded, encoded
@@ -51,7 +52,9 @@ class _Order(NamedTuple):
 class Fetch:
     """A bundle's pull under way. Each distinct key's row is gathered in `out`, then repeated."""
 
-    def __init__(self, bundle: Bundle, route: Route, picks: tuple[Array, int] | None = None) -> None:
+    def __init__(
+        self, bundle: Bundle, route: Route, picks: tuple[Array, int] | None = None
+    ) -> None:
         """`picks` are the places and the width of what is wanted of a span."""
         self._picks = picks
         self.bundle, self.route, table = bundle, route, bundle.like
@@ -89,6 +92,7 @@ class RowClient:
         self._store = store
         self._server = server
         self._awaited: dict[int, deque[list[_Order]]] = {}  # those of each request with an answer
+        self._last_reads = LastReads(store.membership.size)
         self._requests = 0
         self._reads = 0
         self._is_running = False
@@ -259,7 +263,13 @@ class RowClient:
         self._reads -= bool(reads)
         for (part, bundle, _, _, on_answer, _), buffer in zip(reads, buffers, strict=True):
             assert on_answer
-            is_rows = part.action & GET
-            on_answer(
-                decoded(buffer, part, bundle.like) if is_rows else np.frombuffer(buffer, "u8")
-            )
+            if not part.action & GET:
+                on_answer(np.frombuffer(buffer, np.uint64))
+            elif self._server.is_on_other_host(server):
+                on_answer(self._last_reads.decode(server, part, buffer, bundle.like))
+            else:
+                on_answer(decoded(buffer, part, bundle.like))
+
+    def release(self) -> None:
+        self.held.clear()  # which may lie in an outbox
+        self._last_reads.clear()

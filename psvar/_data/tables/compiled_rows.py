@@ -77,6 +77,15 @@ class CompiledRows:
     def add_rows(self, table: Array, slots: Array, totals: Totals) -> None:
         self._core.add_rows(table, slots, *totals)
 
+    def add(self, first: Array, second: Array, out: Array) -> Array:
+        """numpy needs four more passes to see whether an int32 wraps."""
+        if out.dtype != np.int32 or not (out.size and out.flags.c_contiguous):
+            return row_kernels.add(first, second, out)
+        if out is not first:
+            out[...] = first
+        self._core.add_rows(out.reshape(1, -1), None, second.reshape(1, -1), None)
+        return out
+
     def find(self, cells: Array, stored: Array, keys: Array) -> tuple[Array, int]:
         return self.find_in_tables([(cells, stored, len(keys))], keys)
 

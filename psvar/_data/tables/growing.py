@@ -1,5 +1,6 @@
 """Arrays that grow in place, in a rank's own memory or in a region of its group's."""
 
+import contextlib
 import math
 
 import numpy as np
@@ -34,16 +35,15 @@ class GrowingArray:
         self._extend(rows)
 
     def _extend(self, rows: int) -> None:
-        if not len(self.array):  # a new array gets huge pages, unlike one that is resized
-            self.array = np.empty((rows, *self.array.shape[1:]), self.array.dtype)
-            self.array.fill(0)
-            return
-        # In place, where the allocator can: a copy would double the peak.
-        try:
-            self.array.resize((rows, *self.array.shape[1:]))
-        except ValueError:  # a user has kept a block of `local`
-            new = np.zeros((rows - len(self.array), *self.array.shape[1:]), self.array.dtype)
-            self.array = np.concatenate([self.array, new])
+        shape = rows, *self.array.shape[1:]
+        # A small step is made in place where the allocator can, as a copy would double the peak.
+        if rows < 4 * len(self.array):
+            with contextlib.suppress(ValueError):  # a user may have kept a block of `local`
+                self.array.resize(shape)
+                return
+        new = np.empty(shape, self.array.dtype)  # which gets huge pages
+        new[: len(self.array)], new[len(self.array) :] = self.array, 0
+        self.array = new
 
 
 class SharedGrowingArray(GrowingArray):

@@ -44,11 +44,11 @@ class KeyIndex:
         self._kernels.remove(self.cells.array, keys, slots)
 
     def make_room(self, stored: Array, size: int) -> None:
-        """For so many keys in all. `stored` has each slot's key."""
+        """For so many keys in all. `stored` has the key of each slot in use."""
         while (count := len(self.cells.array)) < (needed := _cells_for(size)):
-            if not count:
-                self.cells.grow(_LEAST_CELLS)
-                continue
+            if not len(stored):
+                self.cells.grow(needed)
+                return
             base = 1 << count.bit_length() - 1
             wanted = min(max(needed, count + min(base // 8, _MOST_SPARE_CELLS)), 2 * base)
             # Keys at the start may have come round from the end, which is about to move.

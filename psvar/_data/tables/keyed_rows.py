@@ -114,7 +114,7 @@ class KeyedRows(MarkedRows):
             self._let_go()
             for column in (self._keys, *self._columns):
                 column.grow(min(size + spare, self.capacity))
-        self._index.make_room(self._keys.array, size)
+        self._index.make_room(self.keys, size)
         self._note_lengths()
         self._their_lengths[...] = self._lengths
 

@@ -100,7 +100,7 @@ class TableLayout:
 
     def sum_arrays(self, parts: Sequence[Array]) -> Array:
         """The same for several pushes to the same rows."""
-        total, combine = np.empty_like(parts[0]), self.update.extreme or arithmetic.add
+        total, combine = np.empty_like(parts[0]), self.update.extreme or self.kernels.add
         try:
             for out, first, *others in arithmetic.blocks(total, *parts):
                 for other in others:

@@ -16,7 +16,7 @@ from psvar._data.tables.layout import Columns, Keys, TableLayout
 from psvar._data.tables.row_kernels import Totals
 
 _ELEMENTS = "elements"
-_LEAST_ENCODED_BYTES = 32 << 10  # less crosses a network in about the time of its latency
+LEAST_ENCODED_BYTES = 32 << 10  # less crosses a network in about the time of its latency
 
 
 class Part(NamedTuple):
@@ -70,7 +70,7 @@ def unpack(header: Sequence[Any], buffers: Iterator[Buffer], table: TableLayout)
 
 def encoded(rows: Array, table: TableLayout, crosses_network: bool) -> Array:
     flat = rows.reshape(-1)
-    may_pay = crosses_network and flat.nbytes >= _LEAST_ENCODED_BYTES
+    may_pay = crosses_network and flat.nbytes >= LEAST_ENCODED_BYTES
     return patches.encode(flat, table.core) if may_pay else flat
 
 

@@ -14,6 +14,7 @@ from psvar._data.dtypes import Array
 
 EMPTY = -1
 joins_arrays = False  # whether a tuple of arrays may stand for a shard's one, laid end to end
+add = arithmetic.add
 _BLOCK_BYTES = 128 << 10
 _HALF, _LOW_BITS = np.uint64(32), np.uint64(2**32 - 1)
 
@@ -136,7 +137,7 @@ def _in_pairs(rows: Array) -> Array:
     return rows.view(rows.dtype.char.upper()) if is_even else rows
 
 
-def sum_rows(parts: Sequence[Array], first: Array, places: Array, add: Any = np.add) -> Totals:
+def sum_rows(parts: Sequence[Array], first: Array, places: Array, by: Any = np.add) -> Totals:
     """Row i of the result is the sum, from first to last, of the rows whose place is i."""
     rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
     sums: Array = rows.take(first, axis=0)
@@ -144,24 +145,24 @@ def sum_rows(parts: Sequence[Array], first: Array, places: Array, add: Any = np.
         is_repeat = np.ones(len(places), bool)
         is_repeat[first] = False
         repeats = is_repeat.nonzero()[0]
-        add_at(sums, places.take(repeats), rows.take(repeats, axis=0), add)
+        add_at(sums, places.take(repeats), rows.take(repeats, axis=0), by)
     return Totals((sums,))
 
 
-def add_at(sums: Array, places: Array, rows: Array, add: Any) -> None:
-    """`add.at`, which is several times faster on flat indices than on rows."""
-    if add is np.add:
+def add_at(sums: Array, places: Array, rows: Array, by: Any) -> None:
+    """`by.at`, which is several times faster on flat indices than on rows."""
+    if by is np.add:
         sums, rows = _in_pairs(sums), _in_pairs(rows)
     if (width := rows.shape[1]) > 1:
         places = (places * width).repeat(width).reshape(rows.shape)
         places += np.arange(width)
     sums, places, rows = sums.reshape(-1), places.reshape(-1), rows.reshape(-1)
-    if add is np.add and sums.dtype == np.int32 and rows.size:
+    if by is np.add and sums.dtype == np.int32 and rows.size:
         largest = max(int(rows.max()), -int(rows.min()))
         if max(int(sums.max()), -int(sums.min())) + largest * len(rows) >= 2**31:
             np.add.at(exact := sums.astype(np.int64), places, rows.astype(np.int64))
             arithmetic.refuse_wrap(exact)
-    add.at(sums, places, rows)
+    by.at(sums, places, rows)
 
 
 def joined(totals: Totals, out: Array | None = None) -> Array:

@@ -30,9 +30,10 @@ from psvar._data.network import Buffer, Transport
 from psvar._data.store import Store
 from psvar._data.tables import merging, shard_state
 from psvar._data.tables.bundles import Bundle
+from psvar._data.tables.last_reads import LastReads
 from psvar._data.tables.locks import ShardLock
 from psvar._data.tables.open_shard import OpenShard
-from psvar._data.tables.parts import Part, encoded, unpack
+from psvar._data.tables.parts import Part, unpack
 from psvar._data.tables.row_kernels import Totals
 from psvar._data.tables.shards import FixedShard, Shard
 from psvar._data.tables.table import StoredTable
@@ -50,6 +51,7 @@ class RowServer:
         self._transport = transport
         self._outcomes = outcomes
         self._staged: list[tuple[int, Part]] = []  # what the workers have sent in the open step
+        self._last_reads = LastReads(store.membership.size)
         self.bundle = functools.lru_cache(maxsize=1024)(self._bundle)
         self._lock = functools.lru_cache(maxsize=1024)(self._lock_for)
 
@@ -78,6 +80,7 @@ class RowServer:
     def release(self) -> None:
         self.bundle.cache_clear()
         self._lock.cache_clear()
+        self._last_reads.clear()
 
     def try_answer(self, worker: int, request: RowRequest, buffers: Sequence[Buffer]) -> bool:
         assert self.place is not None
@@ -88,10 +91,12 @@ class RowServer:
             for header in request.parts:
                 like = (bundle := self.bundle(header[1])).like
                 answer = self.act(worker, bundle, self.place, part := unpack(header, given, like))
-                if answer is not None and part.action & GET:
-                    answer = encoded(answer, like, self.is_on_other_host(worker))
-                if answer is not None:  # a view of the shard is read-only
-                    answers.append(answer if answer.flags.writeable else answer.copy())
+                if answer is None:
+                    continue
+                if part.action & GET and self.is_on_other_host(worker):
+                    answer = self._last_reads.encode(worker, part, answer, like)
+                is_view = not answer.flags.writeable  # of the shard
+                answers.append(answer.flatten() if is_view else answer.reshape(-1))
         except MemoryError:
             raise self._out_of_memory(like, self.place) from None
         finally:

@@ -174,7 +174,7 @@ class Shard(abc.ABC):
         chosen = [grid[cells] for grid in grids]  # views of a slice, and else copies
         for total, *blocks in arithmetic.blocks(table.grid(rows), *chosen):
             if table.only_adds:
-                arithmetic.add(blocks[0], total, blocks[0])
+                table.kernels.add(blocks[0], total, blocks[0])
                 continue
             values, *state = copies = [block.flatten() for block in blocks]
             table.apply(values, total.reshape(-1), divisor, state)

@@ -194,7 +194,11 @@ class StoredTable(TableLayout):
         """
         if len(keys) < _MANY_KEYS or isinstance(keys, range) or isinstance(columns, range):
             return None
-        if self.is_open or self.width_of(columns) > _NARROW or (self.spec.optimizer and not is_read):
+        if (
+            self.is_open
+            or self.width_of(columns) > _NARROW
+            or (self.spec.optimizer and not is_read)
+        ):
             return None
         # What a push leaves alone hardly crosses a network, as it is encoded.
         is_far = is_read and len(self.shards) < self.servers
