@@ -13,11 +13,18 @@ static inline uint64_t mix(uint64_t key) {
     return key ^ key >> 31;
 }
 
+// As in `_protocol/range_map.py`.
+static inline uint32_t turn(uint64_t round) {
+    uint32_t mixed = (uint32_t)round * 0x9E3779B1u;
+    mixed = (mixed ^ mixed >> 15) * 0x85EBCA6Bu;
+    return mixed ^ mixed >> 16;
+}
+
 static inline uint64_t server_of(uint64_t key, uint64_t count, int is_open, int shift) {
     if (is_open) return (mix(key) >> 32) * count >> 32;
     key >>= shift;
-    if (count & (count - 1)) return (key + (mix(key / count) >> 32)) % count;
-    return (key + (mix(key >> __builtin_ctzll(count)) >> 32)) & (count - 1);
+    if (count & (count - 1)) return (key + turn(key / count)) % count;
+    return (key + turn(key >> __builtin_ctzll(count))) & (count - 1);
 }
 
 // Distinct keys have numbers from 1, in the order in which they first come.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from psvar._protocol.membership import Membership
 from psvar._protocol.options import Sizes
+from psvar._protocol.range_map import RangeMap
 
 # Shards and chunks begin at a cache line, as numpy is a quarter slower at writing across them.
 CACHE_LINE = 64
@@ -64,8 +65,8 @@ class Cutter:
         """Near-equal parts, each with its owner. None is empty."""
         segment, start, stop = span
         line = max(min(CACHE_LINE, self.least_shard) // itemsize, 1)
-        even = ((stop - start) * part // len(owners) for part in range(len(owners)))
-        cuts = [*(start + offset - offset % line for offset in even), stop]
+        ranges = RangeMap(len(owners), stop - start, line)
+        cuts = [*(start + ranges.start(place) for place in range(len(owners))), stop]
         parts = zip(owners, itertools.pairwise(cuts), strict=True)
         return [(owner, (segment, first, end)) for owner, (first, end) in parts if first < end]
 

@@ -63,7 +63,7 @@ def test_nobody_gets_the_lock_of_a_shard_whose_growth_was_interrupted(monkeypatc
         raise KeyboardInterrupt
 
     _, ours, theirs = views()
-    monkeypatch.setattr(KeyIndex, "_take", interrupt)
+    monkeypatch.setattr(KeyIndex, "insert", interrupt)
     with pytest.raises(KeyboardInterrupt):
         read(ours.shards[0], 100)
     assert not theirs.shards[0].lock.is_free()

@@ -1,5 +1,6 @@
 """resumable. A `break` stands for a kill here: neither saves."""
 
+import functools
 import itertools
 import os
 import shutil
@@ -268,6 +269,26 @@ def test_open_pushes_count_once_on_another_number_of_workers(setup, folder, serv
 
     psvar.run(lambda: train(2), servers=servers[0])
     psvar.run(lambda: train(9), servers=servers[1])
+
+
+@pytest.mark.only(mode="sync")
+def test_puts_and_patches_of_an_open_step_resume(setup, folder):
+    def count(path, total):
+        me, table = psvar.worker_id(), psvar.table("E", (300, 3), "uint64")
+        for step in psvar.resumable(range(total), path):
+            seen = table.pull(slice(None))
+            table.push(slice(None), 1)
+            table.put(me, seen[me + 1, :2] * 2, slice(2))
+            if step % 2:
+                table.push_at([me, 299], 1, step)
+            table.put([9], step)
+        psvar.barrier()
+        return table.pull().tolist()
+
+    for total in (1, 2):
+        setup.run(functools.partial(count, folder / "broken", total))
+    resumed = setup.run(lambda: count(folder / "broken", 4))
+    assert resumed == setup.run(lambda: count(folder / "whole", 4))
 
 
 @pytest.mark.only(mode="sync", servers=None)

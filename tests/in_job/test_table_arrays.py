@@ -242,6 +242,7 @@ def test_a_repeated_pull_brings_only_what_has_changed(job, rows):
     for step in range(6):
         psvar.barrier()
         before = psvar.stats()["network_bytes_sent"]
+        psvar.barrier()
         pulled = [table.prefetch(rows) for _ in range(2)]
         for each in pulled:
             assert_array_equal(each.result(), expected[rows])
@@ -252,3 +253,20 @@ def test_a_repeated_pull_brings_only_what_has_changed(job, rows):
         table.put(changed, expected[changed] + 1)
         expected[changed] += 1
     assert max(sent[1:4] + sent[5:]) < sent[4] / 10
+
+
+def test_an_observer_reads_patches_and_elements_and_writes_nothing(setup):
+    start = np.arange(LONG * 3.0).reshape(LONG, 3)
+
+    def main():
+        table = psvar.table("E", start.shape, "float64", init=start)
+        if not psvar.is_observer():
+            assert psvar.allreduce(sum(len(keys) for keys, _ in table.local())) == LONG
+            return
+        assert_array_equal(table.pull(slice(70, -9), slice(1, None)), start[70:-9, 1:])
+        assert_array_equal(table.pull_at([5, 900], [[0], [2]]), start[[5, 900], [[0], [2]]])
+        for call in (table.local, lambda: table.put(0, 0), lambda: table.push_at(0, 0, 1)):
+            with pytest.raises(psvar.UsageError, match="observers only read"):
+                call()
+
+    setup.run(main, observers=1)

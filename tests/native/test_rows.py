@@ -47,9 +47,10 @@ def _quiet_floats():
 @examples
 @given(st.lists(any_key, max_size=60), st.sampled_from([1, 2, 3, 4, 7, 64, 1000]), st.booleans())
 def test_keys_are_grouped_by_server_as_numpy_groups_them(keys, servers, is_open):
+    kind = servers, is_open, (), 6 * (len(keys) % 2)
     keys = np.array(keys, np.uint64) >> np.uint64(0 if is_open else 14)  # a fixed table fits memory
-    distinct, first, places, ends = COMPILED.arrange(misaligned(keys), servers, is_open)
-    their_keys, their_first, _, their_ends = row_kernels.arrange(keys, servers, is_open)
+    distinct, first, places, ends = COMPILED.arrange(misaligned(keys), *kind)
+    their_keys, their_first, _, their_ends = row_kernels.arrange(keys, *kind)
     assert ends.tolist() == their_ends.tolist()
     assert distinct[places].tolist() == keys.tolist()
     # Only the order of one server's keys is free.

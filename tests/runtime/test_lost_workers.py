@@ -99,6 +99,31 @@ def test_saves_go_on_after_a_kill_and_an_exception_and_a_restart_loads_them(scri
 
 
 @needs_open_mpi
+def test_local_hands_a_lost_workers_rows_to_another_or_raises_if_it_wrote(script):
+    program = script(f"""{HELPERS}
+        psvar.init()
+        me, T, seen = psvar.worker_id(), psvar.table("T", (90, 2), init=1), []
+        T.put(me, 5, slice(1))
+        for keys, values in T.local():
+            if me == 0:
+                die()
+            seen += zip(keys.tolist(), values[:, 0].tolist())
+
+        def double():
+            for _, values in T.local(write=True):
+                if me == 1:
+                    die()
+                values *= 2
+
+        seen = sorted(pair for each in psvar.allgather(seen) for pair in each or ())
+        report(seen=seen, error=error_of(double))
+    """)
+    (report,) = reports(launch(program, 3, 1))
+    assert report["seen"] == [[row, 5 if row < 3 else 1] for row in range(90)]
+    assert re.match(r"worker 1 .* lost in local\(write=True\).*table 'T'", report["error"])
+
+
+@needs_open_mpi
 def test_a_worker_may_die_within_any_call(script, tmp_path):
     program = script(f"""{HELPERS}
         from psvar._protocol.calls import Kind

@@ -43,6 +43,7 @@ class Oracle:
         self.bits = expectations.bits
         self.loop_saves = set()
         self.device_steps = 0
+        self.walks = defaultdict(list)  # by phase: the keys that `local` has given, and to whom
         self.records = Records(scenario)
         self.saving = {}  # by rank: the names that it is saving now
         self._model = expectations.model

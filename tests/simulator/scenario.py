@@ -30,7 +30,7 @@ class Variable(NamedTuple):
 
 
 # What kinds of op have in common. `docs/internals/verification.md` says how to add one.
-MEETINGS = "allreduce", "broadcast", "assign", "set_rate", "save", "shared_tasks"  # and barriers
+MEETINGS = "allreduce", "broadcast", "assign", "set_rate", "save", "shared_tasks", "local"
 PULLS = "pull", "prefetch", "keys", "len"  # each ends a step that has pushed what it reads
 
 
@@ -38,7 +38,8 @@ class Op(NamedTuple):
     """One line of a program.
 
     kind: declare, change, push, pull, sync, barrier, allreduce, broadcast, assign, set_rate, save
-    or leave; for tables also prefetch, result, keys, len and delete. A push or pull may name
+    or leave; for tables also prefetch, result, keys, len, delete and local.
+    A push or pull may name
     several tables. A change is local, a sync of no variables is a step, and the amount of a
     set_rate is its rate.
 
@@ -68,6 +69,7 @@ class Op(NamedTuple):
     refuses: bool = False  # the worker finds fault with its arguments, or has lost the root
     topic: str = ""  # of a publish or a latest
     left_open: bool = False  # a step's last push, after which any worker's pull may end it
+    form: str = ""  # another way to the same effect on a table: see `table_variants.py`
 
     @property
     def meeting(self):

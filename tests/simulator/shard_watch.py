@@ -89,6 +89,7 @@ class TableWatch:
         if (now := (self._shard._values.tobytes(), self._shard.size)) == self._seen:
             return False
         has_lock = self._key is None or group.was_locked(rank, self._key)
+        has_lock |= self._ledger.is_set_without_lock(begun)
         if self._table.is_open and self._shard.size:
             check_lock(self._ledger.name, self._key, rank, self._server, group)
         self._seen, values = now, self._shard._values.tolist()

@@ -47,6 +47,12 @@ class TableLedger:
         for row, read in zip(rows, values, strict=True):
             self.rows[row].check_read(worker, begun, read)
 
+    def is_set_without_lock(self, begun):
+        """By writes in `local`, or by a put that a step applies."""
+        ops = (ops[count - 1] for ops, count in zip(self._model.programs, begun, strict=True))
+        forms = {op.form for op in ops if op.kind == "assign"}
+        return "local" in forms or ("put" in forms and self._model.in_rounds)
+
     def check_keys(self, worker, begun, keys):
         least, most = (sorted(self.keys[row] for row in rows) for rows in self._used(worker, begun))
         if len(set(keys)) < len(keys) or not set(least) <= set(keys) <= set(most):

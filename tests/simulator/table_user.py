@@ -5,9 +5,31 @@ from collections import deque
 import numpy as np
 
 from psvar._data.messages import CENSUS, KEYS
+from psvar._engine.local_walk import LocalWalk
 from psvar._engine.table_worker import TableWorker
+from psvar._protocol.calls import BARRIER
+from simulator.violation import Violation
 
 _ROWS_IN_A_BLOCK = 2
+
+
+def _named(form, keys, width):
+    """The keys and columns that name these whole rows. A patch has its columns in reverse."""
+    if form == "elements":
+        return keys.repeat(width), np.tile(np.arange(width), len(keys))
+    return range(len(keys)) if form == "slice" else keys, range(width)[
+        ::-1
+    ] if form == "patch" else None
+
+
+def _in_form(form, rows):
+    return (
+        rows.reshape(-1, 1)
+        if form == "elements"
+        else rows[:, ::-1].copy()
+        if form == "patch"
+        else rows
+    )
 
 
 class TableUser:
@@ -15,6 +37,8 @@ class TableUser:
 
     def __init__(self, rank, worker, oracle):
         self._tables = TableWorker(rank, worker)
+        self._rank = rank
+        self._worker = worker
         self._id = worker.id
         self._open_step = rank.open_step
         self._servers = len(rank.membership.servers)
@@ -53,7 +77,16 @@ class TableUser:
             (table, ledger.keys_of(op.rows), ledger.delta(self._id, op, table.width))
             for table, ledger in self._all_of(op)
         ]
-        yield from self._tables.push_many(pushes)
+        table, keys, delta = pushes[0]
+        if op.form == "put" and not self._worker.has_pushed(table.number):
+            (held,) = yield from self._tables.pull_many([(table, keys)])
+            yield from self._tables.push(table, keys, delta)  # which the put cancels
+            yield from self._tables.put(table, keys, held)
+        if op.form:
+            keys, columns = _named(op.form, keys, table.width)
+            yield from self._tables.push(table, keys, _in_form(op.form, delta), columns)
+        else:
+            yield from self._tables.push_many(pushes)
         for _, keys, delta in pushes:
             keys[...], delta[...] = 1, -1  # they are the caller's again
 
@@ -92,21 +125,51 @@ class TableUser:
             if row in op.rows[place + 1 :]:
                 rows[place] = -1  # a repeated row's last value counts
         new = (ledger.keys_of(op.rows), rows) if op.root == self._id else None
-        return self._tables.assign(table, *new or (None, None), op.root)
+        if op.form == "local":
+            walk = LocalWalk(self._rank, self._worker, self._tables, table, writes=True)
+            yield from walk.begin()
+            while block := (yield from walk.advance()):
+                block[1][...] = rows[block[0]]
+        elif op.form == "put":
+            yield from self._worker.collective(BARRIER)
+            yield from self._tables.put(table, *new) if new else ()
+            yield from self._worker.collective(BARRIER)
+        else:
+            yield from self._tables.assign(table, *new or (None, None), op.root)
+
+    def local(self, op):
+        (table, ledger), oracle = self._look_up(op), self._oracle
+        seen = oracle.walks[oracle.phase(self._id)]
+        walk = LocalWalk(self._rank, self._worker, self._tables, table, writes=False)
+        yield from walk.begin()
+        while block := (yield from walk.advance()):
+            rows = [ledger.keys.index(key) for key in block[0].tolist()]
+            ledger.check_read(self._id, oracle.begun, rows, block[1])
+            seen += [(self._id, key) for key in block[0].tolist()]
+        keys = sorted({key for _, key in seen})
+        of_the_living = [key for worker, key in seen if worker not in oracle.dead]
+        if table.is_open:
+            ledger.check_keys(self._id, oracle.begun, keys)
+        if len(set(of_the_living)) < len(of_the_living) or not (
+            table.is_open or keys == ledger.keys
+        ):
+            raise Violation(f"{op} gave these workers these keys: {seen}")
 
     def _start_pulls(self, op):
         pulls = [(table, ledger.keys_of(op.rows)) for table, ledger in self._all_of(op)]
         ledger = self._look_up(op)[1]
         # A table with a bound or a least count makes no rows by itself.
         create = not ledger.variable.policy or pulls[0][0].spec.has_policy
-        return self._tables.start_pulls(pulls, create)
+        keys, columns = _named(op.form, pulls[0][1], pulls[0][0].width)
+        return self._tables.start_pulls([(pulls[0][0], keys), *pulls[1:]], create, columns)
 
     def _finish_pulls(self, op, begun_then, pulls):
         pulled = yield from self._tables.finish_pulls(pulls)
         begun = list(self._oracle.begun)
         begun[self._id] = begun_then
         for (_, ledger), values in zip(self._all_of(op), pulled, strict=True):
-            ledger.check_read(self._id, begun, op.rows, values)
+            rows = _in_form(op.form, values).reshape(len(op.rows), ledger.variable.size)
+            ledger.check_read(self._id, begun, op.rows, rows)
 
     def _all_of(self, op):
         return [(self._stored[name], self._oracle.ledgers[name]) for name in op.names]

@@ -1,10 +1,12 @@
-"""Gives some tables of a scenario a policy and deletes, and some a twin that shares their calls."""
+"""Gives some tables of a scenario a policy and deletes, some a twin that shares their calls,
+and some other forms of their calls."""
 
 import dataclasses
 import random
 
-from simulator.scenario import Policy
+from simulator.scenario import Op, Policy
 
+_READS = "pull", "prefetch"
 _MOST_WORKERS_FOR_A_POLICY = 3  # as all orders of their pushes are tried
 
 
@@ -17,6 +19,9 @@ def with_table_variants(scenario):
             scenario = _with_policy(rng, scenario, name)
         if rng.random() < 0.25:
             scenario = _with_twin(rng, scenario, name)
+    for name in [name for name, variable in scenario.variables.items() if variable.table]:
+        if rng.random() < 0.5:
+            scenario = _with_forms(rng, scenario, name)
     return scenario
 
 
@@ -55,3 +60,29 @@ def _with_twin(rng, scenario, name):
 
     dtype = rng.choice([variable.dtype, variable.dtype, "float64"])
     return _changed(scenario, twin, variable._replace(dtype=dtype), change)
+
+
+def _with_forms(rng, scenario, name):
+    """A push or pull may name a slice, a patch or elements. A push may follow a put of what the
+    rows hold already. An assign may be a put between barriers, or writes in `local`, or be followed
+    by a `local` that reads.
+    """
+    variable, of_assigns = scenario.variables[name], {}
+    is_fixed, all_rows = variable.table != "open", tuple(range(variable.rows))
+    loses_remainder = variable.reduce == "mean" and "int" in variable.dtype
+
+    def change(op):
+        if op.names != (name,):
+            return [op]
+        if op.kind == "assign":  # all workers must choose alike
+            forms = ["", "put", "local"][: 3 if is_fixed and op.rows == all_rows else 2]
+            choice = rng.choice(forms[: 1 if scenario.min_workers else None]), rng.random() < 0.7
+            form, is_read = of_assigns.setdefault((op.root, op.rows), choice)
+            return [op._replace(form=form), *[Op("local", op.names)] * is_read]
+        forms = [""] + ["slice"] * (is_fixed and op.rows == all_rows) + ["patch", "elements"]
+        if op.kind == "push":
+            may_put = is_fixed and scenario.mode == "sync" and not (loses_remainder or op.left_open)
+            forms = ([""] if variable.rule else forms) + ["put"] * may_put
+        return [op._replace(form=rng.choice(forms)) if op.kind in ("push", *_READS) else op]
+
+    return _changed(scenario, name, variable, change)

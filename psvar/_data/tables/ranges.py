@@ -1,8 +1,6 @@
-"""Which server holds which rows of a fixed table.
+"""Where the rows of a fixed table lie, by its `RangeMap`.
 
-The table is cut into ranges of equal length, and each round of them is dealt out to the servers.
-So the shards are equal and dense, rows with low numbers are spread like any others, and each
-server's share of a slice lies side by side in its shard.
+A shard has its ranges side by side. So it is dense, and so is each server's share of a slice.
 """
 
 from typing import Any, NamedTuple
@@ -10,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psvar._data.dtypes import Array
-from psvar._data.tables.row_kernels import mix
+from psvar._protocol.range_map import RangeMap
 
 _SHIFT = 6  # ranges of 64 rows are copied about as fast as one array, also of single numbers
 _LEAST_ROUNDS = 64  # with fewer, a part of a round would leave the shards unequal
@@ -62,7 +60,7 @@ class Ranges(NamedTuple):
             return np.arange(slots.start, slots.stop, dtype=np.uint64)
         first, length = slots.start >> self.shift, 1 << self.shift
         starts = self._starts(place, np.arange(first, -(-slots.stop // length)))
-        rows = (starts[:, None] + np.arange(length)).reshape(-1).view(np.uint64)
+        rows: Array = (starts[:, None] + np.arange(length)).reshape(-1).view(np.uint64)
         return rows[slots.start - first * length :][: len(slots)]
 
     def rows_in(self, place: int, slots: Array) -> Array:
@@ -74,7 +72,7 @@ class Ranges(NamedTuple):
     def slots_below(self, place: int, row: int) -> int:
         """How many of the rows before this one a server holds."""
         rounds = row // (self.servers << self.shift)
-        within = row - int(self._starts(place, np.array([rounds]))[0])
+        within = row - int(self._starts(place, rounds))
         return (rounds << self.shift) + min(max(within, 0), 1 << self.shift)
 
     def share(self, place: int, rows: range) -> Share:
@@ -93,8 +91,5 @@ class Ranges(NamedTuple):
             (starts[(first <= starts) & (starts < last)] - first) >> self.shift,
         )
 
-    def _starts(self, place: int, rounds: Array) -> Array:
-        """The first row of this server's range in each of these rounds."""
-        turns = (mix(rounds.view(np.uint64)) >> np.uint64(32)).view(np.int64)
-        starts: Array = (rounds * self.servers + (place - turns) % self.servers) << self.shift
-        return starts
+    def _starts(self, place: int, rounds: Any) -> Any:
+        return RangeMap(self.servers, self.servers << self.shift).start(place, rounds)

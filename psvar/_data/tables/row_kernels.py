@@ -11,6 +11,7 @@ import numpy as np
 
 from psvar._data import arithmetic
 from psvar._data.dtypes import Array
+from psvar._protocol.range_map import turn
 
 EMPTY = -1
 joins_arrays = False  # whether a tuple of arrays may stand for a shard's one, laid end to end
@@ -50,15 +51,11 @@ def mix(keys: Array) -> Array:
 
 
 def servers_of(keys: Array, count: np.uint64, is_open: bool, shift: int = 0) -> Array:
-    """Each key's server, among `count`.
-
-    A fixed table deals out each round of `count` ranges of 2**shift rows, starting with a server
-    picked by hash, so that no stride hits one server.
-    """
+    """Each key's server, among `count`. For a fixed table it is `RangeMap` in reverse."""
     if is_open:
         return ((mix(keys) >> np.uint64(32)) * count) >> np.uint64(32)
     ranges = keys >> np.uint64(shift)
-    turned = ranges + (mix(ranges // count) >> np.uint64(32))
+    turned = ranges + turn(ranges // count)
     places: Array = turned - turned // count * count  # faster than %
     return places
 
