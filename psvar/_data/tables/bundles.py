@@ -143,10 +143,9 @@ class BundledShards:
 
     def slots_to_read(self, sizes: Sequence[int], keys: Array, create: bool) -> Array:
         """Each key's slot in its own shard, or EMPTY. Only the compiled kernels can find them."""
-        slots: Array
         if not self._like.is_open:
-            slots = self._like.slots_of(keys)
-            return slots
+            return self._like.slots_of(keys)
+        slots: Array
         indexes = list(map(OpenShard.index_for, self._open_shards, sizes))
         slots, missing = self._like.kernels.find_in_tables(indexes, keys)
         for shard, new in self._missing(sizes, slots) if missing and create else ():
