@@ -42,6 +42,7 @@ class Watch:
         self._has_probed = False
         self._cut_off: frozenset[str] = frozenset()
         self._frozen: set[int] = set()  # those that it has had killed
+        self._losses, self._patient_until = 0, -math.inf
         self._next_probe = 0.0
         self._probed_at: float | None = None  # while this rank collects answers
         self._answers: dict[int, Status] = {}
@@ -158,10 +159,15 @@ class Watch:
         verdict = Answers(self._membership, answers, silent, publishers).verdict(
             self._limits, self._cut_off
         )
+        if len(out.lost) > self._losses:  # which may end the waits, however long they have been
+            self._losses, self._patient_until = len(out.lost), now + self._limits.timeout
         if verdict and verdict.cut_off:
             out.actions.append(Blame(verdict.cut_off, "cut-off"))
+        elif verdict and verdict.stalled and now < self._patient_until:
+            return
         elif verdict and verdict.stalled and (frozen := self._dispensable(silent)):
             self._frozen |= frozen
+            self._patient_until = now + self._limits.timeout
             who = wording.ranks(self._membership, frozen)
             out.actions.append(Warn(f"killing {who}: no answer, and the timeout is over."))
             out.actions.append(Blame(tuple(sorted(frozen)), "frozen"))

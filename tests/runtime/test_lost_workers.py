@@ -339,7 +339,7 @@ def test_a_frozen_worker_is_killed_at_the_timeout_and_one_may_die_as_mpi_ends(sc
 
         job = psvar.init()
         psvar.barrier()
-        job._context.session.set_timeout(4)
+        job._context.session.set_timeout(10)
         if psvar.worker_id() == 2:
             ctypes.PyDLL(None).sleep(600)  # with the GIL
         psvar.barrier()
