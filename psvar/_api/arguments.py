@@ -51,8 +51,7 @@ def fitting(x: Any, shape: tuple[int, ...], dtype: DType, what: str, label: str)
         if not isinstance(x, np.ndarray) and array.size == math.prod(shape) == 0:
             return np.empty(shape, dtype)  # an empty list has no way to show its width
         raise UsageError(
-            f"{what} has shape {array.shape}, but {label} needs shape {shape}. "
-            "Reshape it, or widen it with np.broadcast_to."
+            f"{what} has shape {array.shape}, but {label} needs shape {shape}. Give it that shape."
         )
     if array.dtype == dtype or not array.size:
         return array

@@ -10,7 +10,6 @@ def undefined_sum(label: str, dtype: str) -> DataError:
         return DataError(f"{label} would wrap, as a sum does not fit {dtype}. Declare it as int64.")
     return DataError(
         f"{label} would become NaN, as an infinity was replaced or met its opposite, and no change "
-        "can express that. Set it with assign. In sync mode, a variable with reduce='mean' and no "
-        "optimizer may replace its infinities. If the training has diverged, lower the learning "
-        "rate; check_finite=True names the worker."
+        "can express that. Set it with assign, or declare a bound with reduce='min' or 'max'. If "
+        "the training has diverged, lower the learning rate; check_finite=True names the worker."
     )

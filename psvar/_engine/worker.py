@@ -216,8 +216,7 @@ class Worker(abc.ABC):
             raise callers_own(
                 UsageError(
                     f"worker {min(others)} gave {call} other rows than the root did, and only the "
-                    "root's would be set. To set each worker's own, call it once with each worker "
-                    "as the root, and pass None for the rows and values on the others."
+                    "root's would be set. To set each worker's own, use put."
                 )
             )
         if not after.present >> root & 1:

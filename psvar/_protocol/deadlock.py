@@ -101,7 +101,7 @@ class Detector:
         return (
             f"{wording.ranks(self._membership, graph.ranks[other])} is {wording.goal(other)}, at "
             f"{other.site}, and cannot get there. For saves to succeed, let all workers make the "
-            "same syncs and collective calls in each pass."
+            "same syncs and collective calls in each iteration."
         )
 
 

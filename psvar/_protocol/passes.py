@@ -163,7 +163,7 @@ class Passes:
             for rank in finished:
                 self._let_go(rank)
             return
-        text = f"the checkpoint after {self._earliest} passes is put off, as {cause}"
+        text = f"the checkpoint after {self._earliest} iterations is put off, as {cause}"
         self._out.to_self.append(Notice("put off", text))
         further = 2**self._put_offs if self._has_asked else 1
         self._earliest += further

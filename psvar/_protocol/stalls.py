@@ -81,9 +81,9 @@ class Answers:
             seconds >= limits.warn_after * 2 ** self._answers[rank].reports
             for rank, seconds in stuck.items()
         ):
-            ending = f"The job fails after {limits.timeout:g} s without progress."
-            if limits.timeout == float("inf"):
-                ending = "No timeout is set, so the job waits on."
+            ending = "No timeout is set, so the job waits on."
+            if (left := limits.timeout - max(idle.values())) < math.inf:
+                ending = f"The job fails only if the next {math.ceil(left)} s bring no progress."
             if host := next(iter(self._silent_hosts(cut_off, 0)), None):
                 ending = f"The job fails once {host} is cut off for {limits.host_timeout:g} s."
             longest = max(self._answers[rank].waited for rank in stuck)

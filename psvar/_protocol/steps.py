@@ -89,7 +89,7 @@ def _lost_weights(
 ) -> Failure:
     spec = directory.variables[next(numbers_in(low[2] & high[2] or high[2]))].spec
     sides = (f"{membership.describe(rank)} weight={weight:g}" for weight, rank, _ in (low, high))
-    cause = "has reduce='sum', which takes no weight. Declare it with reduce='mean'."
+    cause = f"has reduce={spec.reduce!r}, which takes no weight. Declare it with reduce='mean'."
     if spec.reduce == "mean":
         cause = (
             "was pushed in a step that a collective call or a pull had already ended, with "

@@ -89,7 +89,7 @@ def goal(wait: Wait) -> str:
     if wait.kind.startswith("version"):
         return f"waiting for a version of {wait.subject!r} above {wait.target}"
     if wait.kind == "pass":
-        return f"waiting after {wait.target} passes for the others, to save a checkpoint"
+        return f"waiting after {wait.target} iterations for the others, to save a checkpoint"
     if wait.kind == "checkpoint":
         return "waiting for a checkpoint"
     if wait.kind == "leave":

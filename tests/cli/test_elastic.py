@@ -74,7 +74,7 @@ def test_a_frozen_worker_is_lost_and_replaced_after_a_save(tmp_path):
     flags = "--npernode 3 --servers per-node --min-workers 1 --host-timeout 1"
     layouts, facts, outcome = train(tmp_path, flags, ["kill -STOP $PPID"], "node1\n", hosts=1)
     assert layouts == ["node1 node1"] * 2
-    assert "a worker is lost. The job saves at its next pass" in outcome.stderr
+    assert "a worker is lost. The job saves after this iteration" in outcome.stderr
     assert "the loop resumes after" in outcome.stderr
     assert max(facts["seen"]) == 1
 

@@ -128,7 +128,7 @@ def test_what_one_worker_refuses_raises_on_all_and_shifts_nothing(job):
 
 def test_assign_refuses_rows_of_other_workers_that_it_would_drop(job):
     me, table = psvar.worker_id(), psvar.table("E", (8,))
-    with pytest.raises(psvar.UsageError, match=r"worker 1 gave assign.* other rows.*each worker"):
+    with pytest.raises(psvar.UsageError, match=r"worker 1 gave assign.* other rows.*use put"):
         table.assign([2 * me, 2 * me + 1], [1, 1])
     assert not table.pull().any()
     table.assign([[0, 1], None, [1, 0], []][me], [5, 6] if me == 0 else None)

@@ -72,7 +72,7 @@ def test_a_sparse_change_is_refused_with_the_cure(job):
     sparse = pytest.importorskip("scipy.sparse")
     variable, table = psvar.shared(np.zeros((2, 2)), "W"), psvar.table("E", (2, 2))
     for delta in (sparse.csr_matrix(np.eye(2)), sparse.coo_array(np.eye(2))):
-        for call in (variable.push, variable.__iadd__, lambda x: table.push([0, 1], x)):
-            with pytest.raises(psvar.UsageError, match=r"is a sparse .*toarray"):
+        for call in (variable.push, variable.__iadd__, lambda x: table.put([0, 1], x)):
+            with pytest.raises(psvar.UsageError, match=r"is a sparse \w+. Pass x.toarray\(\).$"):
                 call(delta)
     assert not variable.value.any()

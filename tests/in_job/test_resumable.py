@@ -116,7 +116,7 @@ def test_a_save_that_would_deadlock_is_put_off(job, folder, caplog):
         if step == (psvar.worker_id() == 1):
             psvar.average(1)
     psvar.barrier()
-    assert psvar.allreduce(sum("1 passes is put off" in text for text in caplog.messages)) == 1
+    assert psvar.allreduce(sum("1 iterations is put off" in text for text in caplog.messages)) == 1
     if psvar.worker_id() == 0:
         assert saved_steps(folder) == [2, 3]
 

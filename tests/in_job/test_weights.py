@@ -107,11 +107,12 @@ def test_weights_that_reach_no_mean_raise_unless_they_are_equal(setup, loop, cur
     setup.run(unequal)
 
 
-def test_a_weight_of_0_does_not_let_a_change_into_a_sum(job):
-    total = psvar.shared(np.zeros(1), "W")
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_a_weight_of_0_does_not_let_a_change_into_a_sum_or_a_maximum(job, reduce):
+    total = psvar.shared(np.zeros(1), "W", reduce=reduce)
     psvar.barrier()
     total += 100
-    with pytest.raises(psvar.UsageError, match=r"weight=0 would be ignored.*'W'"):
+    with pytest.raises(psvar.UsageError, match=rf"weight=0 would be ignored.*'W'.*'{reduce}'"):
         psvar.sync(weight=0)
     total.pull()
     psvar.sync(weight=0, barrier=True)

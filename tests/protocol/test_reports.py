@@ -35,6 +35,18 @@ def test_report_names_the_one_straggler_of_a_thousand():
     assert "workers 0-616, 618-999 on node0, node1, node2 and 122 more: waiting" in text
 
 
+def test_a_report_gives_the_time_that_is_left_since_the_last_progress():
+    membership = Membership(["node"] * 2, [True] * 2, None)
+
+    def ending(idle, timeout):
+        answers = {0: waiting(STEP, 6), 1: running("", idle)._replace(since_step=6)}
+        return Answers(membership, answers, {}).verdict(Limits(1, timeout)).text.splitlines()[-1]
+
+    assert ending(idle=0, timeout=4) == "The job fails only if the next 4 s bring no progress."
+    assert ending(idle=6, timeout=10) == "The job fails only if the next 4 s bring no progress."
+    assert ending(idle=6, timeout=float("inf")) == "No timeout is set, so the job waits on."
+
+
 def test_report_fits_a_screen_when_every_worker_is_somewhere_else():
     answers = {
         rank: running(f"a.py:{rank} in f", 40)

@@ -123,7 +123,7 @@ class Table:
 
     @exclusive
     def pull_at(self, rows: Rows, columns: ArrayLike, *, create: bool = True) -> Array:
-        """Single elements, as `a[rows, columns]` gives them. Otherwise it is like `pull`.
+        """Single elements, as `a[rows, columns]` gives them. `create` is as for `pull`.
 
         >>> E = psvar.table("E", (2, 2), init=[[1, 2], [3, 4]])
         >>> E.pull_at([0, 1], [1, 0])
@@ -192,11 +192,11 @@ class Table:
 
     @exclusive
     def put(self, rows: Rows, values: ArrayLike, columns: slice | None = None) -> None:
-        """Overwrites `rows`, or their `columns`, with no barrier. Of repeats, the last counts.
+        """Overwrites `rows`, or their `columns`, with `values`. Of repeats, the last counts.
 
-        It opens a step as a push does, but counts in no mean and runs no optimizer. It cancels
-        this worker's earlier pushes to those elements. In sync mode a step's puts apply before its
-        pushes, in the order of the workers.
+        It is no barrier. It opens a step as a push does, but counts in no mean and runs no
+        optimizer. It cancels this worker's earlier pushes to those elements. In sync mode a step's
+        puts apply before its pushes, in the order of the workers.
 
         >>> E = psvar.table("E", (4,), init=1)
         >>> E.put(slice(2), 5)
@@ -237,7 +237,7 @@ class Table:
         if not self._spec.open:
             raise UsageError(
                 f"{self._spec.label} has a fixed number of rows, so none can be deleted. Reset "
-                "them with assign, or declare its shape with None in place of that number."
+                "them with put, or declare its shape with None in place of that number."
             )
         context, (keys, _) = self._context, self._keys(rows)
         context.run(context.session.tables.delete(self._stored, keys), "push", self.name)

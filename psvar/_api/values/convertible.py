@@ -22,9 +22,7 @@ def check_convertible(x: Any, what: str, keeps_labels: bool = False) -> None:
     elif isinstance(x, np.ma.MaskedArray):
         raise UsageError(f"{what} is a masked array, whose mask would be lost. Pass x.filled().")
     elif (sparse := sys.modules.get("scipy.sparse")) and sparse.issparse(x):
-        raise UsageError(
-            f"{what} is a sparse {kind.__name__}. Pass x.toarray(), or push its rows to a table."
-        )
+        raise UsageError(f"{what} is a sparse {kind.__name__}. Pass x.toarray().")
     elif keeps_labels and has_labels(x):
         raise UsageError(
             f"{what} is a {kind.__name__}, whose labels would be lost: the workers' numbers would "

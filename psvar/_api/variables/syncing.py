@@ -180,10 +180,10 @@ def _check_weight(context: Context, weight: float, selection: Selection) -> None
     session, mode = context.session, context.session.options.mode
     is_uncompared = weight == 0 or (mode != "sync" and len(session.membership.workers) > 1)
     if is_uncompared and (mask := session.worker.unweighted_sum(selection)):
-        label = session.rank.store.directory.variables[mask.bit_length() - 1].spec.label
+        spec = session.rank.store.directory.variables[mask.bit_length() - 1].spec
         raise UsageError(
-            f"weight={weight:g} would be ignored, as {label} has reduce='sum'. Leave weight out, "
-            "or declare it with reduce='mean'."
+            f"weight={weight:g} would be ignored, as {spec.label} has reduce={spec.reduce!r}. "
+            "Leave weight out, or declare it with reduce='mean'."
         )
     if mode != "sync":
         has_pushed = context.session.worker.has_pushed

@@ -97,7 +97,7 @@ class Restarts:
         change = "a worker is lost" if job.states.lost else "the hosts have changed" * (old != new)
         self._has_asked = bool(change and job.states.resumed_at)
         if self._has_asked:
-            say(f"psvar run: {change}. The job saves at its next pass, and starts again.")
+            say(f"psvar run: {change}. The job saves after this iteration, and starts again.")
             job.signal_ranks(signal.SIGUSR1, job.states.saving.copy(), one_is_enough=True)
         elif change and not self._change:
             say(f"psvar run: {change}. The job can follow only in a psvar.resumable loop.")
