@@ -206,7 +206,9 @@ class Protocol:
         if self._mode == "async" and membership.dedicated:  # who know no clock there
             return False
         kind, rate, refusal = call.call.kind, call.call.rate, call.call.refusal
-        return not refusal and kind != "assign" and rate is None and call.value is None
+        if kind == "assign" and membership.observers:  # who must not read between its barriers
+            return False
+        return not refusal and rate is None and call.value is None
 
     def _on_decision(self, _parent: int, decision: messages.Decision) -> None:
         self.exchanges.on_decision(decision)
