@@ -41,7 +41,9 @@ GROUP_OF = {case.name: name for name, group in GROUPS.items() for case in group}
 SHARE = "<=", "{:.1%}"  # For any kind that is not listed.
 TIME = "<=", "{:.2f}× time"
 TARGETS = {
-    **dict.fromkeys(["sync", "allreduce", "row speed", "training speed", "by hand"], (">=", "{:.2f}×")),
+    **dict.fromkeys(
+        ["sync", "allreduce", "row speed", "training speed", "by hand"], (">=", "{:.2f}×")
+    ),
     **dict.fromkeys(
         ["average", "bags", "gradients", "counts", "version changes"], (">=", "{:.2f}×")
     ),

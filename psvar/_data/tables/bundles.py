@@ -145,9 +145,9 @@ class BundledShards:
         """Each key's slot in its own shard, or EMPTY. Only the compiled kernels can find them."""
         if not self._like.is_open:
             return self._like.slots_of(keys)
-        slots: Array
         indexes = list(map(OpenShard.index_for, self._open_shards, sizes))
-        slots, missing = self._like.kernels.find_in_tables(indexes, keys)
+        found: tuple[Array, int] = self._like.kernels.find_in_tables(indexes, keys)
+        slots, missing = found
         for shard, new in self._missing(sizes, slots) if missing and create else ():
             slots[new] = shard.slots_to_read(keys[new], create)[0]
         return slots
