@@ -121,7 +121,7 @@ class Restarts:
         if self._hostfile and states.was_loss():
             if self._fruitless < _MOST_FRUITLESS_STARTS:
                 return "starting again"
-            say(f"psvar run: {self._fruitless} jobs in a row have died without a new checkpoint.")
+            say(f"psvar run: {self._fruitless} jobs have died that began at the same checkpoint.")
         if self._used == self._most:
             say(f"psvar run: no restart is left of --max-restarts {self._most}.")
             return None
