@@ -3,7 +3,6 @@
 import argparse
 import bz2
 import contextlib
-import csv
 import gzip
 import lzma
 import math
@@ -107,13 +106,6 @@ def refuse_nul(path: Path, text: str) -> str:
     if "\0" in text:
         raise InputError(f"{path} has NUL characters, which text does not. {NAME_THE_ENCODING}")
     return text
-
-
-def separator_in(line: str) -> str:
-    try:
-        return csv.Sniffer().sniff(line, SEPARATORS).delimiter
-    except csv.Error:  # It has a single cell.
-        return ","
 
 
 def check_destination(path: Path, inputs: Sequence[Path], option: str = "--save") -> None:

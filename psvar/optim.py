@@ -93,6 +93,11 @@ class Optimizer(abc.ABC):
         """The rule's twin in the compiled core. A subclass has none, as it may change anything."""
         return None
 
+    @property
+    def _needs_count(self) -> bool:
+        """If not, tables count no row's updates, which saves a cache miss for each."""
+        return type(self) not in (RowAdagrad, FTRL)
+
     @abc.abstractmethod
     def update(
         self, value: Array, grad: Array, state: Sequence[Array], count: Any, lr: float

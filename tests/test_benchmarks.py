@@ -165,3 +165,9 @@ def test_the_benchmark_of_calls_runs_on_one_host_and_on_two(tmp_path):
     command = [sys.executable, BENCHMARKS / "calls.py", "--quick"]
     output = run(command, cwd=tmp_path, limit=400).check().stdout
     assert output.count(" fully_shard step ") == output.count("  average jax 1 KiB ") == 2
+
+
+@pytest.mark.thorough
+def test_the_benchmark_of_rows_on_a_gpu_gets_the_loss_of_torch(tmp_path):
+    pytest.importorskip("torch")
+    run([sys.executable, BENCHMARKS / "gpu_rows.py", "--quick"], cwd=tmp_path, limit=120).check()

@@ -18,6 +18,7 @@ from ranks.timing import WORLD, Result, in_turns, slowest, warm_up_rounds
 from ranks.torch_groups import joined
 
 BAGS, BAG_SIZE = 512, 4
+IDS = BAGS * BAG_SIZE  # of a feature
 RATE, START, EPS = 0.1, 0.01, 1e-10
 NAMES = [f"feature{number}" for number in range(FEATURES)]
 
@@ -90,7 +91,7 @@ def time_in_turns(
 
     def time_one_turn(name: str) -> float:
         forward, step = contenders[name]
-        drawn = rngs[name].zipf(ZIPF_EXPONENT, (warm_up + case.rounds, FEATURES, BAGS * BAG_SIZE))
+        drawn = rngs[name].zipf(ZIPF_EXPONENT, (warm_up + case.rounds, FEATURES, IDS))
         batches = torch.from_numpy(drawn * 2654435761 % case.rows)
         for number, ids in enumerate(batches):
             if number == warm_up:
@@ -119,7 +120,9 @@ def bags(case: TableCase, turns: int) -> Result:
 
 
 def open_bags(case: TableCase, turns: int) -> Result:
-    """New keys keep coming, and the open tables make their rows."""
+    """The open tables have all their rows, as in an epoch after the first."""
     with psvar.init():
         contenders = {"open": on_psvar(case, None), "fixed": on_psvar(case, case.rows)}
+        for ids in torch.randperm(case.rows + -case.rows % IDS).split(IDS):
+            contenders["open"][0]((ids % case.rows).expand(FEATURES, IDS))
         return compared(time_in_turns(case, turns, contenders), "open", "fixed")

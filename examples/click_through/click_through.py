@@ -145,8 +145,8 @@ if __name__ == "__main__":
     add("--kill-at", type=common.count, metavar="STEP", help="kill a fresh run there, as a trial")
     add("--serve", type=Path, metavar="MODEL", help="train nothing: score the file with this model")
     args = parser.parse_args()
-    if args.kill_at and not (args.checkpoints and args.kill_at > args.every):
-        parser.error("--kill-at needs --checkpoints, and a step after the first of them")
+    if args.kill_at and not (args.checkpoints and args.kill_at > 2 * args.every):
+        parser.error("--kill-at needs --checkpoints, and a step after the second of them")
     if args.serve:
         try:
             serve(args)

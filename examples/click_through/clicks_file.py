@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from common import Array, InputError, open_text, separator_in
+from common import SEPARATORS, Array, InputError, open_text, refuse_nul
 
 import psvar
 
@@ -67,8 +67,8 @@ def column_named(path: Path, cells: Cells, name: str) -> str:
 def read_cells(path: Path, name: str, encoding: str | None, has_labels: bool) -> Cells:
     """`name` is a column by which to find the header. With `has_labels` it is theirs."""
     with open_text(path, encoding) as file:
-        lines = (unicodedata.normalize("NFKC", line) for line in file)
-        header, *rows = read_rows(path, lines, name, has_labels)
+        lines = [unicodedata.normalize("NFKC", refuse_nul(path, line)) for line in file]
+    header, *rows = read_rows(path, lines, name, has_labels)
     names = [name.casefold() for name in header]
     if len(set(names)) < len(names) or "" in names:
         raise InputError(f"{path}: each column needs a name of its own, but it has {header}.")
@@ -93,12 +93,12 @@ def to_label(cell: str) -> int | None:
     return LABEL_WORDS.get(cell.casefold())
 
 
-def read_rows(path: Path, file: Iterator[str], label: str, has_labels: bool) -> Iterator[list[str]]:
+def read_rows(path: Path, lines: list[str], label: str, has_labels: bool) -> Iterator[list[str]]:
     """The header, and then the examples. Empty rows and repeats of the header are left out."""
-    above, separator, header = find_header(path, file, label, has_labels)
+    above, separator, header = find_header(path, lines, label, has_labels)
     yield header
     place = [name.casefold() for name in header].index(label.casefold())
-    reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines[above:], delimiter=separator, skipinitialspace=True, strict=True)
     try:
         for row in ([cell.strip() for cell in cells] for cells in reader):
             if not any(row) or row[: len(header)] == header:
@@ -114,12 +114,12 @@ def read_rows(path: Path, file: Iterator[str], label: str, has_labels: bool) -> 
 
 
 def find_header(
-    path: Path, file: Iterator[str], label: str, has_labels: bool
+    path: Path, lines: list[str], label: str, has_labels: bool
 ) -> tuple[int, str, list[str]]:
     """The first line that names the label among other columns: its number, separator and names."""
-    for number, line in enumerate(itertools.islice(file, MOST_TITLE_LINES), 1):
-        separator = separator_in(line := line[:100_000])
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    first = list(enumerate(lines[:MOST_TITLE_LINES], 1))
+    for separator, (number, line) in itertools.product(SEPARATORS, first):
+        cells = next(csv.reader([line[:100_000]], delimiter=separator, skipinitialspace=True), [])
         names = [cell.strip() for cell in cells]
         while names and not names[-1]:
             names.pop()

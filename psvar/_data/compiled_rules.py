@@ -27,7 +27,8 @@ class CompiledRule(NamedTuple):
 
 
 class FusedRule:
-    def __init__(self, core: Any, rule: CompiledRule, dtype: DType) -> None:
+    def __init__(self, core: Any, rule: CompiledRule, dtype: DType, counts: bool) -> None:
+        self._counts = counts
         self._core = core
         self._numbers = (rule.kind, rule.weight_decay, *rule.settings, 0, 0, 0)[:6]
         self._corrections = rule.corrections
@@ -38,7 +39,7 @@ class FusedRule:
     def of(cls, core: Any, optimizer: Any, dtype: DType) -> "FusedRule | None":
         rule: CompiledRule | None = getattr(optimizer, "_compiled_rule", None)
         if core and rule and dtype.char in "fdFD" and cls.takes(rule.weight_decay, *rule.settings):
-            return cls(core, rule, dtype)
+            return cls(core, rule, dtype, optimizer._needs_count)
         return None
 
     @staticmethod
@@ -70,6 +71,7 @@ class FusedRule:
         if self._corrections:
             pair = self._corrections(counts.take(slots, axis=0) + 1, lr)
             factors = np.concatenate(pair, axis=1, dtype=self._real)
+        counted = counts if self._counts else None
         self._core.update_rows(
-            self._numbers, lr, divisor, tuple(rows), counts, slots, *totals, factors
+            self._numbers, lr, divisor, tuple(rows), counted, slots, *totals, factors
         )

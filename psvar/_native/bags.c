@@ -23,7 +23,7 @@ typedef struct {
 INLINE void pool_tile(const Bags *of, size_t bag, size_t at, size_t size) {
     size_t start = of->bounds.at[bag], stop = of->bounds.at[bag + 1];
     float sum[TILE];
-    for (size_t d = 0; d < size; d++) sum[d] = 0;
+    for (size_t d = 0; d < size; d++) sum[d] = -0.0f;  // as 0 would become a slow memset
     for (size_t i = start; i < stop; i++) {
         size_t later = of->places.at[i + IDS_AHEAD < of->places.count ? i + IDS_AHEAD : i];
         for (size_t d = 0; d < size; d += 16) __builtin_prefetch(of->keys.at[later] + 4 * (at + d));
@@ -32,7 +32,7 @@ INLINE void pool_tile(const Bags *of, size_t bag, size_t at, size_t size) {
     }
     if (of->is_mean && stop - start > 1)
         for (size_t d = 0; d < size; d++) sum[d] /= (float)(stop - start);
-    for (size_t d = 0; d < size; d++) ((any_f32 *)of->bags.at[bag])[at + d] = sum[d];
+    for (size_t d = 0; d < size; d++) ((any_f32 *)of->bags.at[bag])[at + d] = sum[d] + 0.0f;
 }
 
 VECTORIZED static void pool_each(const void *given, size_t start, size_t stop) {
@@ -78,7 +78,7 @@ VECTORIZED static void spread_each(const void *given, size_t low, size_t high) {
         }
 }
 
-static PyObject *run(PyObject *args, int spreads) {
+VECTORIZED static PyObject *run(PyObject *args, int spreads) {
     PyObject *keys, *sources, *bags, *words[3];
     Bags of;
     if (!PyArg_ParseTuple(args, "OOOOOOp", &keys, &sources, &bags, words, words + 1, words + 2,

@@ -39,14 +39,16 @@ def equal_offsets(count: int, size: int, device: torch.device) -> Tensor:
 
 def bounds_of(lookups: Sequence[Lookup], device: torch.device) -> Tensor:
     """Where each bag begins among all ids, and the last one ends. It waits for the device once."""
-    ends = [0, *itertools.accumulate(len(each.ids) for each in lookups)]
+    ends = [0, *itertools.accumulate(each.ids.numel() for each in lookups)]
     offsets = [each.offsets.to(device, torch.int64) for each in lookups]
     bounds = torch.cat(torch._foreach_add([*offsets, equal_offsets(1, 0, device)], ends))
-    firsts = bounds[torch.tensor([0, *itertools.accumulate(map(len, offsets))], device=device)]
+    firsts = bounds[
+        torch.tensor([0, *itertools.accumulate(map(Tensor.numel, offsets))], device=device)
+    ]
     falls = (bounds[1:] < bounds[:-1]).sum()[None]
     given = [each for each in lookups if each.end is not None]
     found = torch.cat([firsts, falls, *(each.end.to(device) for each in given)])  # type: ignore[union-attr]
-    if found.tolist() == [*ends, 0, *(len(each.ids) for each in given)]:
+    if found.tolist() == [*ends, 0, *(each.ids.numel() for each in given)]:
         return bounds
     for each in lookups[:-1]:
         bounds_of([each], device)
@@ -62,14 +64,14 @@ class Bags:
 
     def __init__(self, lookups: Sequence[Lookup]) -> None:
         self.modules = [each.module for each in lookups]
-        self.counts = [len(each.offsets) for each in lookups]
+        self.counts = [each.offsets.numel() for each in lookups]
         self._like, self._is_mean = self.modules[0]._anchor, lookups[0].is_mean
         self._paddings = [each.padding for each in lookups]
         device, table = self._like.device, self.modules[0].table
         self._bounds = bounds_of(lookups, device)
         # A copy, as the caller may reuse its tensors before the backward pass.
         self._ids = torch.cat([each.ids.to(device) for each in lookups]).long()
-        self._sizes = [len(each.ids) for each in lookups]
+        self._sizes = [each.ids.numel() for each in lookups]
         if any(padding is not None for padding in self._paddings):
             self._drop_padding()
         sizes: dict[psvar.Table, int] = {}

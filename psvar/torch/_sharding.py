@@ -118,8 +118,8 @@ def _embeddings(model: nn.Module, min_rows: int) -> dict[nn.Parameter, tuple[str
     others: dict[nn.Parameter, str] = {}
     for prefix, module in model.named_modules():
         path = f"{prefix}.weight" if prefix else "weight"
-        is_plain = isinstance(module, nn.Embedding | nn.EmbeddingBag) and not hasattr(
-            module, "table"
+        is_plain = isinstance(module, nn.Embedding | nn.EmbeddingBag) and not isinstance(
+            module, TableModule
         )
         if isinstance(module, nn.parallel.DistributedDataParallel):
             raise psvar.UsageError("shard the model before you wrap it in DistributedDataParallel.")

@@ -112,7 +112,7 @@ class Anchor(nn.Parameter):  # type: ignore[misc]
     @property
     def data(self) -> torch.Tensor:
         """Older code initialises this."""
-        data = self.detach()
+        data = torch._C.TensorBase.data.__get__(self)
         vars(data).update(dict.fromkeys(_FILLS, self.refuse_init))
         return data
 

@@ -32,7 +32,7 @@ def test_it_trains_is_killed_resumes_exports_and_serves_on_movielens(tmp_path):
     launch = sys.executable, "-m", "psvar", "run", "-n", 2, "--max-restarts", 1
     kill = "--checkpoints", tmp_path / "run", "--every", 20, "--kill-at", 50
     outcome = run([*launch, *job, *kill], env={"OMP_NUM_THREADS": "1"}, limit=240).check()
-    assert "40" in re.search(r"psvar: .*[Rr]esum.*", outcome.stderr)[0]
+    assert re.search("the loop resumes after [24]0 iterations", outcome.stderr)
     assert "100,004 examples, 12 features, 4,395 rows" in outcome.stdout
     assert float(re.search(r"held-out AUC ([\d.]+) with 2 workers", outcome.stdout)[1]) > 0.76
     with np.load(tmp_path / "model.npz") as saved:

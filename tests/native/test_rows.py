@@ -261,6 +261,10 @@ def update(rule, arrays, counts=None, slots=TWO, totals=ROWS, corrections=None):
     core.update_rows(rule, 0.1, 1, arrays, counts, slots, totals, None, corrections)
 
 
+def pool(out, rows=ROWS, places=TWO, bounds=TWO):
+    core.pool_bags(rows, None, out, TWO, places, bounds, False)
+
+
 MISTAKES = [
     (lambda t: core.copy_rows(t, np.array([0, 4]), ROWS, None), "index 4 is outside 4 rows"),
     (lambda t: core.add_rows(t, np.array([0, -1]), ROWS, None), "index -1 is outside"),
@@ -294,6 +298,14 @@ MISTAKES = [
     (lambda t: core.find_keys([(room(4), TWO, -1), (room(4), TWO, 3)], TWO, room(2)), "add up"),
     (lambda t: core.insert_keys(room(4) + 1, TWO, TWO), "full"),
     (lambda t: core.remove_keys(room(4), TWO, TWO), "not in the index"),
+    (lambda t: pool(t[:1], places=TWO + 1), "bags do not fit"),
+    (lambda t: pool(t[:1], bounds=TWO + 2), "bags do not fit"),
+    (lambda t: pool(t[:1], bounds=1 - TWO), "bags do not fit"),
+    (lambda t: pool(t), "bags do not fit"),
+    (lambda t: pool(t[:1], ROWS.astype("f8")), "stays with torch"),
+    (lambda t: pool(t.reshape(1, 12)), "width or dtype"),
+    (lambda t: core.spread_bags(t, None, ROWS[:1], TWO, TWO, TWO, False), "numbers of rows"),
+    (lambda t: core.spread_bags(t[:2], None, ROWS[:1, ::-1], TWO, TWO, TWO, False), "contiguous"),
     (lambda t: update(ADAGRAD, (t,)), "its state"),
     (lambda t: update((8, 0, 0, 0, 0, 0), (t,)), "its state"),
     (lambda t: update(ADAGRAD, (t, t[:1].copy())), "index 1 is outside"),

@@ -96,6 +96,9 @@ class TableUser:
         keys[...] = 1
 
     def pull(self, op):
+        if not op.form and len(op.rows) % 2:
+            yield from self._borrow(op)
+            return
         pulls = yield from self._start_pulls(op)
         yield from self._finish_pulls(op, self._oracle.begun[self._id], pulls)
 
@@ -157,11 +160,28 @@ class TableUser:
 
     def _start_pulls(self, op):
         pulls = [(table, ledger.keys_of(op.rows)) for table, ledger in self._all_of(op)]
-        ledger = self._look_up(op)[1]
-        # A table with a bound or a least count makes no rows by itself.
-        create = not ledger.variable.policy or pulls[0][0].spec.has_policy
         keys, columns = _named(op.form, pulls[0][1], pulls[0][0].width)
-        return self._tables.start_pulls([(pulls[0][0], keys), *pulls[1:]], create, columns)
+        return self._tables.start_pulls(
+            [(pulls[0][0], keys), *pulls[1:]], self._creates(op), columns
+        )
+
+    def _creates(self, op):
+        """A table with a bound or a least count makes no rows by itself."""
+        table, ledger = self._look_up(op)
+        return not ledger.variable.policy or table.spec.has_policy
+
+    def _borrow(self, op):
+        """As the embeddings pull: in sync mode they read the host's shards with no lock."""
+        named, bundle = self._all_of(op), self._tables._rows.bundle
+        pulls = [(bundle((t.number,)), t.route(ledger.keys_of(op.rows))) for t, ledger in named]
+
+        def use(place, rows):
+            table, ledger = named[place]
+            values = table.kernels.joined(rows)[pulls[place][1].places]
+            ledger.check_read(self._id, self._oracle.begun, op.rows, values)
+            return values
+
+        return self._tables.borrow(pulls, self._creates(op), use)
 
     def _finish_pulls(self, op, begun_then, pulls):
         pulled = yield from self._tables.finish_pulls(pulls)

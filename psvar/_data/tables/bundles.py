@@ -142,7 +142,7 @@ class BundledShards:
         self._like.kernels.move_rows(parts, sources, out, positions)
 
     def slots_to_read(self, sizes: Sequence[int], keys: Array, create: bool) -> Array:
-        """Each key's slot in its own shard, or EMPTY. Only the compiled kernels can find them."""
+        """Each key's slot in its own shard, or EMPTY."""
         if not self._like.is_open:
             return self._like.slots_of(keys)
         indexes = list(map(OpenShard.index_for, self._open_shards, sizes))

@@ -92,6 +92,5 @@ class CompiledRows:
     def find_in_tables(
         self, tables: list[tuple[Array, Array, int]], keys: Array
     ) -> tuple[Array, int]:
-        """`find` for several tables in turn. Each says how many of the keys are its own."""
         slots = np.empty(len(keys), np.int64)
         return slots, self._core.find_keys(tables, keys, slots)

@@ -47,7 +47,9 @@ class Held:
                 return
             is_first = False
         # Most steps have one push, which then is copied just once.
-        room = like.outbox.lend(route.shape(like)) if like.outbox and is_first else None
+        room = (
+            like.outbox.lend(route.shape(like), len(numbers)) if like.outbox and is_first else None
+        )
         self._add(bundle, route, like.kernels.joined(totals, room))
 
     def put(self, table: StoredTable, route: Route, rows: Array) -> None:

@@ -15,8 +15,7 @@ class Loan:
 
     def __init__(self, bundle: Bundle, route: Route, in_place: bool) -> None:
         like = bundle.like
-        self.bundle, self.route = bundle, route
-        self.in_place = in_place and like.kernels.joins_arrays
+        self.bundle, self.route, self.in_place = bundle, route, in_place
         self.nbytes = math.prod(route.shape(like)) * like.dtype.itemsize
         self.missing = 0
         self._answers: dict[int, Array] = {}  # by server: its rows, or else their slots
@@ -39,6 +38,4 @@ class Loan:
                 own, within = self.bundle.at(place).rows_at(route.sizes[place], keys, answer)
             sources.append(within + sum(map(len, parts)))
             parts += own
-        if not like.kernels.joins_arrays:
-            return Totals((np.concatenate(parts),))
         return Totals(tuple(parts), np.concatenate(sources))

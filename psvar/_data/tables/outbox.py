@@ -15,7 +15,7 @@ from psvar._data.tables.parts import Part, unpack
 from psvar._data.tables.regions import Region
 from psvar._protocol.chunks import aligned
 
-# An outbox keeps its memory until the job ends, so a larger push goes by messages.
+# An outbox keeps its memory until the job ends, so more for each table goes by messages.
 _MOST_BYTES = 8 << 20
 NOTE_WORDS = 2
 _BYTE = np.dtype(np.uint8)
@@ -36,9 +36,9 @@ class Outbox:
         self._raw: Array = np.empty(0, _BYTE)
         self._lent: Array | None = None
 
-    def lend(self, shape: tuple[int, ...]) -> Array | None:
+    def lend(self, shape: tuple[int, ...], tables: int) -> Array | None:
         """Room for the rows of a push, if they fit. `post` then has no need to copy them."""
-        if (nbytes := shape[0] * shape[1] * self._dtype.itemsize) > _MOST_BYTES:
+        if (nbytes := shape[0] * shape[1] * self._dtype.itemsize) > _MOST_BYTES * tables:
             return None
         try:
             self._lent = self._bytes(0, nbytes).view(self._dtype).reshape(shape)
@@ -49,7 +49,7 @@ class Outbox:
     def post(self, rows: Array, shares: Sequence[tuple[Part, slice]]) -> bool:
         """For each of the group's servers: its part, and its rows. False if they do not fit."""
         if rows is not self._lent:
-            if (room := self.lend(rows.shape)) is None:
+            if (room := self.lend(rows.shape, len(shares[0][0].numbers))) is None:
                 return False
             room[...] = rows
         end, notes, row_bytes = rows.nbytes, [], rows.shape[1] * rows.itemsize

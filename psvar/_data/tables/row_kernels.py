@@ -164,9 +164,17 @@ def add_at(sums: Array, places: Array, rows: Array, by: Any) -> None:
 
 def joined(totals: Totals, out: Array | None = None) -> Array:
     """As one array. Of the totals of `sum_rows`, it shares no memory with the rows summed."""
-    if out is None:
-        return totals.parts[0]
-    out[...] = totals.parts[0]
+    (first, *_), sources = totals
+    if sources is None:
+        if out is not None:
+            out[...] = first
+        return first if out is None else out
+    out = np.empty((len(sources), first.shape[1]), first.dtype) if out is None else out
+    start = 0
+    for part in totals.parts:
+        own = np.flatnonzero((sources >= start) & (sources < start + len(part)))
+        out[own] = part.take(sources[own] - start, axis=0)
+        start += len(part)
     return out
 
 
@@ -242,6 +250,13 @@ def find(cells: Array, stored: Array, keys: Array) -> tuple[Array, int]:
         rest = np.flatnonzero(goes_on)
         asking, hashes, homes = asking[rest], hashes[rest], (homes[rest] + 1) % len(cells)
     return slots, int(np.count_nonzero(slots == EMPTY))
+
+
+def find_in_tables(tables: list[tuple[Array, Array, int]], keys: Array) -> tuple[Array, int]:
+    """`find` for several tables in turn. Each says how many of the keys are its own."""
+    own = np.split(keys, np.cumsum([size for _, _, size in tables[:-1]], dtype=int))
+    slots, missing = zip(*(find(*t[:2], k) for t, k in zip(tables, own, strict=True)), strict=True)
+    return np.concatenate(slots), sum(missing)
 
 
 def insert(cells: Array, keys: Array, slots: Array) -> None:

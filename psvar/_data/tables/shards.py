@@ -209,7 +209,7 @@ class Shard(abc.ABC):
         counts = None
         if self._table.update.optimizer:
             counts = state.pop()
-            counts += 1
+            counts += self._table.update.optimizer._needs_count
         self._table.apply(values, totals, divisor, state, counts, done)
         for array, copy in zip(arrays, copies, strict=True):
             self._table.kernels.put_rows(array, slots, copy)
