@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import random
+import signal
 from bisect import bisect
 from collections import Counter
 from itertools import accumulate
@@ -16,6 +17,7 @@ from simulator.violation import Violation
 from simulator.world import World, simulating
 
 _MOST_EVENTS = 100_000
+_MOST_SECONDS_FOR_AN_EVENT = 5
 
 
 class Outcome(NamedTuple):
@@ -75,7 +77,31 @@ class _Paces(dict):
         return self[event]
 
 
+@contextlib.contextmanager
+def _ending_endless_events(world):
+    """By the process's CPU time, which does not depend on the machine's load."""
+    judged = [-1]
+
+    def look(*_):
+        if judged[0] == world.oracle.guesses.judged:
+            raise Violation("an event does not end")
+        judged[0] = world.oracle.guesses.judged
+
+    handler = signal.signal(signal.SIGVTALRM, look)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.1, _MOST_SECONDS_FOR_AN_EVENT)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, handler)
+
+
 def run_schedule(world, rng, show=None):
+    with _ending_endless_events(world):
+        return _run_events(world, rng, show)
+
+
+def _run_events(world, rng, show):
     scenario, paces, refused = world.oracle.scenario, _Paces(rng), set()
     if show:
         show(f"{scenario}\n")

@@ -1,7 +1,5 @@
 """Workers die at any event, and each planted bug in the handling of that must be caught."""
 
-import random
-
 import pytest
 
 from psvar._data.barrier import Barrier
@@ -10,8 +8,8 @@ from psvar._protocol.declarations import Declarations
 from psvar._protocol.passes import Passes
 from psvar._protocol.tickets import Tickets
 from psvar._protocol.view import View
+from simulator import jobs_with
 from simulator.explore import explore
-from simulator.generate import generate
 from simulator.hints import catch
 from simulator.small_jobs import SmallJob
 
@@ -23,10 +21,7 @@ def small(program):
 
 
 def seeds_with(kind):
-    for seed in range(5000):
-        job = generate(random.Random(seed))
-        if job.victims and any(op.kind == kind for op in job.programs[0]):
-            yield seed
+    return jobs_with.seeds_of_jobs(jobs_with.deaths, jobs_with.op(kind))
 
 
 def test_a_death_at_every_moment_lets_the_other_worker_finish():

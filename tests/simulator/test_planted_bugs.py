@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import deque
 
 import pytest
 
@@ -18,7 +19,7 @@ from psvar._data.server import Server
 from psvar._data.slots import Slots
 from psvar._data.snapshots import ShardCopies
 from psvar._data.store import Store
-from psvar._data.tables import client
+from psvar._data.tables import client, merging
 from psvar._data.tables import server as row_server
 from psvar._data.tables.bundles import Bundle, BundledShards
 from psvar._data.tables.keyed_rows import KeyedRows
@@ -44,11 +45,9 @@ from psvar._protocol.messages import Part, Ready
 from psvar._protocol.passes import Passes
 from psvar._protocol.tickets import Tickets
 from psvar._protocol.votes import Votes
+from simulator import jobs_with
 from simulator.explore import explore
-from simulator.generate import generate
 from simulator.hints import catch
-from simulator.model import Model
-from simulator.oracle import Expectations, Oracle
 from simulator.schedules import run_schedule, run_seed
 from simulator.small_jobs import SmallJob
 from simulator.violation import Violation
@@ -118,7 +117,7 @@ def buffer_is_reused_during_send(patch):
 
 
 def push_ignores_checkpoint(patch):
-    patch.setattr(Rank, "_await_checkpoint", lambda rank: iter(()))
+    patch.setattr(Cutting, "sit_out", lambda cutting: iter(()))
 
 
 def save_overtakes_push(patch):
@@ -226,7 +225,16 @@ def barrier_waits_for_an_observers_snapshot(patch):
 
 
 def barrier_overtakes_average(patch):
+    """Both the worker and the tree would have to let it."""
+
+    def pass_on(shipped, own, is_held):
+        running, own.running = own.running, deque()
+        shipped(own, is_held)
+        own.running = running
+
     patch.setattr(Worker, "finish_averages", lambda worker: (_ for _ in ()))
+    patch.setattr(Exchanges, "_has_caught_up", lambda exchanges, child: True)
+    wrap(patch, Exchanges, "pass_on", pass_on)
 
 
 def overlook(patch, kind):
@@ -464,6 +472,10 @@ def delete_does_not_wait_for_the_steps_end(patch):
     wrap(patch, TableWorker, "delete", delete)
 
 
+def put_cancels_no_push(patch):
+    patch.setattr(merging, "cancelled", lambda table, push, put: push)
+
+
 def key_counts_once_for_a_step(patch):
     wrap(patch, Bundle, "merge_for_shard", lambda merge, *args: (merge(*args)[0], None))
 
@@ -511,6 +523,7 @@ BUGS = {
     grown_index_is_not_followed: r"[STUV]\[\d\]|[STUV] has .* keys",
     open_shard_grows_without_lock: "wrote [STUV] without its lock",
     delete_does_not_wait_for_the_steps_end: "no order explains",
+    put_cancels_no_push: r"[STUV]2?\[\d\]",
     key_counts_once_for_a_step: "no order explains",
     new_key_inherits_the_evicted_row: "no order explains",
     bundle_is_applied_to_its_first_table: r"[STUV]2?\[\d\]",
@@ -545,77 +558,68 @@ BUGS = {
     save_takes_workers_at_different_passes: "at different passes",
     replay_is_not_counted_as_a_step: "hangs in silence|before what it must wait for",
 }
-# These need a rare job and a rare order. Exploration finds them sooner than seeds do.
-_IN_SAVES = (push_ignores_checkpoint, save_overtakes_push)
-_RARE = (clock_overtakes_row_pushes, request_overtakes_rate_change, *_IN_SAVES)
-# These show only in some modes, and best between three groups or more. Other jobs are skipped.
-_MODES = {
-    barrier_overtakes_push: ("stale", "async"),
-    barrier_overtakes_last_step: ("sync",),
-    staleness_is_off_by_one: ("stale",),
-    result_is_not_copied_out: ("sync",),
-    data_of_lost_vote_is_believed: ("sync",),
-    data_of_lost_vote_is_overwritten: ("sync",),
-    member_goes_on_before_it_has_reduced: ("sync",),
-    sum_follows_placement: ("sync",),
-    server_answers_before_its_step_has_closed: ("sync",),
-    rows_are_summed_in_order_of_arrival: ("sync",),
+# These need a rare job and a rare order, so each has a small job's program and mode.
+_RARE = {
+    barrier_overtakes_push: ("barrier", "async"),
+    clock_overtakes_row_pushes: ("old rows", "stale"),
+    request_overtakes_rate_change: ("new rate", "async"),
+    push_ignores_checkpoint: ("saved push", "async"),
+    save_overtakes_push: ("saved push", "async"),
 }
-_IN_ONE_GROUP = (
-    counter_is_stored_before_the_proposal,
-    counter_is_stored_before_the_data,
-    data_is_written_between_two_stores_of_the_counter,
-    data_is_written_between_the_counter_and_another_cell,
-    inactive_worker_vetoes_only_once,
-    worker_reads_before_all_have_reduced,
-    barrier_does_not_veto_the_vote,
-)
-_ON_DEVICES = (
-    turn_is_posted_before_its_kernels_end,
-    host_reads_a_bucket_that_is_on_its_way,
-    host_step_begins_from_old_values,
-)
-_WITH_OBSERVERS = (
-    writer_ignores_pins,
-    ticket_is_given_twice,
-    step_closes_during_a_snapshot,
-    barrier_waits_for_an_observers_snapshot,
-)
-_IN_OUTBOXES = (outbox_is_not_emptied, outbox_is_reused_before_its_step_is_applied)
-_IN_OPEN_SHARDS = (grown_index_is_not_followed, open_shard_grows_without_lock)
-_IN_POLICIES = (
-    delete_does_not_wait_for_the_steps_end,
-    key_counts_once_for_a_step,
-    new_key_inherits_the_evicted_row,
-)
+_SYNC = jobs_with.mode("sync")
+_BETWEEN_GROUPS = _SYNC, jobs_with.three_groups
+_IN_ONE_GROUP = _SYNC, jobs_with.one_group, jobs_with.no_servers
+_IN_OUTBOXES = _SYNC, jobs_with.one_group, jobs_with.row_pushed_by(1)
+# The jobs in which a bug shows best. Others are skipped.
+_JOBS = {
+    barrier_overtakes_last_step: _BETWEEN_GROUPS,
+    staleness_is_off_by_one: [jobs_with.mode("stale"), jobs_with.three_groups],
+    result_is_not_copied_out: _BETWEEN_GROUPS,
+    data_of_lost_vote_is_believed: _BETWEEN_GROUPS,
+    data_of_lost_vote_is_overwritten: _BETWEEN_GROUPS,
+    member_goes_on_before_it_has_reduced: _BETWEEN_GROUPS,
+    sum_follows_placement: _BETWEEN_GROUPS,
+    server_answers_before_its_step_has_closed: _BETWEEN_GROUPS,
+    rows_are_summed_in_order_of_arrival: [_SYNC, jobs_with.row_pushed_by(3)],
+    rule_runs_once_for_each_worker: [_SYNC, jobs_with.row_pushed_by(2, rule=True)],
+    counter_is_stored_before_the_proposal: _IN_ONE_GROUP,
+    counter_is_stored_before_the_data: _IN_ONE_GROUP,
+    data_is_written_between_two_stores_of_the_counter: _IN_ONE_GROUP,
+    data_is_written_between_the_counter_and_another_cell: _IN_ONE_GROUP,
+    inactive_worker_vetoes_only_once: _IN_ONE_GROUP,
+    worker_reads_before_all_have_reduced: _IN_ONE_GROUP,
+    barrier_does_not_veto_the_vote: _IN_ONE_GROUP,
+    turn_is_posted_before_its_kernels_end: [jobs_with.devices],
+    host_reads_a_bucket_that_is_on_its_way: [jobs_with.devices],
+    host_step_begins_from_old_values: [jobs_with.devices],
+    writer_ignores_pins: [jobs_with.observers],
+    ticket_is_given_twice: [jobs_with.op("tasks")],
+    step_closes_during_a_snapshot: [jobs_with.observers],
+    barrier_waits_for_an_observers_snapshot: [jobs_with.observers],
+    outbox_is_not_emptied: _IN_OUTBOXES,
+    outbox_is_reused_before_its_step_is_applied: _IN_OUTBOXES,
+    table_is_used_before_it_is_filled: [jobs_with.table("array"), jobs_with.three_groups],
+    grown_index_is_not_followed: [jobs_with.table("open"), jobs_with.one_group],
+    open_shard_grows_without_lock: [jobs_with.table("open")],
+    delete_does_not_wait_for_the_steps_end: [jobs_with.policy],
+    put_cancels_no_push: [jobs_with.push_after_a_put],
+    key_counts_once_for_a_step: [jobs_with.policy],
+    new_key_inherits_the_evicted_row: [jobs_with.policy],
+    different_calls_meet: [jobs_with.error("MismatchError")],
+    different_calls_win_a_vote: _IN_ONE_GROUP,
+    circle_of_waits_goes_unnoticed: [jobs_with.error("DeadlockError")],
+    average_in_a_circle_goes_unnoticed: [jobs_with.op("average"), jobs_with.error("DeadlockError")],
+    worker_stays_absent_after_its_barrier: [jobs_with.average_after_a_barrier],
+    barrier_overtakes_average: [jobs_with.op("linger")],
+    undecided_call_vetoes_only_once: [jobs_with.op("average")],
+    save_is_never_put_off: [jobs_with.op("gap")],
+    save_takes_workers_at_different_passes: [_SYNC, jobs_with.op("gap")],
+    replay_is_not_counted_as_a_step: [_SYNC, jobs_with.steps_in_a_loop],
+}
 
 
 def seeds_for(plant):
-    for seed in range(5000):
-        job = generate(random.Random(seed))
-        if job.victims:
-            continue
-        kinds = {variable.table for variable in job.variables.values() if variable.table}
-        is_one_group = job.sharing == (True,) and len(job.programs) > 1
-        if plant in _IN_OUTBOXES and not (kinds and job.mode == "sync" and is_one_group):
-            continue
-        if plant in _IN_OPEN_SHARDS and "open" not in kinds:
-            continue
-        if plant in _ON_DEVICES and not job.devices:
-            continue
-        if plant in _WITH_OBSERVERS and not (job.observers and job.mode == "sync"):
-            continue
-        if plant in _IN_POLICIES and not any(each.policy for each in job.variables.values()):
-            continue
-        if plant is different_calls_meet and "MismatchError" not in Model(job).errors:
-            continue
-        if plant in _IN_ONE_GROUP:
-            if job.mode == "sync" and job.sharing == (True,) and job.servers is None:
-                yield seed
-        elif plant not in _MODES or (
-            job.mode in _MODES[plant] and len(set(job.membership().group_of)) > 2
-        ):
-            yield seed
+    return jobs_with.seeds_of_jobs(jobs_with.no_deaths, *_JOBS.get(plant, ()))
 
 
 @pytest.mark.parametrize("plant", [plant for plant in BUGS if plant not in _RARE])
@@ -634,14 +638,11 @@ def test_seeds_catch_the_bug_and_replay_it(plant, monkeypatch):
 @pytest.mark.parametrize(
     ("plant", "job"),
     [
-        (barrier_overtakes_push, SmallJob("barrier", "2 workers, 2 servers", "async")),
-        (leaver_holds_clock_back, SmallJob("train", "2 workers, 2 servers", "stale")),
         (circle_of_waits_goes_unnoticed, SmallJob("circle", "2 workers, 2 hosts", "sync")),
         (
             server_answers_before_its_step_has_closed,
             SmallJob("rows", "2 workers, 2 servers", "sync"),
         ),
-        (clock_overtakes_row_pushes, SmallJob("old rows", "2 workers, 2 servers", "stale")),
         (request_overtakes_rate_change, SmallJob("new rate", "2 workers, 2 servers", "async")),
     ],
 )
@@ -652,10 +653,11 @@ def test_exploration_catches_the_bug_and_shows_the_way_there(plant, job, monkeyp
     assert "<- rank" in str(caught.value)
 
 
-@pytest.mark.parametrize("plant", _IN_SAVES)
-def test_schedules_of_a_loop_catch_the_bug(plant, monkeypatch):
-    job = SmallJob("saved push", "2 workers, 2 servers", "async").scenario()
+@pytest.mark.parametrize("plant", _RARE)
+def test_schedules_of_a_small_job_catch_the_bug(plant, monkeypatch):
+    program, mode = _RARE[plant]
+    job = SmallJob(program, "2 workers, 2 servers", mode).scenario()
     plant(monkeypatch)
     with pytest.raises(Violation, match=BUGS[plant]), simulating():
-        for seed in range(2000):
-            run_schedule(World(job, Oracle(job, Expectations(job))), random.Random(seed))
+        for seed in range(3000):
+            run_schedule(World(job), random.Random(seed))
