@@ -351,3 +351,14 @@ def test_a_block_of_local_that_is_kept_outlives_the_tables_growth():
     ((_, kept),) = table.local()
     table.pull(range(200_000))
     assert_array_equal(kept, np.full((10, 4), 2))
+
+
+def test_a_table_that_starts_at_an_infinity_is_saved_and_read(tmp_path):
+    table = psvar.table("E", (None,), init=-np.inf, reduce="max")
+    table.push(1, 4)
+    psvar.step()
+    psvar.save(tmp_path / "c")
+    table.push([1, 2], 9)
+    psvar.load(tmp_path / "c")
+    assert table.pull([1, 2]).tolist() == [4, -np.inf]
+    assert psvar.read_checkpoint(tmp_path / "c").pull("E", [1, 2]).tolist() == [4, -np.inf]
