@@ -64,11 +64,12 @@ typedef void (*Loop)(const void *operands, size_t start, size_t stop);
 void in_parallel(Loop loop, const void *operands, size_t count, size_t bytes);
 
 // Scattered rows come from main memory. Asking for them this many rows early hides the delay.
-enum { ROWS_AHEAD = 8, CACHE_LINE = 64, MOST_PREFETCHED_BYTES = 512 };
+enum { ROWS_AHEAD = 8, SHORT_ROWS_AHEAD = 48, CACHE_LINE = 64, MOST_PREFETCHED_BYTES = 512 };
 
 INLINE void look_ahead(const Picked *rows, size_t done) {
-    if (done + ROWS_AHEAD >= rows->count) return;
-    uintptr_t start = (uintptr_t)rows->at[done + ROWS_AHEAD];
+    size_t ahead = done + (rows->bytes < CACHE_LINE ? SHORT_ROWS_AHEAD : ROWS_AHEAD);
+    if (ahead >= rows->count) return;
+    uintptr_t start = (uintptr_t)rows->at[ahead];
     // The processor foresees the rest of a long row.
     uintptr_t end =
         start + (rows->bytes < MOST_PREFETCHED_BYTES ? rows->bytes : MOST_PREFETCHED_BYTES);
