@@ -107,7 +107,8 @@ class TableWatch:
         for row, values in self._rows.items():
             self._ledger.rows[row].check_final(0, values)
             if self._ledger.variable.rule:
-                state = [a[slots[row]] if row in slots else np.zeros(1) for a in self._shard._state]
+                arrays = self._shard.arrays[1 : len(self._table.columns) - 1]
+                state = [a[slots[row]] if row in slots else np.zeros(1) for a in arrays]
                 check_record(model, self._ledger.name, row, state)
 
     def _slots(self):

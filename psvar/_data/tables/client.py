@@ -184,9 +184,10 @@ class RowClient:
                 (bundle.part(STAGE | ADD, route, place, None, rate), route.parts[place])
                 for place in like.in_group
             ]
-            if like.outbox and like.outbox.post(rows, shares):
-                route = route.without(like.in_group)
-            orders += self._orders(STAGE | ADD, bundle, route, Totals((rows,)), rate)
+            posted = like.in_group if like.outbox and like.outbox.post(rows, shares) else ()
+            if len(posted) < like.servers:
+                its = self._orders(STAGE | ADD, bundle, route, Totals((rows,)), rate)
+                orders += [order for order in its if order.place not in posted]
         for number, keys in self.held.deleted.items():
             bundle = self.bundle((number,))
             orders += self._orders(stages | DELETE, bundle, bundle.like.route(np.concatenate(keys)))

@@ -36,10 +36,6 @@ class Shard(abc.ABC):
         return self.arrays[0]
 
     @property
-    def _state(self) -> list[Array]:
-        return self.arrays[1 : len(self._table.columns) - bool(self._table.update.optimizer)]
-
-    @property
     @abc.abstractmethod
     def size(self) -> int:
         """How many rows it has."""
@@ -55,13 +51,13 @@ class Shard(abc.ABC):
     def slots_to_read(self, keys: Array, create: bool) -> tuple[Array, int]:
         """Each key's slot, or EMPTY if it has no row. Also how many are EMPTY."""
 
-    @abc.abstractmethod
     def slots_to_update(self, keys: Array, pushes: Array | int) -> tuple[Array, int]:
         """The same, for one update of the table. `pushes` counts each key's workers."""
+        return self.slots_to_read(keys, create=True)
 
-    @abc.abstractmethod
     def _slots_to_overwrite(self, keys: Array, is_whole: bool) -> Array:
         """A new row needs its starting value, unless it is overwritten whole."""
+        return self.slots_to_read(keys, create=True)[0]
 
     def _follow(self) -> None:  # noqa: B027
         """Before its slots are used, where another rank can have grown it."""
@@ -80,9 +76,8 @@ class Shard(abc.ABC):
 
     def view(self, slots: range, writable: bool = False) -> Array:
         self._follow()
-        return (self.rows.changing(as_slice(slots)) if writable else self.arrays)[0][
-            as_slice(slots)
-        ]
+        chosen = as_slice(slots)
+        return (self.rows.changing(chosen) if writable else self.arrays)[0][chosen]
 
     def read(self, keys: Keys, columns: Columns, create: bool) -> Array:
         """The result may be a view."""
@@ -240,28 +235,19 @@ class FixedShard(Shard):
         return self._table.ranges.slots_below(self._place, self._table.spec.shape[0])
 
     def keys(self) -> Array:
-        return self._keys(0, self.size)
+        return self._table.ranges.rows_at(self._place, range(self.size))
 
     def restore(self, keys: Array, columns: Mapping[int, Array]) -> None:
-        arrays = self.rows.changing(slots := self._slots(keys))
+        arrays = self.rows.changing(slots := self._table.slots_of(keys))
         for column, rows in columns.items():
             self._table.kernels.put_rows(arrays[column], slots, rows)
 
     def slots_to_read(self, keys: Array, create: bool) -> tuple[Array, int]:
-        return self._slots(keys), 0
-
-    def slots_to_update(self, keys: Array, pushes: Array | int) -> tuple[Array, int]:
-        return self._slots(keys), 0
-
-    def _slots_to_overwrite(self, keys: Array, is_whole: bool) -> Array:
-        return self._slots(keys)
+        return self._table.slots_of(keys), 0
 
     def _clear_rows(self, keeps_state: bool) -> None:
         for array in () if keeps_state else self.rows.changing(slice(None))[1:]:
             array.fill(0)
-
-    def _keys(self, start: int, stop: int) -> Array:
-        return self._table.ranges.rows_at(self._place, range(start, stop))
 
     def fill(self) -> Iterator[None]:
         """Writes the starting values, pausing between blocks. Claims the state's memory too."""
@@ -275,10 +261,7 @@ class FixedShard(Shard):
                 row_bytes = array.shape[1] * array.itemsize
                 self._memory.use_huge_pages(array, start * row_bytes, block.stop * row_bytes)
             if table.spec.init[0] != "array":  # which worker 0 may be writing already
-                keys = self._keys(start, block.stop)
+                keys = table.ranges.rows_at(self._place, range(start, block.stop))
                 starting_rows.fill(arrays[0][block], keys, table.spec.init)
             for array in arrays[1:]:
                 array[block] = 0
-
-    def _slots(self, keys: Array) -> Array:
-        return self._table.slots_of(keys)

@@ -50,13 +50,6 @@ class Route(NamedTuple):
     def shape(self, table: TableLayout) -> tuple[int, int]:
         return len(self.span or self.first), table.width_of(self.columns)
 
-    def without(self, places: Sequence[int]) -> "Route":
-        """With no keys for these servers."""
-        parts = list(self.parts)
-        for place in places:
-            parts[place] = slice(0, 0)
-        return self._replace(parts=parts)
-
 
 @functools.lru_cache(maxsize=16)
 def _shares(ranges: Ranges, span: range) -> list[Share]:
