@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from psvar._checkpoint.io_group import IoGroup
 from psvar._checkpoint.local_shards import LocalShard, VariableShard
 from psvar._checkpoint.manifest import VALUES, Entry
 from psvar._checkpoint.tensors import Tensor
@@ -31,7 +30,6 @@ class HeldBack:
         layout = store.options.mode, groups, store.membership.workers, places
         self.prefix = f"rank{store.rank}:{zlib.crc32(repr(layout).encode()):08x}/"
         self._rank = store.rank
-        self._other_leaders = {group[0] for group in groups if store.rank not in group}
 
     def tensors(self) -> Iterator[Tensor]:
         """For each role, its spans' arrays end to end, and where those begin and end."""
@@ -56,8 +54,8 @@ class HeldBack:
             parts.setdefault(role, {})[start] = buffer.values[start:stop]
         return parts
 
-    def restore(self, io: IoGroup, arrays: Mapping[str, tuple[Entry, Array]]) -> int:
-        """While `io` serves as in a load. Returns the variables that a barrier must flush."""
+    def restore(self, arrays: Mapping[str, tuple[Entry, Array]]) -> int:
+        """After a load. Returns the variables that a barrier must flush."""
         mask = 0
         for shard in self._shards:
             buffer, feedback = shard.buffer, shard.buffer.feedback
@@ -70,11 +68,6 @@ class HeldBack:
                         continue
                     buffer.values[start : start + len(part)] = part
                     buffer.is_published[start] = role == "published"
-                    first = start - shard.origin
-                    for leader in self._other_leaders if role == "published" else ():
-                        io.ask(
-                            leader, (shard.entry.name, [VALUES], first, first + len(part)), [part]
-                        )
         return mask
 
 

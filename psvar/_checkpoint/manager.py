@@ -254,10 +254,8 @@ class CheckpointManager(Checkpoints):
                 loop,
                 lambda path: self._load(load, path, plan.load, begin, loop, [held_back.prefix]),
             )
-            io.serve = load.put
-            io.stage()  # all serve before any asks
             self.held_back, with_nan = io.stage(
-                lambda: (held_back.restore(io, outcome.arrays), names_with_nan(shards)), _united
+                lambda: (held_back.restore(outcome.arrays), names_with_nan(shards)), _united
             )
             if path and outcome.manifest:
                 loop.note_files(path, outcome.manifest)

@@ -119,24 +119,17 @@ class FlatBuffer:
         Raises FloatingPointError where they would cancel an infinity, or wrap.
         """
         stop = start + len(total)
-        values = self.values[start:stop]
-        if self.is_plain:
-            try:
-                self._kernels.add_mean(values, total, divisor if self.mean else 1)
-            except FloatingPointError:  # nobody may read the NaN before the job has ended
-                real, change = as_real(values), as_real(total)
-                np.negative(change, real, where=np.isnan(real) & np.isinf(change), casting="unsafe")
-                raise
-            return
-        state = [array[start:stop] for array in self.state]
-        if not self.has_optimizer:
-            self._updates[0].apply(values, total, divisor, state)
-            return
-        if not self._kernels.is_finite(total):
+        values, done = self.values[start:stop], self.updates_at(start)
+        if self.has_optimizer and not self._kernels.is_finite(total):
             self._kernels.add(as_real(values).copy(), as_real(total))
-        done = int(self._counts[start])
-        self._counts[start] = done + counts
-        self.update_at(start).apply(values, total, divisor, state, done + 1, done)
+        self._counts[start : start + 1] = done + counts
+        state = [array[start:stop] for array in self.state]
+        try:
+            self.update_at(start).apply(values, total, divisor, state, done + 1, done)
+        except FloatingPointError:  # nobody may read the NaN before the job has ended
+            real, change = as_real(values), as_real(total)
+            np.negative(change, real, where=np.isnan(real) & np.isinf(change), casting="unsafe")
+            raise
 
     def overwrite(self, start: int, values: Array) -> None:
         self.values[start : start + len(values)] = values

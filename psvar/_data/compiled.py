@@ -33,13 +33,20 @@ _KINDS = {
 }  # fmt: skip
 _FOLDED_KINDS = {"float32": _FLOAT32, "float64": _FLOAT64, "int32": _INT32, "int64": _INT64}
 _IS_VARIABLE = 1
-_OPS = {"sum": 0, "mean": 2, "min": 4, "max": 8, "or": 16, "copy": 16}
+OPS = {"sum": 0, "mean": 2, "min": 4, "max": 8, "or": 16, "copy": 16}
 _OWN_GROUP, _ADD_TOP_TWO = 0, -1
 _ABSENT, _STREAMS, _IS_BUFFERED = range(3)
 
 
-def float_kind(dtype: DType) -> int | None:
-    kind = _KINDS.get(dtype.name)
+def kind_of(dtype: DType, op: str, is_variable: bool) -> int | None:
+    """None if the compiled core cannot reduce such arrays."""
+    if op in ("copy", "or"):
+        return _BYTES if dtype == np.uint8 else None
+    if op in EXTREMES or (dtype.kind == "i" and (is_variable or (op == "sum" and dtype == "i8"))):
+        return _FOLDED_KINDS.get(dtype.name)
+    # numpy divides a complex number in another way than its parts.
+    is_plain = op == "sum" or (op == "mean" and (is_variable or dtype.kind != "c"))
+    kind = _KINDS.get(dtype.name) if is_plain else None
     return None if kind == _FLOAT16 and not _native.load().CONVERTS_FLOAT16 else kind
 
 
@@ -219,7 +226,7 @@ class Program:
                 *self._table.locate(number, part, piece.result.itemsize),
             )
             self._written_back.update([(number, part.start)] if task.is_final else [])
-        flags, buffered, carry = _OPS[piece.op], piece.slots, 0
+        flags, buffered, carry = OPS[piece.op], piece.slots, 0
         if isinstance(piece, VariablePiece):
             flags, buffered = flags | _IS_VARIABLE, piece.buffered
             carry = sum(address(each[piece.start :]) for each in piece.buffer.state)
@@ -242,16 +249,6 @@ class Program:
 
 
 def _kind(piece: Piece) -> int | None:
-    dtype, op = piece.result.dtype, piece.op
-    is_variable = isinstance(piece, VariablePiece)
     if piece.push_set or (isinstance(piece, VariablePiece) and piece.buffer.has_optimizer):
         return None  # the compiled core knows one set of contributions
-    if op in ("copy", "or"):
-        return _BYTES if dtype == np.uint8 else None
-    if op in EXTREMES or (
-        dtype.kind == "i" if is_variable else (op, dtype.name) == ("sum", "int64")
-    ):
-        return _FOLDED_KINDS.get(dtype.name)
-    # numpy divides a complex number in another way than its parts.
-    is_plain = op == "sum" or (op == "mean" and (is_variable or dtype.kind != "c"))
-    return float_kind(dtype) if is_plain else None
+    return kind_of(piece.result.dtype, piece.op, isinstance(piece, VariablePiece))

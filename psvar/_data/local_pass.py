@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from psvar._data.buffers import FlatBuffer
-from psvar._data.compiled import AT_END, BLOCKED, ArrayTable, float_kind, real_size
+from psvar._data.compiled import AT_END, BLOCKED, OPS, ArrayTable, kind_of, real_size
 from psvar._data.dtypes import Array
 from psvar._data.memory import Lock
 from psvar._data.messages import ADD, GET, IN_FULL, SET
@@ -57,7 +57,7 @@ class LocalPass:
         self._bound: Arrays | None = None
         self._chunk_at: dict[int, LocalChunk] = {}  # by its first word in the program
         buffers = [piece.buffer for _, pieces in chunks for piece in pieces]
-        if store.core and all(each.is_plain and float_kind(each.dtype) for each in buffers):
+        if store.core and all(map(_kind, buffers)):
             self.program = self._compile()
 
     def work(
@@ -125,10 +125,17 @@ class LocalPass:
     def _words(self, piece: TransferPiece, table: ArrayTable) -> Iterator[int]:
         address, buffer = self._store.core.address, piece.buffer
         for number, in_array, _, pulled, shard in piece.parts:
-            yield from (float_kind(buffer.dtype) or 0, real_size(shard))
+            yield from (_kind(buffer), real_size(shard))
             yield from table.locate(number, in_array, shard.itemsize)
             yield from (address(pulled), address(shard))
             yield len(self._store.membership.workers) if buffer.mean else 1
+            yield OPS[buffer.segment.reduce] if buffer.extreme else 0
+
+
+def _kind(buffer: FlatBuffer) -> int:
+    """Or 0, if only numpy can sync it."""
+    is_stateless = buffer.is_plain or buffer.extreme
+    return (is_stateless and kind_of(buffer.dtype, buffer.segment.reduce, True)) or 0
 
 
 def needs_last_pull(store: Store, action: int, span: Span) -> bool:

@@ -10,7 +10,7 @@ from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
 from psvar._engine.rank import Rank
 from psvar._engine.replay import AsyncReplay, Replay
 from psvar._engine.worker import Worker
-from psvar._protocol.calls import BARRIER, Block, Call, Operation
+from psvar._protocol.calls import BARRIER, Block, Operation
 
 
 class AsyncWorker(Worker):
@@ -68,10 +68,6 @@ class AsyncWorker(Worker):
         if always_waits or selection.stand_ins or self._transfers.plan(selection.mask).remote:
             return None
         return AsyncReplay(self._rank, selection)
-
-    def refetch(self, call: Call) -> Operation[None]:
-        yield from self.pull(Selection(self.state.copies.values()))
-        yield from self.collective(call)  # nobody pushes before all have read
 
     def _start_overlap(self, selection: Selection, weight: float) -> Operation[None]:
         yield from self._settle()  # a clock vouches for all pushes before it
@@ -138,10 +134,3 @@ class AsyncWorker(Worker):
 
     def _start_from(self, copy: LocalCopy) -> None:
         copy.pulled[...] = copy.value
-
-    def _fetch(self, copy: LocalCopy) -> Operation[None]:
-        return self.pull(Selection([copy]))
-
-    def _fetch_assigned(self, copy: LocalCopy, call: Call) -> Operation[None]:
-        yield from self._fetch(copy)
-        yield from self.collective(call)  # nobody pushes before all have read

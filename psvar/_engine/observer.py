@@ -4,7 +4,7 @@ from typing import Any
 
 from psvar._data.messages import GET
 from psvar._data.transfers import Transfer
-from psvar._engine.local_copy import LocalCopy, Selection
+from psvar._engine.local_copy import Selection
 from psvar._engine.worker import Worker
 from psvar._protocol.calls import Block, Operation
 from psvar._protocol.messages import WantSnapshot
@@ -33,9 +33,6 @@ class Observer(Worker):
     def end_step_if_pushed(self, number: int) -> Operation[None]:
         yield None
 
-    def _fetch(self, copy: LocalCopy) -> Operation[None]:
-        return self.pull(Selection([copy]))
-
     def _read_snapshot(self, mask: int) -> Operation[None]:
         clocks, servers = self._executor.shard_copies.clocks, len(self._rank.membership.servers)
         while True:
@@ -46,4 +43,4 @@ class Observer(Worker):
                 return
 
     push = refetch = _start_overlap = _finish_overlap = _for_workers_only
-    _end_open_step = _start_from = _fetch_assigned = _for_workers_only
+    _end_open_step = _start_from = _for_workers_only

@@ -11,7 +11,7 @@ from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
 from psvar._engine.rank import Rank
 from psvar._engine.replay import Replay, VoteReplay
 from psvar._engine.worker import Worker
-from psvar._protocol.calls import BARRIER, Block, Call, Operation
+from psvar._protocol.calls import BARRIER, Block, Operation
 from psvar._protocol.events import EndStep, Submit
 
 
@@ -84,10 +84,6 @@ class SyncWorker(Worker):
         selection.scatter()
         self.state.bytes_pushed += selection.nbytes
         self.state.bytes_pulled += selection.nbytes
-
-    def refetch(self, call: Call) -> Operation[None]:
-        self.state.unload()
-        yield from self._get(Selection(self.state.copies.values()), None)
 
     def _start_overlap(self, selection: Selection, weight: float) -> Operation[None]:
         step = self._step_of(selection, weight, barrier=False)
@@ -192,7 +188,7 @@ class SyncWorker(Worker):
     def _start_from(self, copy: LocalCopy) -> None:
         self._alias(Selection([copy]))
 
-    def _get(self, selection: Selection, root: int | None) -> Operation[None]:
+    def _fetch(self, selection: Selection, root: int | None) -> Operation[None]:
         """Brings the other groups' shards into this one's copy, which each step then keeps whole.
 
         Its other workers may do the same, and write the same bytes. A root in this group has
@@ -203,10 +199,3 @@ class SyncWorker(Worker):
             yield from self._flush()
         self._read(selection)
         self._note_pull(selection)
-
-    def _fetch(self, copy: LocalCopy) -> Operation[None]:
-        return self._get(Selection([copy]), copy.spec.root)
-
-    def _fetch_assigned(self, copy: LocalCopy, call: Call) -> Operation[None]:
-        # No third barrier: no push takes effect before this worker has ended the step.
-        return self._get(Selection([copy]), call.root)

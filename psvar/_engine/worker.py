@@ -1,7 +1,7 @@
 """A worker's calls, as far as they are the same in every mode. Arguments arrive checked."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,10 +63,6 @@ class Worker(abc.ABC):
         """What a pull of a table must do before it reads."""
 
     @abc.abstractmethod
-    def refetch(self, call: Call) -> Operation[None]:
-        """Pulls all variables after a load."""
-
-    @abc.abstractmethod
     def _start_overlap(self, selection: Selection, weight: float) -> Operation[None]:
         """The part of a sync that reads the user's arrays and ends the step."""
 
@@ -82,12 +78,9 @@ class Worker(abc.ABC):
     def _start_from(self, copy: LocalCopy) -> None:
         """On the root: takes the starting value as the last one pulled."""
 
-    @abc.abstractmethod
-    def _fetch(self, copy: LocalCopy) -> Operation[None]:
-        """Pulls a variable that has just been declared."""
-
-    @abc.abstractmethod
-    def _fetch_assigned(self, copy: LocalCopy, call: Call) -> Operation[None]: ...
+    def _fetch(self, selection: Selection, root: int | None) -> Operation[None]:
+        """Pulls variables that this root has just set, or else a load."""
+        return self.pull(selection)
 
     def replay_of_sync(self, selection: Selection) -> Replay | None:
         """For a plain sync that finds a change in each variable with an optimizer."""
@@ -129,7 +122,7 @@ class Worker(abc.ABC):
             self._start_from(copy)
         else:
             yield from self.await_filling(placed)
-            yield from self._fetch(copy)
+            yield from self._fetch(Selection([copy]), spec.root)
         self.note_declared(placed.number)
         return copy
 
@@ -192,8 +185,17 @@ class Worker(abc.ABC):
     def assign(self, copy: LocalCopy, value: Array | None, root: int) -> Operation[None]:
         call = Call("assign", copy.spec.name, root=root)
         self.state.unload(1 << copy.number)
-        yield from self.set_by_root(call, None if value is None else self._set(copy, value))
-        yield from self._fetch_assigned(copy, call)
+        yield from self.set_by_root(call, None if value is None else self._write(SET, copy, value))
+        yield from self.refetch(call, [copy])
+
+    def refetch(self, call: Call, copies: Iterable[LocalCopy] | None = None) -> Operation[None]:
+        """After an assign, or of all variables after a load."""
+        selection = Selection(copies or self.state.copies.values())
+        self.state.unload(selection.mask)
+        yield from self._fetch(selection, call.root)
+        # In sync mode no push takes effect before this worker has ended the step.
+        if self._rank.options.mode != "sync":
+            yield from self.collective(call)  # nobody pushes before all have read
 
     def set_by_root(
         self, call: Call, write: Operation[None] | None, rows: int | None = None
@@ -221,9 +223,6 @@ class Worker(abc.ABC):
             )
         if not after.present >> root & 1:
             raise DataError(f"{self.root_is_lost(call.root, f'ended {call}')} Some values are old.")
-
-    def _set(self, copy: LocalCopy, value: Array) -> Operation[None]:
-        yield from self._write(SET, copy, value)
 
     def checkpoint(self, call: Call, task: object) -> Operation[None]:
         """A barrier, after which there is a cut for the lowest worker's task."""
@@ -369,7 +368,7 @@ class Worker(abc.ABC):
         ):
             copy.outgoing[...], array = array, copy.outgoing
         sources = {copy.number: array.reshape(-1)}
-        return self._transfers.run(Transfer(action, 1 << copy.number, sources, {}, then=then))
+        yield from self._transfers.run(Transfer(action, 1 << copy.number, sources, {}, then=then))
 
     def _send_held_back(self) -> Operation[None]:
         """Outside sync mode, where each worker compresses its own pushes."""

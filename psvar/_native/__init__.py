@@ -8,7 +8,7 @@ import importlib
 import os
 from typing import Any
 
-_PLAN_FORMAT = 13
+_PLAN_FORMAT = 15
 
 
 @functools.cache

@@ -35,7 +35,7 @@ static inline void prefetch_tile(const void *data, size_t start, size_t bytes, s
 
 // Python describes work as 64-bit words: counts, offsets and addresses.
 typedef int64_t word;
-#define PLAN_FORMAT 13  // rises when their meaning changes. `__init__.py` has the same.
+#define PLAN_FORMAT 15  // rises when their meaning changes. `__init__.py` has the same.
 #define ADDRESS(w) ((char *)(intptr_t)(w))
 
 enum kind { BYTES, FLOAT32, FLOAT64, FLOAT16, BFLOAT16, INT32, INT64 };

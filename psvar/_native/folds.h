@@ -36,7 +36,7 @@ static int NAME(fold_piece)(const Piece *piece) {
     number identity = flags & IS_MIN ? HIGHEST : flags & IS_MAX ? LOWEST : 0;
     for (size_t at = 0; at < piece->size; at += TILE) {
         size_t size = piece->size - at < TILE ? piece->size - at : TILE;
-        const number *base = (const number *)piece->result + at, *made = total;
+        const number *base = (const number *)piece->base + at, *made = total;
         EACH(total[i] = identity);
         for (const word *item = piece->order; item < piece->order + piece->order_count; item++) {
             for (const Term *term = piece->terms;
@@ -48,7 +48,7 @@ static int NAME(fold_piece)(const Piece *piece) {
                     NAME(fold)(total, (const number *)ADDRESS(*item) + at, NULL, flags, size);
         }
         if (piece->is_final && flags & IS_VARIABLE) {
-            made = memcpy(values, base, size * sizeof(number));
+            made = memcpy(values, piece->result + at * sizeof(number), size * sizeof(number));
             has_wrapped |= NAME(fold)(values, total, NULL, flags, size);
         }
         if (has_wrapped) return -1;

@@ -13,14 +13,7 @@ void widen(enum kind kind, float *to, const void *from, size_t size);
 // To the nearest, and a tie to the even one.
 void narrow(enum kind kind, void *to, const float *from, size_t size);
 
-// As if the result of an operation had been stored, which is what numpy does after each.
-static inline void round_to_half(enum kind kind, float *values, size_t size) {
-    _Alignas(64) uint16_t stored[HALVES_IN_A_TILE];
-    narrow(kind, stored, values, size);
-    widen(kind, values, stored, size);
-}
-
-// The difference of half floats from `base`, rounded in that way.
+// The difference of half floats from `base`, rounded as if it had been stored, as in numpy.
 void half_change(enum kind kind, float *to, const void *values, const float *base, size_t size);
 // Returns whether all of the floats could be narrowed without a change.
 int narrow_exactly(enum kind kind, void *to, const float *from, size_t size);

@@ -18,8 +18,8 @@ typedef struct {
     size_t size;
     int flags, is_final, term_count, out_count;
     double divisor;
-    const char *result;
-    double *carry;  // of a mean of integers
+    const char *result, *base;  // a value's change counts from `base`, and is added to `result`
+    double *carry;              // of a mean of integers
     const Term *terms;
     const word *order;
     word order_count;

@@ -140,7 +140,7 @@ static const word *read_piece(Reduction *self, const word *words, Piece *piece) 
     piece->kind = (enum kind)words[0];
     piece->size = (size_t)words[1];
     piece->flags = (int)words[2];
-    piece->result = ADDRESS(words[3]);
+    piece->result = piece->base = ADDRESS(words[3]);
     piece->carry = (double *)(void *)ADDRESS(words[8]);
     piece->divisor = piece->is_final && piece->flags & IS_MEAN ? total_weight(self) : 1;
     piece->terms = self->terms;

@@ -93,8 +93,9 @@ static real NAME(checked_add)(real a, real b, int *is_undefined) {
 
 // One element of a variable, by the rules of `VariablePiece` for infinities.
 static real NAME(careful_element)(const Piece *piece, size_t at, int *is_undefined) {
-    real room, base = *NAME(read)(piece, piece->result, at, 1, &room), stack[DEEPEST_ORDER] = {0};
-    if (piece->flags & IS_MEAN && !isfinite(base)) base = 0;
+    real room, base = *NAME(read)(piece, piece->base, at, 1, &room), stack[DEEPEST_ORDER] = {0};
+    real old = *NAME(read)(piece, piece->result, at, 1, &room);
+    if (piece->flags & IS_MEAN && !isfinite(base)) old = base = 0;
     int top = -1;
     for (word step = 0; step < piece->order_count; step++) {
         word item = piece->order[step];
@@ -119,7 +120,7 @@ static real NAME(careful_element)(const Piece *piece, size_t at, int *is_undefin
         }
     }
     if (!piece->is_final) return stack[0];
-    return NAME(checked_add)(base, stack[0] / (real)piece->divisor, is_undefined);
+    return NAME(checked_add)(old, stack[0] / (real)piece->divisor, is_undefined);
 }
 
 // Returns 0, or -1 if infinities would make a NaN of a variable.
@@ -138,10 +139,12 @@ static int NAME(sum_piece)(const Piece *piece) {
         size_t size = piece->size - at < TILE ? piece->size - at : TILE;
         size_t next = (at + TILE) * itemsize, end = piece->size * itemsize;
         if (piece->is_final) prefetch_tile(piece->result, next, TILE * itemsize, end, 1);
+        if (piece->base != piece->result) prefetch_tile(piece->base, next, TILE * itemsize, end, 1);
         for (int t = 0; t < piece->term_count; t++)
             prefetch_tile(piece->terms[t].data, next, TILE * itemsize, end, 0);
-        const real *base = is_variable ? NAME(read)(piece, piece->result, at, size, room) : NULL;
+        const real *base = is_variable ? NAME(read)(piece, piece->base, at, size, room) : NULL;
         NAME(sum_tile)(piece, stack, base, at, size);
+        if (piece->base != piece->result) base = NAME(read)(piece, piece->result, at, size, room);
         if (!piece->is_final) base = NULL;
         if (!NAME(finish_tile)(stack[0], base, factor, divisor, size) && is_variable)
             for (size_t i = 0; i < size; i++)

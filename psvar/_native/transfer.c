@@ -1,68 +1,10 @@
 // A sync on the shards of the worker's own group, outside sync mode: subtracts, adds and reads
 // back in one pass. `_data/transfers.py` is the reference.
-#include "halves.h"
+#include "pieces.h"
 
-#include <float.h>
-#include <math.h>
 #include <pthread.h>
 
-#define real float
-#define NAME(name) name##_32
-#define FABS fabsf
-#define LARGEST FLT_MAX
-#include "changes.h"
-#define real double
-#define NAME(name) name##_64
-#define FABS fabs
-#define LARGEST DBL_MAX
-#include "changes.h"
-
-// An infinity that has stayed is no change.
-VECTORIZED static void subtract(float *restrict new, const float *old, size_t size) {
-    for (size_t i = 0; i < size; i++) {
-        float change = new[i] - old[i];
-        new[i] = (fabsf(new[i]) == INFINITY) & (new[i] == old[i]) ? 0 : change;
-    }
-}
-
-VECTORIZED static void divide(float *change, float divisor, size_t size) {
-    for (size_t i = 0; i < size; i++) change[i] /= divisor;
-}
-
-VECTORIZED static int add_unless_undefined(float *restrict change, const float *old, size_t size) {
-    int cancels = 0;
-    for (size_t i = 0; i < size; i++) {
-        cancels |= (fabsf(change[i]) == INFINITY) & (change[i] == -old[i]);
-        change[i] += old[i];
-    }
-    return -cancels;
-}
-
-// `sync_span` for half floats, in which numpy stores the change and its share of a mean.
-static int sync_halves(enum kind kind, uint16_t *value, uint16_t *pulled, uint16_t *shard,
-                       float divisor, size_t total) {
-    _Alignas(64) float new[HALVES_IN_A_TILE], old[HALVES_IN_A_TILE];
-    round_to_half(kind, &divisor, 1);
-    for (size_t size; total; total -= size, value += size, pulled += size, shard += size) {
-        size = total < HALVES_IN_A_TILE ? total : HALVES_IN_A_TILE;
-        widen(kind, new, value, size);
-        widen(kind, old, pulled, size);
-        subtract(new, old, size);
-        round_to_half(kind, new, size);
-        if (divisor != 1) {
-            divide(new, divisor, size);
-            round_to_half(kind, new, size);
-        }
-        widen(kind, old, shard, size);
-        if (add_unless_undefined(new, old, size) < 0) return -1;
-        narrow(kind, shard, new, size);
-        memcpy(pulled, shard, size * 2);
-        memcpy(value, shard, size * 2);
-    }
-    return 0;
-}
-
-enum { WORDS_IN_A_PART = 7 };
+enum { WORDS_IN_A_PART = 8 };
 
 // A chunk's words: a count and the addresses of its locks, then a count and its parts.
 typedef struct {
@@ -92,19 +34,29 @@ static void unlock(const word *Py_UNUSED(locks), word Py_UNUSED(count)) {}
 static int try_lock(const word *Py_UNUSED(locks), word count) { return !count; }
 #endif
 
-// A part's words: its kind, size, array, offset in that, last pull, shard and divisor.
+// A part's words: its kind, size, array, offset in that, last pull, shard, divisor and flags.
 static int sync_parts(Transfer *self, const word *words, size_t *bytes) {
     for (const word *part = words + 1; part < words + 1 + WORDS_IN_A_PART * words[0];
          part += WORDS_IN_A_PART) {
-        void *value = self->arrays.destinations[part[2]] + part[3];
-        void *pulled = ADDRESS(part[4]), *shard = ADDRESS(part[5]);
-        size_t size = (size_t)part[1];
-        *bytes += 8 * size;
-        enum kind kind = (enum kind)part[0];
-        if (kind == FLOAT64   ? sync_span_64(value, pulled, shard, (double)part[6], size)
-            : kind == FLOAT32 ? sync_span_32(value, pulled, shard, (float)part[6], size)
-                              : sync_halves(kind, value, pulled, shard, (float)part[6], size))
-            return -1;
+        char *value = self->arrays.destinations[part[2]] + part[3];
+        char *pulled = ADDRESS(part[4]), *shard = ADDRESS(part[5]);
+        Piece piece = {
+            .kind = (enum kind)part[0],
+            .size = (size_t)part[1],
+            .flags = IS_VARIABLE | (int)part[7],
+            .is_final = 1,
+            .divisor = (double)part[6],
+            .result = shard,
+            .base = pulled,
+            .terms = &(Term){value, 1, 1},
+            .term_count = 1,
+            .order = &(word){OWN_GROUP},
+            .order_count = 1,
+            .outs = {shard, pulled, value},
+            .out_count = 3,
+        };
+        *bytes += 8 * piece.size;
+        if (sum_piece(&piece) < 0) return -1;
     }
     return 0;
 }
