@@ -130,6 +130,7 @@ def test_a_worker_may_die_within_any_call(script, tmp_path):
 
         psvar.init()
         me, errors = psvar.worker_id(), []
+        psvar.broadcast(me, name="again")
         if me == 0:
             die_on_sending("Declare")
         errors.append(error_of(psvar.shared, np.zeros(2), "of the lost"))
@@ -145,7 +146,7 @@ def test_a_worker_may_die_within_any_call(script, tmp_path):
         if me == 3:
             die_on_sending("Part")
         psvar.save(sys.argv[1])
-        errors.append(error_of(psvar.broadcast, me))
+        errors.append(error_of(lambda: psvar.broadcast(me, name="again")))
         report(
             errors=errors,
             rows=rows,

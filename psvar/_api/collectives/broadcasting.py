@@ -71,6 +71,7 @@ def _gather(context: Context, key: tuple[str, str, int | None, int], message: by
         slots.own[: len(message)] = message  # a pickle marks its end, so what lies behind is idle
     else:
         slots.own[:] = pickle.dumps(len(message)).ljust(len(slots.own))
+    slots.received[0][0] = 0  # a broadcast whose root is lost writes nothing
     slots.exchange.run(slots.operands)
     messages, longest = [], 0
     for slot in slots.received:
