@@ -173,6 +173,13 @@ class Driver:
             is_done = replay.proceed(min(seconds, _SPIN_SECONDS))
         return is_done
 
+    def plan(self, make: Callable[..., Result], *arguments: Any) -> Result:
+        """Plans share the rank's buffers, so the service thread may not make one meanwhile."""
+        self._service.has_caller = True
+        with self._service.turn:
+            self._service.has_caller = False
+            return make(*arguments)
+
     def set_timeout(self, seconds: float) -> None:
         with self._service.turn:
             self._rank.tell(SetTimeout(seconds))

@@ -78,7 +78,7 @@ class Session:
         exits.survive_if(self._driver.may_be_lost if self.membership.min_workers else bool)
         self.interrupt = self._driver.interrupt
         self.set_timeout = self._driver.set_timeout
-        self.replay = self._driver.replay
+        self.plan, self.replay = self._driver.plan, self._driver.replay
         self.wait_aside = self._driver.wait_aside
         if self._monitor:
             self._monitor.follow(self.stats if self.runs_script else None, process.seconds_waited)

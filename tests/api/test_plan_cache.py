@@ -9,6 +9,7 @@ import pytest
 
 import psvar
 from psvar._data.plan_cache import PlanCache
+from psvar._data.plans import Planner
 from psvar._runtime.driver import Driver
 
 Pair = collections.namedtuple("Pair", "a b")
@@ -52,6 +53,19 @@ def test_trees_of_any_arrays_are_replayed_traced_or_not(library, summary, monkey
     with psvar.init():
         psvar.table("T", (3, 2))
         assert_second_pass_is_replayed(calls)
+
+
+def test_no_plan_is_made_while_the_service_thread_could_make_one(monkeypatch):
+    def plan(*arguments, plan=Planner._plan):
+        is_held.append(job._context.session._driver._service.turn.locked())
+        return plan(*arguments)
+
+    monkeypatch.setattr(Planner, "_plan", plan)
+    is_held = []
+    with psvar.init() as job:
+        psvar.shared(np.zeros(1), "W").sync()
+        psvar.average(1.0)
+    assert is_held == [True, True]
 
 
 def test_the_cache_is_bounded_by_memory_but_holds_a_few_plans_of_any_size():

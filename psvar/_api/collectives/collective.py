@@ -43,7 +43,8 @@ class Collective:
         """Planned only once there are operands, as a size may be beyond all memory."""
         if self._is_brief and sum(a.size for a in self._proposal.arrays) > _MOST_ELEMENTS_AT_ONCE:
             return None
-        if found := replay.of_vote(self._session.rank, self._proposal, self._usual):
+        session = self._session
+        if found := session.plan(replay.of_vote, session.rank, self._proposal, self._usual):
             found.is_brief = self._is_brief
         return found
 

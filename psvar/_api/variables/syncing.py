@@ -113,9 +113,8 @@ def _plan(context: Context, selection: Selection, is_plain: bool) -> tuple[Repla
     label = Label("sync", selection.names)
     if not is_plain:
         return None, label
-    return context.plans.keep(
-        selection, (context.session.worker.replay_of_sync(selection), label), 1
-    )
+    replay = context.session.plan(context.session.worker.replay_of_sync, selection)
+    return context.plans.keep(selection, (replay, label), 1)
 
 
 def _narrow(context: Context, selection: Selection) -> list[LocalCopy]:
