@@ -174,7 +174,8 @@ class Planner:
         if not (plan := plans.get(work := (call.op, call.root, arrays, style))):
             plan = self._plan_collective(call, arrays, style)
             plans.keep(work, plan, len(plan.tasks) + len(arrays))
-        return plans.keep(key, plan._replace(signature=_signature(tuple(call), arrays)), 0)
+        signed = plan._replace(signature=_signature(tuple(call), arrays))
+        return plans.keep(key, signed, len(arrays) // 2)  # the key has a record of each leaf
 
     def _plan_step(self, masks: tuple[int, ...], style: Style) -> Plan:
         """`masks` are those of the step's push sets."""

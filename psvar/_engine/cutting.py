@@ -49,9 +49,7 @@ class Cutting:
             return not (protocol.failure or protocol.exchanges.is_stepping)
         has_open_step = self._worker.pushed and not (cuts.is_overdue or protocol.passes.own_stop)
         is_behind = protocol.steps.done < cuts.current.min_clock
-        # One that did not wait may be writing to an entry of the loop.
-        is_averaging = protocol.passes.own_stop and protocol.exchanges.running
-        is_busy = is_averaging or self._checkpoints.is_writing or not self._executor.is_idle
+        is_busy = self._checkpoints.is_writing or not self._executor.is_idle
         return not (has_open_step or is_behind or is_busy)
 
     def poll(self, post: Callable[..., None]) -> bool:

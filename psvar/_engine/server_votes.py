@@ -13,15 +13,13 @@ from psvar._protocol.calls import Operation
 from psvar._protocol.events import Enter, Submit
 from psvar._protocol.messages import Expect, Veto
 
-_MOST_CALLS = 1 << 12
-
 
 class ServerVotes:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._protocol = rank.protocol
         self._barrier = rank.executor.barrier
-        self._replays: dict[int, VoteReplay] = {}  # by signature
+        self._replays = rank.store.plans  # by signature
         rank.executor.handlers[Expect] = self._on_expect
 
     def is_due(self) -> bool:
@@ -54,6 +52,6 @@ class ServerVotes:
             rank.tell(Submit(own))
             yield None
 
-        if len(self._replays) == _MOST_CALLS:
-            self._replays.clear()
-        self._replays[rank.executor.plan_vote(call).signature] = VoteReplay(rank, call, usual)
+        self._replays.keep(
+            rank.executor.plan_vote(call).signature, VoteReplay(rank, call, usual), 1
+        )

@@ -48,6 +48,7 @@ class Cuts:
         self.tasks_done = 0  # how many saves and loads that a call waits for have ended
         self._out = out
         self._overdue_at: float | None = None
+        self._work: RunCheckpoint | None = None  # until this rank can begin it
         self._parts: dict[str, dict[int, Part]] = {}  # by phase and sender
         self._wanted: dict[int, int] = {}  # the variables that each observer asks for
         self._is_closed = False
@@ -103,8 +104,12 @@ class Cuts:
             if isinstance(self.current.task, Snapshot):
                 self._go_on()
 
-    def pass_on(self) -> None:
+    def pass_on(self, is_exchanging: bool) -> None:
+        """An average that did not wait may be writing to an entry of the checkpoint."""
         out = self._out
+        if self._work and not is_exchanging:
+            out.actions.append(self._work)
+            self._work = None
         for phase, parts in list(self._parts.items()):
             if all(map(parts.__contains__, senders := (out.rank, *out.children))):
                 del self._parts[phase]
@@ -118,7 +123,7 @@ class Cuts:
         assert self.current is not None
         self._out.send_down(begin)
         self.is_on_signal = begin.stop
-        self._out.actions.append(RunCheckpoint(self.current.task, begin))
+        self._work = RunCheckpoint(self.current.task, begin)
 
     def on_results(self, _coordinator: int, results: Results) -> None:
         self._out.actions.append(TellCheckpoint(results))

@@ -165,7 +165,7 @@ class Protocol:
                 if votes.waiting:
                     self._route(votes.waiting.popleft())
                     continue
-            self.cuts.pass_on()
+            self.cuts.pass_on(bool(exchanges.running))
             exchanges.pass_on(self.cuts.is_under_way)
             self.ending.pass_on()
             if not out.to_self:
@@ -182,8 +182,8 @@ class Protocol:
             self._leave()
         elif self.can_vote_at_once() and self.is_for_vote(call) and not must_flush:
             self.votes.propose(call)
-        elif isinstance(call, Agree):
-            self.votes.veto_next()
+        elif isinstance(call, Agree) or self._out.rank in self._out.membership.dedicated:
+            self.votes.veto_next()  # a server's call was its workers', who offer their own
         else:
             self.exchanges.offer(call)
 
@@ -211,6 +211,8 @@ class Protocol:
         return not refusal and rate is None and call.value is None
 
     def _on_decision(self, _parent: int, decision: messages.Decision) -> None:
+        if self.exchanges.has_failed:  # offers to leave may have replaced those that it is for
+            return
         self.exchanges.on_decision(decision)
         call, value = decision.offer.call, decision.offer.value
         if self._out.parent is None and decision.offer.kind is Kind.BARRIER and not call.refusal:

@@ -207,13 +207,13 @@ def step_closes_during_a_snapshot(patch):
 
 
 def barrier_waits_for_an_observers_snapshot(patch):
-    def pass_on(shipped, cuts):
+    def pass_on(shipped, cuts, is_exchanging):
         heard = cuts._parts.get("stand", {})
         is_snapshot = None in [
             result for part in heard.values() for result in part.results.values()
         ]
         if not is_snapshot or all(map(heard.__contains__, cuts._out.observers)):
-            shipped(cuts)
+            shipped(cuts, is_exchanging)
 
     def on_shards(shipped, copies, *delivery):
         shipped(copies, *delivery)

@@ -1,16 +1,19 @@
 """Rare orders of events, written out so that they cannot drift away from their faults."""
 
 import dataclasses
+import weakref
 
 import pytest
 
 from psvar._data.messages import GET, Request
+from psvar._engine.replay import VoteReplay
 from psvar._protocol.calls import Wait
 from psvar._protocol.long_waits import Watch
 from psvar._protocol.options import Sizes
 from psvar._protocol.specs import Spec
 from simulator.generate import with_lingering
 from simulator.oracle import Expectations, Oracle
+from simulator.saves import Saves
 from simulator.scenario import Op, Scenario, Variable
 from simulator.small_jobs import parse
 from simulator.traffic import Job
@@ -122,3 +125,49 @@ def test_averages_that_differ_are_told_although_a_third_worker_has_left(simulate
     world = world_of("", "", "", programs=programs, hosts=hosts, sharing=(True,) * len(hosts))
     run_all(world)
     assert world.ranks[0].rank.protocol.failure.error == "MismatchError"
+
+
+def test_a_dedicated_server_offers_no_call_of_a_vote_that_it_has_lost(simulated):
+    programs = "allreduce; allreduce; allreduce", "allreduce; allreduce; step; allreduce"
+    world = world_of(*programs, hosts=(3,), sharing=(True,), servers=1)
+    while events := world.events():  # it votes before it reads its messages
+        world.apply(min(events, key=lambda e: (e[0] == "timer", e[0] == "receive", e[0] != "run")))
+    world.check_end()
+
+
+def test_a_failed_job_ends_although_the_failure_has_overtaken_a_decision(simulated):
+    fails = (*parse("step; barrier")[:-1], Op("declare", ("b",), root=2, extra_size=1), Op("leave"))
+    programs = fails, *[parse("declare b 2; barrier")] * 2
+    layout = {"hosts": (1, 2), "sharing": (True, True), "catches_errors": True}
+    world = world_of("", "", "", programs=programs, **layout)
+    while not world.ranks[0].rank.protocol.barriers.decided:
+        world.apply(min(world.events(), key=lambda event: event[0] == "timer"))
+    run_all(world, but=[("receive", 1, 0)])  # worker 2 hears of the failure, and leaves
+    run_all(world)
+    assert all(rank.is_done for rank in world.ranks)
+
+
+def test_a_save_begins_after_the_averages_that_were_decided_during_its_cut(simulated, monkeypatch):
+    def start(saves, *arguments, start=Saves.start):
+        done.append(world.ranks[saves._store.rank].rank.protocol.averages.done)
+        start(saves, *arguments)
+
+    monkeypatch.setattr(Saves, "start", start)
+    done, world = [], world_of(*["start; start; end"] * 2, hosts=(2,), sharing=(True,))
+    run_all(world, but=[("reduce",), ("timer",)])  # the second waits behind the first one's vote
+    run_all(world, but=[("receive",), ("timer",)])  # both offer it, and stand
+    run_all(world, but=[("reduce",), ("timer",)])
+    run_all(world)
+    assert done == [2, 2]
+
+
+def test_a_dedicated_server_keeps_no_plan_beyond_its_cache(simulated, monkeypatch):
+    def init(replay, rank, *arguments, init=VoteReplay.__init__):
+        made.extend([weakref.ref(replay)] * (rank.number == 2))
+        init(replay, rank, *arguments)
+
+    monkeypatch.setattr(VoteReplay, "__init__", init)
+    made, world = [], world_of("allreduce", "allreduce", hosts=(3,), sharing=(True,), servers=1)
+    run_all(world)
+    world.ranks[2].rank.store.plans.clear()
+    assert [each() for each in made] == [None]
