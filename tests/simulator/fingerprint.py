@@ -22,7 +22,7 @@ from psvar._protocol.options import Options
 from psvar._protocol.passes import Passes
 from simulator.ledger import LooseLedger, SyncLedger
 from simulator.memory import Group
-from simulator.network import Network
+from simulator.network import Lent, Network
 from simulator.oracle import Oracle
 from simulator.policy_watch import PolicyLedger
 from simulator.rank import Surroundings
@@ -32,7 +32,7 @@ _PLAIN = {type(None), bool, int, float, str, bytes}
 # These never change, or are no part of a rank.
 _LEFT_OUT = {Membership, Options, Oracle, SyncLedger, LooseLedger, Network, Group, Surroundings}
 _LEFT_OUT |= {Progress, TableLedger, types.ModuleType, np.ufunc, type(functools.lru_cache(int))}
-_LEFT_OUT |= {PolicyLedger, PlanCache}
+_LEFT_OUT |= {Lent, PolicyLedger, PlanCache}
 
 
 def fingerprint(world, numbers):

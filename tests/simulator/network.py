@@ -74,10 +74,14 @@ class _Pending:
         self.array = self.content = None
 
 
+class Lent(list):
+    """A rank's sends, each with its receiver and what it is part of. Only the checks read it."""
+
+
 class SimulatedTransport(Transport):
     def __init__(self, network, rank):
         self.offered = None  # the sender and lane whose oldest message the next poll may receive
-        self.lent = []  # its sends, each with the receiver and what it is part of
+        self.lent = Lent()
         self._network = network
         self._rank = rank
         self._unanswered = Counter()
@@ -133,7 +137,7 @@ class SimulatedTransport(Transport):
         return any(link[::2] == (self._rank, MESSAGES) for link in self._network.links)
 
     def check_lent_arrays(self):
-        self.lent = [each for each in self.lent if each[0].array is not None]
+        self.lent[:] = [each for each in self.lent if each[0].array is not None]
         for send, rank, what in self.lent:
             if send.array.tobytes() != send.content:
                 raise Violation(
