@@ -3,7 +3,9 @@ import math
 import pytest
 
 from psvar._protocol import membership
+from psvar._protocol.specs import Spec
 from simulator.traffic import (
+    Job,
     Traffic,
     bytes_against_level,
     count_delays,
@@ -31,6 +33,14 @@ def test_the_busiest_ranks_messages_grow_at_most_as_the_logarithm(by_hosts: ByHo
 @pytest.mark.parametrize("hosts", [2, 3, 4, 5, 7, 8, 17])
 def test_a_small_step_takes_half_the_message_delays_of_recursive_doubling(hosts):
     assert count_delays(hosts) == math.ceil(math.log2(hosts) / 2)
+
+
+@pytest.mark.parametrize("size", [4, 1000])
+def test_a_maximum_reaches_all_of_many_hosts(size):
+    job = Job(hosts=6, per_host=2)
+    job.declare(Spec("highest", (size,), "float32", 4, "max"))
+    job.run([rank.step(total=12) for rank in job.ranks])  # whose candidates are 1 to 12
+    assert all((rank.copy.value == 12).all() for rank in job.ranks)
 
 
 def test_a_copy_for_each_worker_would_show() -> None:
