@@ -61,6 +61,10 @@ class Cuts:
             self.is_under_way = True
             self.on_cut(self._out.rank, Cut(task, min_clock))
 
+    def holds(self, steps_decided: int) -> bool:
+        """The step of an overlapped sync may have lost its vote to the cut that comes after it."""
+        return self.is_under_way and not (self.current and steps_decided < self.current.min_clock)
+
     def on_want(self, observer: int, want: WantSnapshot) -> None:
         self._wanted[observer] = want.mask
 
