@@ -63,9 +63,6 @@ class CheckpointManager(Checkpoints):
             return False
         return bool((self._thread and self._thread.is_alive()) or self.outbox or self._crash)
 
-    def want_stop(self) -> None:
-        self._signals.have_come = True
-
     def end_loop(self) -> None:
         if self.loop and not self.is_writing:
             self.loop.close()

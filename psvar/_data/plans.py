@@ -195,7 +195,7 @@ class Planner:
         can_swap = all(buffers[span[0]].is_plain for _, span in on_tree)
         work = _Work(on_tree, by_owner, tables if any(tables) else [], can_swap)
         signature = _signature(*map(hex, masks), style.by_workers)
-        return self._plan(_Variables(self._store), work, signature, style)
+        return self._plan(_Variables(self._store), work, style)._replace(signature=signature)
 
     def _deal_to_workers(self, by_owner: dict[int, list[_Chunk]]) -> None:
         """In the place of a dedicated server, which would sum alone, and from their rings."""
@@ -215,12 +215,10 @@ class Planner:
             tasks = device_tasks.in_one_group(own, style.on_device, self._has_peers)
             return Plan(tasks or [Task()], 0, None)
         subject = _CollectiveArrays(self._store, call, arrays)
-        wholes, signature = subject.wholes(), 0
+        wholes = subject.wholes()
         nbytes = sum(aligned(itemsize * span[2]) for itemsize, span in wholes)
         if nbytes <= cutter.sizes.tree and not self._membership.is_one_group:
-            return self._plan(
-                subject, _Work([(0, span) for _, span in wholes], {}), signature, style
-            )
+            return self._plan(subject, _Work([(0, span) for _, span in wholes], {}), style)
         runs = []
         if subject.root in servers and len(self._membership.worker_groups) <= 2:
             servers = [subject.root]  # which saves a copy, but would make it a hub among more
@@ -230,9 +228,9 @@ class Planner:
                 (owner, itemsize, part) for owner, part in cutter.shards(span, itemsize, owners)
             ]
         _extend(by_owner := dict[int, list[_Chunk]](), cutter.pack(runs), 0, False)
-        return self._plan(subject, _Work([], by_owner), signature, style)
+        return self._plan(subject, _Work([], by_owner), style)
 
-    def _plan(self, subject: _Subject, work: _Work, signature: int, style: Style) -> Plan:
+    def _plan(self, subject: _Subject, work: _Work, style: Style) -> Plan:
         membership, group, barrier = self._membership, self._store.group, self._barrier
         first = 0 if membership.is_one_group else 1
         count = max([1 - first, bool(work.tables), *map(len, work.by_owner.values())])
@@ -289,7 +287,7 @@ class Planner:
         if core:
             keeps_arrays = isinstance(subject, _Variables)
             program = Program(core, self._store, barrier, self._network, tasks, keeps_arrays)
-        return Plan(tasks, signature, program)
+        return Plan(tasks, 0, program)
 
     def _bind(
         self,

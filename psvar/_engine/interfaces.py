@@ -55,9 +55,6 @@ class Checkpoints:
         """Whether the last save goes on behind the training."""
         return False
 
-    def want_stop(self) -> None:
-        """As SIGUSR1 does."""
-
     def end_loop(self) -> None:
         """It saves no more."""
 

@@ -27,9 +27,6 @@ class Observer(Worker):
             copy.value[...] = copy.pulled
         self._note_pull(selection)
 
-    def sync(self, selection: Selection, weight: float | None, barrier: bool) -> Operation[None]:
-        return self.pull(selection)
-
     def end_step_if_pushed(self, number: int) -> Operation[None]:
         yield None
 
@@ -42,5 +39,5 @@ class Observer(Worker):
             if None not in clocks.values():
                 return
 
-    push = refetch = _start_overlap = _finish_overlap = _for_workers_only
+    push = sync = refetch = _start_overlap = _finish_overlap = _for_workers_only
     _end_open_step = _start_from = _for_workers_only

@@ -378,7 +378,6 @@ class Rank:
             average, alive = worker.averages.popleft(), self.protocol.view.worker_bits
             operands, average.operands = average.operands, NO_OPERANDS
             average.present = (alive & offer.present).bit_count()
-            average.absent = (alive & ~offer.present).bit_count()
             average.has_weight, average.refusal = action.decision.moves_arrays, offer.call.refusal
         self.executor.run(action.decision, operands)
 

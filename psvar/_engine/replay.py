@@ -73,8 +73,8 @@ class VoteReplay(Replay):
         self._run = rank.executor.new_vote(plan, 0, NO_OPERANDS, 1.0, 0)
         self._compiled = plan.program if plan.program and all(plan.program.has_task) else None
         self._end = len(plan.tasks) << 2 | AT_END
-        self.is_barrier = isinstance(call, Enter)
-        self.waits_for = "step" if selection else "barrier" if self.is_barrier else "average"
+        self._is_barrier = isinstance(call, Enter)
+        self.waits_for = "step" if selection else "barrier" if self._is_barrier else "average"
         self.uses_numpy = any(
             type(task) is Sum and not (plan.program and plan.program.has_task[place])
             for place, task in enumerate(plan.tasks)
@@ -83,7 +83,7 @@ class VoteReplay(Replay):
     @property
     def takes_weight(self) -> bool:
         means = self._state.declared & self._rank.store.directory.mean_mask
-        return bool(means) if self._selection else not self.is_barrier
+        return bool(means) if self._selection else not self._is_barrier
 
     def applies(self) -> bool:
         rank, state, executor = self._rank, self._state, self._executor
@@ -92,7 +92,7 @@ class VoteReplay(Replay):
         if self._selection:
             if self._selection.mask & ~state.aliased or state.missed_weight:
                 return False
-        elif not self.is_barrier:
+        elif not self._is_barrier:
             return self._protocol.can_vote_at_once()
         elif executor.transfers.held_back or self._protocol.exchanges.held_back:
             return False

@@ -34,8 +34,6 @@ class ServerVotes:
         if not (replay := replays.get(signature)):  # a barrier's has the workers' clock in it
             rank.worker.clock = max(clock, protocol.steps.done, protocol.exchanges.clock)
             replay = replays.get(signature ^ rank.worker.clock)
-        elif replay.is_barrier:
-            rank.worker.clock = 0
         if not (replay and replay.applies()):
             rank.tell(Veto(protocol.votes.next))
         elif replay.start(None, 1.0, spin, most_tasks):

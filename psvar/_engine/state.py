@@ -18,7 +18,6 @@ class Average:
     call: Call
     operands: Operands  # until it is decided
     present: int = 0  # how many workers
-    absent: int = 0  # the others, less the lost
     has_weight: bool = True  # or else no worker counts in it, and it writes nothing
     refusal: str = ""  # of any worker
 

@@ -214,7 +214,8 @@ class Exchanges:
     # Decisions
 
     def _decide(self, offer: Offer) -> None:
-        self._out.to_self.append(Decision(self._votes.number_for_decision, offer))
+        """It skips the number of the vote that has failed."""
+        self._out.to_self.append(Decision(self._votes.next + 1, offer))
 
     def on_decision(self, decision: Decision) -> None:
         out, offer = self._out, decision.offer

@@ -40,11 +40,6 @@ class Votes:
     def is_open(self) -> bool:
         return self.are_possible and self._vetoed != self.next
 
-    @property
-    def number_for_decision(self) -> int:
-        """The coordinator skips the number of the vote that has failed."""
-        return self.next + 1
-
     def on_submit(self, _own: int, event: Submit) -> None:
         self.waiting.append(event.call)
 

@@ -69,9 +69,9 @@ class AverageUser:
             return f"worker {self._id} was told {average} of an average by {weights}"
         if None in weights.values():
             return None
-        total, missing = sum(weights.values()), set(range(len(oracle.begun))) - weights.keys()
-        absent, has_weight = told = (average.absent, average.has_weight) if average else (0, True)
-        if has_weight != (total > 0) or not len(missing - oracle.dead) <= absent <= len(missing):
+        total, alive = sum(weights.values()), weights.keys() - oracle.dead
+        told = (average.present, average.has_weight) if average else (len(oracle.begun), True)
+        if told[1] != (total > 0) or not len(alive) <= told[0] <= len(weights):
             return f"worker {self._id} was told {told} of an average by {weights}"
         terms = (_values(w, which[1], len(result)) * weight for w, weight in weights.items())
         mean = sum(terms) / total if total else np.nan
