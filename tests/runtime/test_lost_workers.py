@@ -199,9 +199,10 @@ def test_nothing_is_left_over_from_a_step_that_a_worker_did_not_end(script):
 @needs_open_mpi
 def test_sums_stay_right_after_a_weight_of_zero_and_after_a_loss(script, tmp_path):
     program = script(f"""{HELPERS}
-        from psvar._api.collectives import averaging
+        from psvar._adapting import storage
 
-        job, me = psvar.init(), psvar.worker_id()
+        psvar.init()
+        me = psvar.worker_id()
         sent = psvar.average(np.full(1, 10.0 + me), weight=int(me == 0))
         mean = psvar.average(float(me))
         W = psvar.shared(np.zeros(10), "W", reduce="mean", compress=psvar.TopK(0.1))
@@ -209,11 +210,11 @@ def test_sums_stay_right_after_a_weight_of_zero_and_after_a_loss(script, tmp_pat
         if me == 0:
             die()
         psvar.barrier()
-        _, average = averaging.average_and_count(job, 1.0, 1, "n", inplace=False, wait=True)
+        _, present = storage.average_of_present(1.0, 1, "n")
         for _ in psvar.resumable(range(1), sys.argv[1]):
             W += 1
             psvar.sync()
-        report(sent=sent[0], mean=mean, present=average.present)
+        report(sent=sent[0], mean=mean, present=present)
     """)
     options = "-n", 4, "--servers", "per-node", "--min-workers", 1, "--mode", "async"
     outcome = psvar("run", *options, program.path, tmp_path, env={"PSVAR_PRETEND_HOSTS": 2})
