@@ -1,9 +1,9 @@
-"""Lists of names, tables, and the line that shows what a long command is doing."""
+"""Lists of names, and the line that shows what a long command is doing."""
 
 import contextlib
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 
 _BAR_WIDTH = 12
 _ERASE_LINE = "\r\x1b[K"
@@ -20,11 +20,6 @@ def say(message: str) -> None:
     """A line on stderr, which takes the place of a progress line."""
     erase = _ERASE_LINE if sys.stderr.isatty() else ""
     print(erase + message, file=sys.stderr, flush=True)
-
-
-def table(rows: Sequence[Sequence[str]], *, justify: Callable[[str, int], str] = str.ljust) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(justify, row, widths)).rstrip() for row in rows)
 
 
 @contextlib.contextmanager

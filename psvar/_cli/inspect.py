@@ -5,7 +5,6 @@ import json
 
 from psvar._api.checkpoints.read_checkpoint import read_checkpoint
 from psvar._checkpoint.export import what_is_missing
-from psvar._cli import display
 from psvar._protocol import wording
 
 SUMMARY = "List what a checkpoint holds."
@@ -38,7 +37,7 @@ def execute(args: argparse.Namespace) -> int:
         )
         for entry in reader.listed.values()
     ]  # fmt: skip
-    print(display.table([("name", "kind", "shape", "dtype", "size", "optimizer"), *rows]))
+    print(wording.columns([("name", "kind", "shape", "dtype", "size", "optimizer"), *rows]))
     for text in what_is_missing(reader):
         print(f"note: {text}")
     if args.verify:

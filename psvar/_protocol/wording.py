@@ -1,7 +1,7 @@
 """The parts of reports and errors that must fit on a screen, however large the job."""
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from psvar._protocol.calls import Call, Wait
 from psvar._protocol.membership import Membership
@@ -95,6 +95,11 @@ def goal(wait: Wait) -> str:
     if wait.kind == "leave":
         return "left, and waiting in shutdown for the others"
     return "serving" if wait.kind == "serve" else "waiting for the servers"
+
+
+def columns(rows: Sequence[Sequence[str]], justify: Callable[[str, int], str] = str.ljust) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(justify, row, widths)).rstrip() for row in rows)
 
 
 def table(membership: Membership, lines: Mapping[int, str]) -> str:

@@ -52,7 +52,7 @@ class Totals(NamedTuple):
 def as_text(membership: Membership, mode: str, workers: Mapping[int, Totals]) -> str:
     """`workers` are by rank. In a job that has failed, some may be missing."""
     seconds = max(worker.seconds for worker in workers.values())
-    lines = [f"psvar summary: {seconds:.2f} s in mode {mode}", *_table(membership, workers)]
+    lines = [f"psvar summary: {seconds:.2f} s in mode {mode}", _table(membership, workers)]
     lines.append(_stragglers(membership, workers, seconds))
     if mode != "sync" and len(membership.hosts) > 1 and not membership.dedicated:
         lines += _advice(list(workers.values()))
@@ -61,7 +61,7 @@ def as_text(membership: Membership, mode: str, workers: Mapping[int, Totals]) ->
     return "\n".join(lines) + "\n"
 
 
-def _table(membership: Membership, workers: Mapping[int, Totals]) -> list[str]:
+def _table(membership: Membership, workers: Mapping[int, Totals]) -> str:
     times = ["compute", "psvar", "waiting", "for answers"]
     rows = [["worker", "host", "steps", *times, "pushed", "pulled", "network"]]
     for rank, each in sorted(workers.items()):
@@ -70,8 +70,7 @@ def _table(membership: Membership, workers: Mapping[int, Totals]) -> list[str]:
         shares = [f"{part / each.seconds:.0%}" for part in parts]
         sizes = map(wording.size, (each.pushed, each.pulled, each.network))
         rows.append([str(number), membership.host_of[rank], str(each.steps), *shares, *sizes])
-    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]))]
-    return ["  ".join(map(str.rjust, row, widths)) for row in rows]
+    return wording.columns(rows, str.rjust)
 
 
 def _stragglers(membership: Membership, workers: Mapping[int, Totals], seconds: float) -> str:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from psvar._cli.display import table
 from psvar._cli.probing.remote import Answers
+from psvar._protocol.wording import columns
 from psvar._version import __version__
 
 _PACKAGES = ("python", "numpy", "psvar", "mpi4py", "mpi")
@@ -53,11 +53,11 @@ class Report:
 def as_text(report: Report) -> str:
     sections = [_setting(report), _hosts(report.hosts)]
     if addresses := [[h.name, *pair] for h in report.hosts for pair in h.interfaces.items()]:
-        sections.append(table([["host", "interface", "address"], *addresses]))
+        sections.append(columns([["host", "interface", "address"], *addresses]))
     if gpus := [[h.name, *pair] for h in report.hosts for pair in h.gpus.items()]:
-        sections.append(table([["host", "GPU", "sums on the"], *gpus]))
+        sections.append(columns([["host", "GPU", "sums on the"], *gpus]))
     if report.links:
-        sections.append(table([["link", "latency", "bandwidth"], *map(_link, report.links)]))
+        sections.append(columns([["link", "latency", "bandwidth"], *map(_link, report.links)]))
     for label, findings in (("Warning", report.warnings), ("Problem", report.problems)):
         sections += [f"{label}: {finding}".replace("\n", "\n  ") for finding in findings]
     if not report.problems:
@@ -67,7 +67,7 @@ def as_text(report: Report) -> str:
 
 def _setting(report: Report) -> str:
     systems = dict.fromkeys(host.system for host in report.hosts if host.system)
-    return table(
+    return columns(
         [
             ["psvar", report.psvar],
             ["python", report.python],
@@ -86,7 +86,7 @@ def _hosts(hosts: list[HostReport]) -> str:
         cells += [str(host.cores or ""), host.thread_level, yes_or_no[host.shared_memory]]
         cells.append(yes_or_no[host.compiled])
         rows.append([cell or "-" for cell in cells])
-    return table(rows)
+    return columns(rows)
 
 
 def _link(link: Link) -> list[str]:

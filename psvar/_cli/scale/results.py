@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from psvar._cli.display import table
 from psvar._cli.time_limit import Ending
+from psvar._protocol.wording import columns
 
 _STATS = re.compile(r"\[psvar stats\] (\{.*?\})\r?$\n?", re.MULTILINE)
 _OUTPUT_LINES = 30
@@ -98,7 +98,7 @@ def rule(fixed_work: bool) -> str:
 
 
 def as_table(rows: Sequence[Row], fixed_work: bool = False) -> str:
-    columns = {
+    shown = {
         "npernode": ("npernode", "d"),
         "ranks": ("ranks", "d"),
         "workers": ("workers", "d"),
@@ -109,8 +109,8 @@ def as_table(rows: Sequence[Row], fixed_work: bool = False) -> str:
         "efficiency": ("efficiency", ".0%"),
         "waiting": ("waiting", ".0%"),
     }
-    lines = [list(columns)]
+    lines = [list(shown)]
     for row in rows:
-        cells = [(getattr(row, name), form) for name, form in columns.values()]
+        cells = [(getattr(row, name), form) for name, form in shown.values()]
         lines.append(["-" if value is None else format(value, form) for value, form in cells])
-    return table(lines, justify=str.rjust)
+    return columns(lines, justify=str.rjust)
