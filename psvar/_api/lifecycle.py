@@ -12,7 +12,7 @@ from psvar._data.store import Store
 from psvar._errors import Error, Preempted, UsageError
 from psvar._runtime import exits, locks, options, startup
 from psvar._runtime.session import Session
-from psvar._trace.tracer import make_tracer
+from psvar._trace.tracer import Tracer
 from psvar._transport import library
 
 
@@ -78,9 +78,9 @@ class Lifecycle:
             self._hooks.add("exit")
             exits.at_exit(self._end)
         settings = options.resolve(arguments, os.environ)
-        connection = None if use_mpi else startup.alone(settings, make_tracer)  # it may refuse
+        connection = None if use_mpi else startup.alone(settings, Tracer)  # it may refuse
         self._make_way()
-        connection = connection or startup.over_mpi(settings, comm, servers_exit, make_tracer)
+        connection = connection or startup.over_mpi(settings, comm, servers_exit, Tracer)
         if use_mpi and "finalize" not in self._hooks:
             self._hooks.add("finalize")
             library.before_finalize(self._end)

@@ -18,7 +18,7 @@ from psvar._protocol.events import Leave, SetTimeout, Submit
 from psvar._protocol.messages import Failure, Lost
 from psvar._runtime import sites
 from psvar._runtime.interfaces import Label, Monitor
-from psvar._runtime.process import Process, pause
+from psvar._runtime.process import Process, await_answer, pause
 from psvar._runtime.service import Service
 
 _TICK_SECONDS = 0.01
@@ -208,17 +208,14 @@ class Driver:
         """Once the job has finished: waits until no message is in flight."""
         self._service.stop()
         self._service.join()
-        options, began, reports = self._rank.options, time.monotonic(), 0
-        while not self._service.try_close():
-            waited = time.monotonic() - began
-            trouble = f"all workers have left, but a rank has not answered for {waited:.0f} s"
-            if waited >= options.timeout:
-                self.broken = True
-                raise StallError(f"{trouble}. Look for a frozen process or a lost host.")
-            if waited >= options.warn_after * 2**reports:
-                reports += 1
-                self._process.warn(f"{self._who}: {trouble}.")
-            pause(waited)
+        try:
+            await_answer(self._service.try_close, self._rank.options, self._describe_silence)
+        except StallError:
+            self.broken = True
+            raise
+
+    def _describe_silence(self, seconds: int) -> str:
+        return f"{self._who}: all workers have left, but a rank has not answered for {seconds} s."
 
     @property
     def _who(self) -> str:

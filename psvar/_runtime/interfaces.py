@@ -36,5 +36,5 @@ class Monitor(Protocol):
         """Every rank calls this once the job is over."""
 
 
-# Every rank calls it as the job starts: with its number, and the handshake unless it is alone.
-MonitorFactory = Callable[[int, Membership, Options, Any], Monitor | None]
+# Every rank calls it as a traced job starts: with its number, and the handshake unless it is alone.
+MonitorFactory = Callable[[int, Membership, Options, Any], Monitor]

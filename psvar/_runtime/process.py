@@ -5,8 +5,11 @@ import os
 import threading
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from psvar._data.network import Transport
+from psvar._errors import StallError
+from psvar._protocol.options import Options
 from psvar._runtime import sites
 from psvar._transport import notices
 from psvar._transport.dead_links import DeadLinks
@@ -31,6 +34,19 @@ def pause(quiet_seconds: float) -> None:
 
 def warn(text: str) -> None:
     logger.warning("psvar: %s", text)
+
+
+def await_answer(ask: Callable[[], Any], options: Options, trouble: Callable[[int], str]) -> Any:
+    """For a wait that the protocol does not see. `trouble` describes one of so many seconds."""
+    began, reports = time.monotonic(), 0
+    while not (answer := ask()):
+        if (waited := time.monotonic() - began) >= options.timeout:
+            raise StallError(f"{trouble(round(waited))} Look for a frozen process or a lost host.")
+        if waited >= options.warn_after * 2**reports:
+            reports += 1
+            warn(trouble(round(waited)))
+        pause(waited)
+    return answer
 
 
 class Process:

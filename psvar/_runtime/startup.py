@@ -84,7 +84,8 @@ def alone(options: Options, make_monitor: MonitorFactory) -> Connection:
         (None, 0, 0) if _is_child() else (options.servers, options.observers, options.min_workers)
     )
     membership = Membership([host], [False], *roles)
-    monitor = None if _is_child() else make_monitor(0, membership, options, None)
+    is_traced = (options.trace or options.summary) and not _is_child()
+    monitor = make_monitor(0, membership, options, None) if is_traced else None
     free = {host: free_memory.available()}
     return Connection(
         0, membership, Transport(), PrivateMemory(), PrivateMemory(), free, monitor=monitor
@@ -159,7 +160,8 @@ def _connect(
         library.check_fault_tolerance()
     if membership.size > 1:
         exits.guard(rank, membership.describe(rank))
-    monitor = make_monitor(rank, membership, options, greeting)
+    is_traced = options.trace or options.summary
+    monitor = make_monitor(rank, membership, options, greeting) if is_traced else None
     link = greeting.comm, [host != host_of[rank] for host in host_of]
     # Only now has MPI made its connections.
     watches_hosts = options.host_timeout < math.inf and len(membership.hosts) > 1

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from psvar._checkpoint.replacing import replacing
 from psvar._errors import UsageError
@@ -22,49 +22,16 @@ from psvar._trace.timeline import Slice
 from psvar._trace.wire import Wire
 from psvar._version import __version__
 
-if TYPE_CHECKING:
-    from psvar._transport.handshake import Handshake
-
-
-def prepare_gathering(
-    rank: int, membership: Membership, options: Options, greeting: "Handshake | None" = None
-) -> "Gathering | None":
-    """Every rank calls this as the job starts. A job of one needs no `greeting`."""
-    if not (options.trace or options.summary):
-        return None
-    start = time.monotonic_ns()  # no rank gets past the exchange before this
-    problem = options.trace and destination.problem_with(options.trace)
-    own = socket.gethostname(), os.environ.get(destination.HOST_VARIABLE), problem
-    hosts, preferred, problems = zip(*(greeting.exchange(own) if greeting else [own]), strict=True)
-    collector = hosts.index(preferred[0]) if preferred[0] in hosts else 0
-    if membership.min_workers:  # it must be a rank that cannot be lost
-        near = (rank for rank in sorted(membership.dedicated) if hosts[rank] == hosts[collector])
-        collector = next(near, membership.coordinator)
-    if problem := problems[collector]:
-        raise UsageError(
-            f"cannot write PSVAR_TRACE={options.trace} on {hosts[collector]}: {problem}."
-        )
-    comm = greeting.communicator_of(list(range(membership.size))) if greeting else None
-    return Gathering(rank, collector, membership, options, Wire(comm, membership, options), start)
-
 
 class Gathering:
-    def __init__(
-        self,
-        rank: int,
-        collector: int,
-        membership: Membership,
-        options: Options,
-        wire: Wire,
-        start: int,
-    ) -> None:
-        self._rank = rank
-        self._collector = collector
-        self._others = [other for other in range(membership.size) if other != collector]
-        self._membership = membership
-        self._options = options
-        self._wire = wire
-        self._start = start
+    def __init__(self, rank: int, membership: Membership, options: Options, greeting: Any) -> None:
+        """Every rank makes one as the job starts. A job of one has no `greeting`."""
+        self._rank, self._membership, self._options = rank, membership, options
+        self._start = time.monotonic_ns()  # no rank gets past the next exchange before this
+        self._collector = _choose_collector(membership, options, greeting)
+        self._others = [other for other in range(membership.size) if other != self._collector]
+        comm = greeting.communicator_of(list(range(membership.size))) if greeting else None
+        self._wire = Wire(comm, membership, options)
         self._path = options.trace and os.path.realpath(options.trace)  # the script may chdir
         self._first_readings = self._read_clocks()
 
@@ -98,19 +65,19 @@ class Gathering:
         wire.send(collector, totals)
         if self._path:
             self._read_clocks()
-            axis = Axis(*wire.receive(collector))
-            wire.send_bytes(collector, events.of_rank(self._membership, self._rank, slices, axis))
+            axis = wire.receive(collector)
+            wire.send(collector, events.of_rank(self._membership, self._rank, slices, axis))
 
     def _collect(self, totals: Totals | None, slices: list[Slice]) -> None:
         everyone = {self._rank: totals} | {rank: self._wire.receive(rank) for rank in self._others}
         if self._path:
             self._write_trace(slices)
-        self._summarize({rank: Totals._make(each) for rank, each in everyone.items() if each})
+        self._summarize(everyone)
 
     def _report(self, heard: Mapping[int, tuple[Totals | None, list[Slice]]]) -> None:
         """Of a job that has not ended well. The summary is first, as time may run out."""
         membership, readings = self._membership, self._first_readings
-        self._summarize({rank: totals for rank, (totals, _) in heard.items() if totals})
+        self._summarize({rank: totals for rank, (totals, _) in heard.items()})
         if self._path:
             axes = {host: Axis.through(each, each, self._start) for host, each in readings.items()}
             ranks = (
@@ -119,10 +86,8 @@ class Gathering:
             )
             self._write(ranks, readings.values())
 
-    def _summarize(self, everyone: Mapping[int, Totals]) -> None:
-        workers = {
-            rank: each for rank, each in everyone.items() if rank in self._membership.worker_id
-        }
+    def _summarize(self, everyone: Mapping[int, Totals | None]) -> None:
+        workers = {rank: each for rank in self._membership.workers if (each := everyone.get(rank))}
         if self._options.summary and workers:
             self._say(summary.as_text(self._membership, self._options.mode, workers))
 
@@ -137,7 +102,7 @@ class Gathering:
                 if rank == self._rank:
                     yield events.of_rank(membership, rank, slices, axes[rank])
                 else:
-                    yield self._wire.receive_bytes(rank)
+                    yield self._wire.receive(rank)
 
         self._write(one_at_a_time(), [*first.values(), *last.values()])
 
@@ -172,3 +137,18 @@ class Gathering:
         if not (self._salvage.has_begun and destination.leave_for_command(text)):
             sys.stderr.write(text)  # one write, which the launcher does not mix with another's
             sys.stderr.flush()
+
+
+def _choose_collector(membership: Membership, options: Options, greeting: Any) -> int:
+    problem = options.trace and destination.problem_with(options.trace)
+    own = socket.gethostname(), os.environ.get(destination.HOST_VARIABLE), problem
+    hosts, preferred, problems = zip(*(greeting.exchange(own) if greeting else [own]), strict=True)
+    collector = hosts.index(preferred[0]) if preferred[0] in hosts else 0
+    if membership.min_workers:  # it must be a rank that cannot be lost
+        near = (rank for rank in sorted(membership.dedicated) if hosts[rank] == hosts[collector])
+        collector = next(near, membership.coordinator)
+    if problem := problems[collector]:
+        raise UsageError(
+            f"cannot write PSVAR_TRACE={options.trace} on {hosts[collector]}: {problem}."
+        )
+    return collector
