@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse
 from helpers import lag_behind
 from numpy.testing import assert_array_equal
+from setups import TIME_LIMIT
 
 import psvar
 
@@ -270,3 +271,41 @@ def test_an_observer_reads_patches_and_elements_and_writes_nothing(setup):
                 call()
 
     setup.run(main, observers=1)
+
+
+@pytest.mark.only(mode="sync")
+def test_elements_admit_evict_and_yield_to_deletes_as_whole_rows_do(job):
+    bound = {"max_rows": 12, "evict": "lfu", "min_count": 3, "init": 1}
+    whole, parts, bundled = (psvar.table(name, (None, 3), "int32", **bound) for name in "abc")
+    rng = np.random.default_rng(psvar.worker_id())
+    for _ in range(12):
+        rows, columns, others = (rng.integers(most, size=9) for most in (30, 3, 30))
+        delta = np.eye(3, dtype=int)[columns]
+        parts.push_at(rows, columns, 1)
+        psvar.push_many([(whole, rows, delta), (bundled, rows, delta)])
+        for table in (whole, parts):
+            table.delete(others[0])
+            table.put(others[1], 7)
+            table.put(others[2], 8, slice(1, 2))
+        assert_array_equal(parts.keys(), whole.keys())
+        assert_array_equal(parts.pull(range(30), slice(1, 3)), whole.pull(range(30))[:, 1:])
+    assert psvar.stats()["tables"]["b"]["evicted"] > 0
+
+
+def test_slices_on_three_servers(monkeypatch):
+    monkeypatch.setenv("PSVAR_PRETEND_HOSTS", "2")
+    start, rng = np.arange(LONG * 2.0).reshape(LONG, 2), np.random.default_rng(0)
+
+    def main():
+        table = psvar.table("E", start.shape, "float64", init=start)
+        for first in (0, 1, 63, 64, 191, 192, LONG - 400):
+            chosen = slice(first, first + rng.choice([256, 320, 383, 400]))
+            table.push(chosen, start[chosen])
+            start[chosen] *= 2
+            assert_array_equal(table.pull(chosen), start[chosen])
+        assert_array_equal(table.pull(rows := rng.permutation(LONG)[:2000]), start[rows])
+        blocks = [(keys, values.copy()) for keys, values in table.local()]
+        keys, values = map(np.concatenate, zip(*blocks, strict=True))
+        assert_array_equal(values[keys.argsort()], start)
+
+    psvar.run(main, servers=3, timeout=TIME_LIMIT)
