@@ -183,7 +183,12 @@ class TableWorker:
         rows = rows.astype(table.update.sum_dtype, copy=False)
         if (dense := table.places_if_dense(keys, columns, False)) is not None:
             keys, rows, columns = range(table.spec.shape[0]), table.spread(dense, rows), None
-        totals = table.totals(route := table.route(keys, [], columns), [rows])
+        if (route := table.route(keys, [], columns)).span:
+            is_free = not (self._deferred or self._worker.has_pushed(table.number))
+            room = table.outbox.lend(rows.shape, 1) if table.outbox and is_free else None
+            totals = Totals((table.last_of([rows], route, room),))
+        else:
+            totals = table.totals(route, [rows])
         yield from self.push_routed([(self._rows.bundle((table.number,)), route, totals)], rate)
 
     def push_routed(

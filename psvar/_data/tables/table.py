@@ -29,6 +29,7 @@ _NO_KEYS = np.empty(0, np.uint64)
 _MANY_KEYS, _NARROW = 1 << 13, 4
 # Routing a key takes as long as moving so much of a table, within a host and to another.
 _BYTES_FOR_A_KEY, _FAR_BYTES_FOR_A_KEY = 96, 32
+_LARGEST_KEPT_BLOCK = 31 << 20
 
 
 def _allocate_words(allocator: Allocator, count: int, words: int) -> tuple[int, Array]:
@@ -197,6 +198,8 @@ class StoredTable(TableLayout):
         is_far = is_read and len(self.shards) < self.servers
         if self.spec.nbytes > len(keys) * (_FAR_BYTES_FOR_A_KEY if is_far else _BYTES_FOR_A_KEY):
             return None
+        # Once glibc has freed such a block it keeps smaller ones. Page faults took half of a call.
+        np.empty(min(4 * self.spec.nbytes, _LARGEST_KEPT_BLOCK), np.uint8)
         rows = keys.view(np.int64)
         return rows if columns is None else rows * self.column_count + columns
 
@@ -220,19 +223,17 @@ class StoredTable(TableLayout):
         return np.concatenate([self.ranges.rows_at(place, share.slots) for place, share in shares])
 
     def totals(self, route: Route, parts: Sequence[Array]) -> Totals:
-        """Sums the rows of a call by key, from first to last.
+        """Sums the rows of a call with no span by key, from first to last.
 
         The totals may refer to those rows, until `kernels.joined` has made an array of them.
         """
-        if route.span:
-            return Totals((self.last_of(parts, route),))
         return self.sum_rows(parts, route.first, route.places)
 
-    def last_of(self, parts: Sequence[Array], route: Route) -> Array:
-        """The rows of a call in the route's order, in a new array. Of repeats, the last counts."""
+    def last_of(self, parts: Sequence[Array], route: Route, room: Array | None = None) -> Array:
+        """The rows of a call in the route's order, in other memory. Of repeats, the last counts."""
         rows = parts[0] if len(parts) == 1 else np.concatenate(parts)
         if route.span:
-            dealt = np.empty_like(rows)
+            dealt = np.empty_like(rows) if room is None else room
             for share, part in zip(self.shares(route.span), route.parts, strict=True):
                 share.take(rows, dealt[part])
             return dealt
