@@ -16,6 +16,7 @@ from psvar._errors import Error, callers_own
 from psvar._protocol.calls import Call, Operation
 
 _BLOCK_ELEMENTS = 1 << 22
+_ROWS_FOR_KEPT_KEYS = 16  # in bytes. Working keys out takes a tenth of a pass over their rows.
 # It names no table, as workers may end the walks of a `zip` in different orders.
 _BARRIER = Call("local")
 
@@ -89,6 +90,7 @@ class LocalWalk:
 
     def _read(self, block: _Slots) -> Operation[tuple[Array, Array]]:
         table, (place, slots) = self._table, block
+        keys: Array | None
         if place in table.shards:
             rows = table.shards[place].view(slots, self._writes)
         else:
@@ -96,8 +98,11 @@ class LocalWalk:
             rows = rows if rows.flags.writeable else rows.copy()
         if table.is_open:
             keys = yield from self._tables.ask_server(table, place, KEYS, slots)
-        else:
+        elif (keys := table.walked_keys.get(block)) is None:
             keys = table.ranges.rows_at(place, slots)
+            if rows.nbytes >= _ROWS_FOR_KEPT_KEYS * keys.nbytes:
+                table.walked_keys[block] = keys
+        keys.flags.writeable = False
         self._lent = (block, rows) if self._writes else None
         self._rank.progress.writes.count += 1  # each block is progress, which no checksum need show
         return keys, rows
