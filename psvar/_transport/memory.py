@@ -36,7 +36,7 @@ class PrivateMemory:
         return min(free_memory.available(), free_memory.address_space_left())
 
     def use_huge_pages(self, array: Array, start: int, stop: int) -> None:
-        pass  # numpy has asked for them
+        mapping.collapse(array, start, stop)
 
     def lock(self, keys: Iterable[int]) -> Lock:
         return Lock()
@@ -82,9 +82,6 @@ class SharedMemory(PrivateMemory):
     def fence(self) -> None:
         assert self._locks, "the memory is closed"
         self._locks.fence()
-
-    def use_huge_pages(self, array: Array, start: int, stop: int) -> None:
-        mapping.collapse(array, start, stop)
 
     def lock(self, keys: Iterable[int]) -> Lock:
         assert self._locks, "the memory is closed"

@@ -11,6 +11,7 @@ from psvar._data.tables.regions import HUGE_PAGE, Region
 
 _WORTH_A_LOOK = 4 << 20
 _MOST_SPARE_BYTES = 256 << 20
+_MOST_REMAPPED_BYTES = 32 << 20  # an array that moves loses its huge pages, and more is a pause
 
 
 class GrowingArray:
@@ -39,7 +40,9 @@ class GrowingArray:
         # A small step is made in place where the allocator can, as a copy would double the peak.
         if rows < 4 * len(self.array):
             with contextlib.suppress(ValueError):  # a user may have kept a block of `local`
+                start = max(self.array.nbytes - _MOST_REMAPPED_BYTES, 0)
                 self.array.resize(shape)
+                self._memory.use_huge_pages(self.array, start, self.array.nbytes)
                 return
         new = np.empty(shape, self.array.dtype)  # which gets huge pages
         new[: len(self.array)], new[len(self.array) :] = self.array, 0
