@@ -34,17 +34,19 @@ def test_it_trains_is_killed_resumes_exports_and_serves_on_movielens(tmp_path):
     outcome = run([*launch, *job, *kill], env={"OMP_NUM_THREADS": "1"}, limit=240).check()
     assert re.search("the loop resumes after [24]0 iterations", outcome.stderr)
     assert "100,004 examples, 12 features, 4,395 rows" in outcome.stdout
-    assert float(re.search(r"held-out AUC ([\d.]+) with 2 workers", outcome.stdout)[1]) > 0.76
+    auc = float(re.search(r"held-out AUC ([\d.]+) with 2 workers", outcome.stdout)[1])
+    assert auc > 0.76
     with np.load(tmp_path / "model.npz") as saved:
         assert saved["film.rows"].shape == (530, 8)
         assert psvar.hash_keys("Pulp Fiction (1994)") in saved["film.keys"]
 
-    header, *lines = (tmp_path / "clicks.csv").read_text().splitlines()[:5001]
-    assert header.startswith("click,")
-    labels, features = zip(*(line.split(",", 1) for line in [header, *lines]), strict=True)
+    header, *lines = (tmp_path / "clicks.csv").read_text().splitlines()
+    held_out = [lines[place] for place in common.split(len(lines), 0.2, 0)[1]]
+    labels, features = zip(*(line.split(",", 1) for line in [header, *held_out]), strict=True)
     (tmp_path / "new.csv").write_text("\n".join(features))
     served = run([sys.executable, job[0], tmp_path / "new.csv", "--serve", job[-1]]).check()
-    assert roc_auc_score(np.int64(labels[1:]), np.float64(served.stdout.split())) > 0.76
+    scores = np.float64(served.stdout.split())
+    assert roc_auc_score(np.int64(labels[1:]), scores) == pytest.approx(auc, abs=1e-4)
 
 
 def read(tmp_path, text, bags=("tags",)):
