@@ -17,7 +17,7 @@ from torch import Tensor, nn
 import psvar
 from psvar._adapting import batches, storage
 from psvar.torch import _memory
-from psvar.torch._memory import Array, as_array
+from psvar.torch._memory import as_array
 
 
 class Lookup(NamedTuple):
@@ -81,12 +81,10 @@ class Bags:
             core.use_threads(torch.get_num_threads())
         is_plain = self._like.dtype == torch.float32 and table.dtype == np.float32
         self._core = core if is_plain and _memory.is_on_host(self._like) else None
-        ids, counts = self._ids, list(sizes.values())
-        if not self._core:
-            ids, counts, places = _distinct(ids, counts)
+        given = self._ids, list(sizes.values())
+        ids, counts, places = (*given, ...) if self._core else _distinct(*given)
         self.keys = batches.route(list(sizes), ids.cpu().numpy(), counts)
-        if not self._core:
-            self._places = torch.from_numpy(self.keys.route.places).to(device)[places]
+        self._places = torch.from_numpy(self.keys.route.places).to(device)[places]
 
     def reading(self, keeps_rows: bool) -> tuple[batches.Read, Tensor]:
         """What to read, and where to: the pooled bags, or else the distinct rows."""
@@ -100,10 +98,6 @@ class Bags:
 
     def pooled(self, rows: Tensor) -> Tensor:
         """From the distinct rows."""
-        if self._core:
-            out = self._empty(sum(self.counts))
-            self._core.pool_bags(rows.numpy(), None, out.numpy(), *self._route)
-            return out
         # torch keeps pinned memory from being reused before its copy has ended.
         rows = rows.to(self._like.device, non_blocking=self._like.is_cuda).to(self._like.dtype)
         return self._averaged(_sums(rows, self._places, self._bounds[:-1]))
@@ -126,18 +120,15 @@ class Bags:
             parts = [
                 (g if g.stride(1) == 1 else g.contiguous()).numpy(force=True) for g in gradients
             ]
-            self._core.spread_bags(out.numpy(), None, tuple(parts), *self._route)
+            bags = self.keys.route.first, self.keys.route.places, self._bounds.numpy()
+            self._core.spread_bags(out.numpy(), None, tuple(parts), *bags, self._is_mean)
             return out
         # Each key is a bag of gradients. Unlike atomic additions, that sums in a fixed order.
         negated = self._averaged(torch.cat([each.detach() for each in gradients]).neg_())
         places, order = self._places.sort(stable=True)
-        bags = torch.searchsorted(self._bounds, order, right=True) - 1
+        owners = torch.searchsorted(self._bounds, order, right=True) - 1
         keys = torch.arange(len(self.keys.route.keys), device=places.device)
-        return _sums(negated, bags, torch.searchsorted(places, keys))
-
-    @property
-    def _route(self) -> tuple[Array, Array, Array, bool]:
-        return self.keys.route.first, self.keys.route.places, self._bounds.numpy(), self._is_mean
+        return _sums(negated, owners, torch.searchsorted(places, keys))
 
     def _empty(self, rows: int) -> Tensor:
         return torch.empty(rows, self.modules[0].embedding_dim, dtype=torch.float32, device="cpu")

@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from psvar._api.context import Context, exclusive
+from psvar._api.tables.many_tables import subject
 from psvar._api.tables.table import Table
 from psvar._data.dtypes import Array
 from psvar._data.tables.bundles import Bundle
 from psvar._data.tables.row_kernels import Totals
 from psvar._data.tables.table import Route
 from psvar._engine.table_worker import Push
-from psvar._protocol import wording
 from psvar._protocol.calls import Operation
 
 
@@ -75,7 +75,7 @@ def read(table: Table, reads: Sequence[Read], create: bool) -> None:
 
     context.refuse_split_update()
     operation = session.tables.borrow([each.keys[1:] for each in reads], create, use)
-    context.run(operation, "pull", _subject(reads[0].keys.tables))
+    context.run(operation, "pull", subject(reads[0].keys.tables))
 
 
 class Batch:
@@ -128,8 +128,8 @@ def pushing(context: Context, gradients: Sequence[Gradient]) -> Operation[None]:
 @exclusive
 def push(table: Table, gradients: Sequence[Gradient]) -> None:
     """For any `table` of the job."""
-    subject = _subject([each.table for each in gradients])
-    table._context.run(pushing(table._context, gradients), "push", subject)
+    operation = pushing(table._context, gradients)
+    table._context.run(operation, "push", subject(each.table for each in gradients))
 
 
 def _write(batch: Batch, factor: float) -> tuple[Bundle, Route, Totals]:
@@ -138,7 +138,3 @@ def _write(batch: Batch, factor: float) -> tuple[Bundle, Route, Totals]:
     if factor != 1:
         changes *= factor
     return bundle, route, Totals((changes,))
-
-
-def _subject(tables: Sequence[Table]) -> str:
-    return wording.some([table.name for table in tables], 5)

@@ -16,7 +16,7 @@ def pull(context: Context, pairs: Iterable[Any], create: bool) -> list[Array]:
     operation = context.session.tables.pull_many(
         [(t._stored, keys) for t, keys, _ in asked], create
     )
-    pulled = context.run(operation, "pull", _subject(each[0] for each in asked))
+    pulled = context.run(operation, "pull", subject(each[0] for each in asked))
     return [rows.reshape(shape) for rows, (_, _, shape) in zip(pulled, asked, strict=True)]
 
 
@@ -30,7 +30,7 @@ def push(context: Context, triples: Iterable[Any], grad: bool) -> None:
         for table, rows, values in given
     ]
     operation = context.session.tables.push_many(pushes)
-    context.run(operation, "push", _subject(each[0] for each in given))
+    context.run(operation, "push", subject(each[0] for each in given))
 
 
 def _checked(context: Context, items: Iterable[Any], *fields: str) -> Iterator[Any]:
@@ -48,5 +48,5 @@ def _checked(context: Context, items: Iterable[Any], *fields: str) -> Iterator[A
         yield item
 
 
-def _subject(tables: Iterable[Table]) -> str:
+def subject(tables: Iterable[Table]) -> str:
     return wording.some([table.name for table in tables], 5)
