@@ -1,4 +1,4 @@
-"""All that an adapter may use beyond the public calls. docs/development.md describes it."""
+"""All that an adapter may use beyond the public calls. See docs/internals/development.md."""
 
 # mypy: implicit-reexport
 # ruff: noqa: F401

@@ -1,1 +1,1 @@
-"""Checkpoints: their format, and how a job writes and reads them. See docs/checkpoints.md."""
+"""How a job writes and reads checkpoints. See docs/internals/checkpoint-format.md."""

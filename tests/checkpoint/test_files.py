@@ -55,7 +55,7 @@ def shard(folder):
 
 
 def rewrite_manifest(folder, change):
-    """With a checksum that matches, as docs/checkpoints.md describes it."""
+    """With a checksum that matches, as docs/internals/checkpoint-format.md describes it."""
     fields = json.loads((folder / "manifest.json").read_text())
     del fields["crc32"]
     change(fields)

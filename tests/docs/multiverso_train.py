@@ -1,4 +1,4 @@
-"""The train.py of docs/multiverso.md, which knows nothing of psvar."""
+"""The old_script.py of the manual, which knows nothing of psvar."""
 
 import sys
 

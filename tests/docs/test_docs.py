@@ -1,8 +1,8 @@
 """Runs the manual's examples from the text of its pages, and fails if one has no test.
 
-An example is a block of Python, or one line of a shell block. ```python is a whole script, ```py a
-fragment that a program in tests/docs completes, and ```text is not code. Every rank costs half a
-second, so most shell lines run only with --thorough.
+An example is a block of Python, or one line of a shell block. ```python is a whole script, whose
+first line names its file. ```py is a fragment that a program in tests/docs completes, and ```text
+is not code. Every rank costs half a second, so many shell lines run only with --thorough.
 """
 
 import functools
@@ -49,8 +49,11 @@ def examples_in(page, markdown):
             yield Example(page, first, language, text)
 
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-EXAMPLES = [example for page in PAGES for example in examples_in(page.stem, page.read_text())]
+PAGES = {"README": (ROOT / "README.md").read_text()} | {
+    str(page.relative_to(ROOT / "docs").with_suffix("")): page.read_text()
+    for page in sorted((ROOT / "docs").rglob("*.md"))
+}
+EXAMPLES = [example for page, text in PAGES.items() for example in examples_in(page, text)]
 
 
 def find(page, start="", language="sh", marks=()):
@@ -77,6 +80,9 @@ def test_every_example_has_a_test():
         if mark.name == "parametrize" and mark.args[0] == "example"
         for parameter in mark.args[1]
     }
+    commands = {(each.page, each.text.split()[-1]) for each in tested if each.language == "sh"}
+    scripts = (each for each in EXAMPLES if each.language == "python")
+    tested |= {each for each in scripts if (each.page, each.text.split()[1]) in commands}
     assert set(EXAMPLES) - tested == set(), "no test runs these"
     assert tested - set(EXAMPLES) == set(), "no page has these"
 
@@ -95,34 +101,65 @@ def need(package):
         pytest.importorskip(package)  # which skips, or fails in CI
 
 
-SCRIPTS = [each for each in EXAMPLES if each.language == "python" and each.page != "pytorch"]
+def save_scripts(page, folder):
+    """As the reader of that page would."""
+    for each in EXAMPLES:
+        if (each.page, each.language) == (page, "python"):
+            (folder / re.match(r"# (\w+\.py)\n", each.text)[1]).write_text(each.text)
+    return folder
 
 
-@runs(pytest.param(script, id=str(script)) for script in SCRIPTS)
-def test_a_script_runs_alone_and_as_a_job_without_a_warning(example, tmp_path):
-    script = write_script(tmp_path, example.text)
-    assert run([sys.executable, script]).check().complaints == ""
-    assert "psvar:" not in run_job(2, script).check().complaints
+def text_block(page, heading):
+    """A ```text block that is input."""
+    blocks = FENCED.finditer(PAGES[page].partition(f"## {heading}")[2])
+    return next(match[3] for match in blocks if match[2] == "text")
+
+
+@runs(find("README", language="python"))
+def test_the_readmes_loop(example, tmp_path):
+    outcome = run_job(2, write_script(tmp_path, example.text)).check()
+    assert np.allclose(np.array(outcome.stdout.strip("[]\n").split(), float), [1.5] * 10, 1e-3)
+
+
+@runs(find("reference/tables", language="python"))
+def test_a_rule_of_ones_own(example, tmp_path):
+    printed = run([sys.executable, "-c", example.text]).check().stdout
+    assert printed.count("-0.3162") == 4  # 0.1 / √0.1
+
+
+BLOCKS = {
+    "torch": [
+        *find("guide/pytorch-and-jax", "# train_torch.py", "python"),
+        *find("guide/recommender", language="python"),
+        *find("guide/recommender", language="py"),
+        *find("guide/recommender", "psvar export"),
+        *find("guide/speed", "optimizer", "py"),
+        *find("reference/pytorch", language="py"),
+    ],
+    "jax": find("guide/pytorch-and-jax", "# train_jax.py", "python")
+    + find("guide/speed", "handle", "py"),
+}
 
 
 @pytest.fixture(scope="module")
-def job_of_page(tmp_path_factory):
+def job_of(tmp_path_factory):
     @functools.cache
-    def job(page):
-        need({"pytorch": "torch", "jax": "optax"}[page])
-        folder = tmp_path_factory.mktemp(page)
-        blocks = {str(e): e.text for e in EXAMPLES if e.page == page and e.language != "sh"}
+    def job(framework):
+        need({"torch": "torch", "jax": "optax"}[framework])
+        folder = save_scripts("guide/recommender", tmp_path_factory.mktemp(framework))
+        blocks = {each.id: each.values[0].text for each in BLOCKS[framework]}
         (folder / "blocks.json").write_text(json.dumps(blocks))
         env = {"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"}
-        return run_job(2, PROGRAMS / f"{page}_page.py", cwd=folder, env=env, limit=240)
+        return run_job(2, PROGRAMS / f"{framework}_blocks.py", cwd=folder, env=env, limit=240)
 
     return job
 
 
-@runs(find("jax", language="py"), find("pytorch", language="py"), find("pytorch", "", "python"))
-def test_a_block_passes_in_the_job_of_its_page(example, job_of_page):
-    outcome = job_of_page(example.page).check()
-    assert outcome.stdout.count(f"passed: {example}\n") == 2, f"see {example.page}_page.py"
+@runs(*BLOCKS.values())
+def test_a_block_passes_in_the_job_of_its_framework(example, job_of):
+    [framework] = [name for name in BLOCKS if (example,) in (each.values for each in BLOCKS[name])]
+    outcome = job_of(framework).check()
+    assert outcome.stdout.count(f"passed: {example}\n") == 2, f"see {framework}_blocks.py"
     assert "psvar:" not in outcome.complaints
     assert "Warning" not in outcome.stderr
 
@@ -142,7 +179,10 @@ def test_the_docstrings_name_the_arguments_and_their_examples_run(
     assert outcome.complaints == ""
 
 
-@runs(find("simulations", "psvar run", marks=thorough))
+@runs(
+    find("guide/examples", "psvar run -n 4 --observers", marks=thorough),
+    find("guide/examples", "psvar run -n 4 examples/reinforcement", marks=thorough),
+)
 def test_the_reinforcement_examples_draw_their_returns(example, tmp_path):
     need("gymnasium")
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -166,40 +206,20 @@ def folder(tmp_path):
 
 
 def shell(line, folder, **options):
-    """Runs a line that must succeed: on a cluster of two hosts, if it has a use for them."""
+    """Runs a line that must succeed: on a cluster, if it has a use for one."""
     if "hostfile hosts" in line:
-        return run_in_cluster(line, hosts=2, cwd=folder, **options).check()
+        hosts = len(read_hostfile(folder / "hosts"))
+        return run_in_cluster(line, hosts=hosts, cwd=folder, **options).check()
     return run(["sh", "-c", line], cwd=folder, **options).check()
 
 
-def trained(workers, on_node2=0, first_step=0):
+def trained(workers, on_node2=0):
     """What train.py prints."""
-    return f"{workers} workers, {on_node2} on node2, from step {first_step}: {3 * workers}\n"
-
-
-@runs(find("launching", "python train.py"))
-def test_one_worker(example, folder):
-    assert shell(example.text, folder).stdout == trained(1)
-
-
-@thorough
-@runs(find("launching", "psvar run -n 4"))
-def test_four_ranks(example, folder):
-    assert shell(example.text, folder).stdout == trained(4)
-
-
-@runs(
-    find("README", "psvar run --hostfile"),
-    find("launching", "psvar run --hostfile hosts --npernode 2 train.py", marks=thorough),
-)
-def test_two_ranks_on_each_host(example, folder):
-    assert shell(example.text, folder).stdout == trained(4, on_node2=2)
+    return f"{workers} workers, {on_node2} on node2: {3 * workers}\n"
 
 
 def test_the_sample_hostfile(tmp_path):
-    """A ```text block that is input."""
-    section = (ROOT / "docs" / "launching.md").read_text().partition("## Hostfiles")[2]
-    (tmp_path / "hosts").write_text(FENCED.search(section)[3])
+    (tmp_path / "hosts").write_text(text_block("reference/launching", "Hostfiles"))
     assert [(host.name, host.slots, host.user) for host in read_hostfile(tmp_path / "hosts")] == [
         ("node1", 2, None),
         ("node2", 2, None),
@@ -214,104 +234,147 @@ def skip_if_for_the_other_mpi(line):
         pytest.skip(f"this line is for {named}")
 
 
-@runs(find("README", "mpirun"), find("lost-workers"))
+@runs(find("reference/launching", "mpirun"), find("reference/failures"))
 def test_plain_mpirun(example, folder):
     skip_if_for_the_other_mpi(example.text)
     assert shell(example.text, folder).stdout == trained(4, on_node2=2)
 
 
 @thorough
-@runs(find("launching", "psvar doctor"))
-def test_doctor(example, folder):
-    report = shell(example.text, folder).stdout
-    assert "node1 - node2" in report
-    assert "No problem found" in report
-
-
-@thorough
-@runs(find("launching", "psvar scale"))
-def test_scale(example, folder):
-    rows = [row.split()[:4] for row in shell(example.text, folder).stdout.splitlines()[1:]]
-    assert rows == [[str(k), str(2 * k), str(2 * k), "passed"] for k in (1, 2, 4)]
-
-
-@thorough
-@runs(find("launching", "psvar run --hostfile hosts --npernode 2 --max-restarts"))
-def test_restarts(example, folder):
-    outcome = shell(example.text, folder, env={"RESUME": 1, "FAIL_ONCE": 1})
-    assert "psvar run: restart 1 of 3, with 4 ranks on node1 and node2." in outcome.stderr
-    assert outcome.stdout.endswith(trained(4, on_node2=2, first_step=2))
-
-
-@thorough
-@runs(find("tracing", "psvar run -n 4 --summary"))
+@runs(find("guide/speed", "psvar run -n 3 --summary"))
 def test_summary(example, folder):
     summary = shell(example.text, folder).stderr
-    assert re.findall(r"^ +(\d) +\S+ +3 +\d+%", summary, re.M) == list("0123"), summary
+    assert re.findall(r"^ +(\d) +\S+ +3 +\d+%", summary, re.M) == list("012"), summary
 
 
-@runs(find("tracing", "psvar run -n 4 --trace"))
+@runs(find("guide/speed", "psvar run -n 2 --trace"))
 def test_trace(example, folder):
     shell(example.text, folder)
     events = json.loads((folder / "out.json").read_text())["traceEvents"]
-    assert len({event["tid"] for event in events if event["name"] == "push total"}) == 4
+    assert len({event["tid"] for event in events if event["name"] == "push total"}) == 2
 
 
-@runs(find("multiverso", "mpirun"), find("multiverso", "psvar run", marks=thorough))
+@runs(find("guide/recipes", "psvar run -n 2 -m"))
 def test_a_multiverso_script(example, folder):
-    shutil.copy(PROGRAMS / "multiverso_train.py", folder / "train.py")
-    few_cores = {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe"}  # for Open MPI
-    assert shell(example.text, folder, env=few_cores).stdout == "[10.0] ['--your-options']\n"
+    shutil.copy(PROGRAMS / "multiverso_train.py", folder / "old_script.py")
+    assert shell(example.text, folder).stdout == "[3.0] ['--your-options']\n"
 
 
-# The tutorial, whose commands run its own script
-
-TUTORIAL = [each.text for each in SCRIPTS if each.page == "tutorial"]
+# The guide, whose commands run its own scripts
 
 
 @pytest.fixture
-def tutorial(tmp_path):
-    """The reader's folder."""
-    section = (ROOT / "docs" / "tutorial.md").read_text().partition("Use several hosts")[2]
-    (tmp_path / "hosts").write_text(FENCED.search(section)[3])
-    write_script(tmp_path, TUTORIAL[1])
-    return tmp_path
-
-
-@pytest.fixture(scope="module")
-def loss_without_psvar():
-    return run([sys.executable, "-c", TUTORIAL[0]]).check().stdout
+def readers(example, tmp_path):
+    """The folder of one who follows the example's page."""
+    (tmp_path / "hosts").write_text(text_block("guide/numpy", "Use several hosts"))
+    return save_scripts(example.page, tmp_path)
 
 
 @runs(
-    find("tutorial", "python"),
-    find("tutorial", "psvar run -n"),
-    find("tutorial", "psvar run --hostfile", marks=thorough),
+    find("guide/numpy", "python"),
+    find("guide/numpy", "psvar run -n"),
+    find("guide/numpy", "psvar run --hostfile", marks=thorough),
 )
-def test_the_tutorials_job_gives_the_loss_of_one_process(example, tutorial, loss_without_psvar):
-    assert shell(example.text, tutorial).stdout == loss_without_psvar
-
-
-@runs(find("tutorial", language="py"))
-def test_the_tutorials_job_resumes(example, tutorial, loss_without_psvar):
-    script = TUTORIAL[1].replace("for rows in batches:\n", example.text)
-    write_script(tutorial, script.replace("epochs=4", "epochs=2"))
-    assert shell("python train.py", tutorial).stdout != loss_without_psvar
-    assert psvar.read_checkpoint(tutorial / "run1").step == 40
-    write_script(tutorial, script)
-    assert shell("psvar run -n 3 train.py", tutorial).stdout == loss_without_psvar
-
-
-@thorough
-@runs(find("tutorial", "psvar doctor"))
-def test_the_tutorials_hosts_pass_the_doctor(example, tutorial):
-    assert "No problem found" in shell(example.text, tutorial).stdout
+def test_the_first_script_gives_the_loss_of_plain_numpy(example, readers):
+    rng = np.random.default_rng(0)
+    X, w = rng.normal(size=(12_000, 20)), np.zeros(20)
+    y = X @ rng.normal(size=20) + rng.normal(scale=0.1, size=len(X))
+    with psvar.init():
+        for rows in psvar.batches(len(X), 600, epochs=4):
+            w -= 0.1 * X[rows].T @ (X[rows] @ w - y[rows]) / len(rows)
+    outcome = shell(example.text, readers)
+    assert outcome.stdout == f"loss {np.mean((X @ w - y) ** 2):.6f}\n"
+    assert "psvar:" not in outcome.stderr
 
 
 @thorough
-@runs(find("tutorial", "psvar scale"))
-def test_the_tutorials_script_runs_at_every_scale(example, tutorial):
-    assert shell(example.text, tutorial).stdout.count(" passed ") == 3
+@runs(find("guide/numpy", "psvar doctor"))
+def test_the_hosts_pass_the_doctor(example, readers):
+    assert "No problem found" in shell(example.text, readers).stdout
+
+
+@thorough
+@runs(find("guide/numpy", "psvar scale"))
+def test_the_first_script_runs_at_every_scale(example, readers):
+    rows = [row.split()[:4] for row in shell(example.text, readers).stdout.splitlines()[1:4]]
+    assert rows == [[str(k), str(3 * k), str(3 * k), "passed"] for k in (1, 2, 4)]
+
+
+PRINTED = {
+    "pagerank.py": r"node 0 has rank 0\.0\d{5}\n",
+    "counts.py": r"\[0 4\] 6\.0\n",
+    "monte_carlo.py": r"pi is about 3\.15\n",
+    "learner.py": r"(version \d+ scores \S+\n)*version 100 scores 1\.00\n",
+    "train_sklearn.py": r"accuracy 0\.89\d\n",
+}
+
+
+@runs(
+    find("guide/counts-and-graphs"),
+    find("guide/simulations"),
+    find("guide/recipes", "psvar run -n 2 train_sklearn.py"),
+)
+def test_a_script_prints_its_result_and_no_warning(example, readers):
+    outcome = shell(example.text, readers)
+    assert re.fullmatch(PRINTED[example.text.split()[-1]], outcome.stdout), outcome.stdout
+    assert "psvar:" not in outcome.stderr
+    assert "Warning" not in outcome.stderr
+
+
+@runs(find("guide/long-runs", "psvar run"))
+def test_a_long_run_goes_on_from_a_shorter_one_on_other_hosts(example, readers):
+    script = readers / "long_run.py"
+    whole = script.read_text()
+    unbroken = run([sys.executable, "-c", whole.replace("run1", "other")], cwd=readers).check()
+    run([sys.executable, "-c", whole.replace("epochs=4", "epochs=2")], cwd=readers).check()
+    (readers / "hosts").write_text("node1\nnode2\n")
+    outcome = shell(example.text, readers)
+    assert "resumes after 40 iterations" in outcome.stderr
+    assert outcome.stdout == unbroken.stdout
+    assert outcome.stdout.startswith("80 steps")
+
+
+@thorough
+@runs(find("guide/pytorch-and-jax", "psvar run -n 2 train_"))
+def test_a_frameworks_script_gives_the_loss_of_one_process(example, readers, tmp_path_factory):
+    need("torch" if "torch" in example.text else "optax")
+    elsewhere = save_scripts(example.page, tmp_path_factory.mktemp("alone"))
+    alone = shell(example.text.replace("psvar run -n 2", "python"), elsewhere).stdout
+    assert shell(example.text, readers).stdout == alone
+
+
+@thorough
+@runs(find("guide/pytorch-and-jax", "psvar run -n 2 --torch"))
+def test_a_script_for_torchrun(example, readers):
+    need("torch")
+    shutil.copy(PROGRAMS / "ddp.py", readers)
+    assert shell(example.text, readers).stdout == "2 2.0\n"
+
+
+@thorough
+@runs(find("guide/recommender", "psvar run"))
+def test_the_recommender_trains(example, readers):
+    need("torch")
+    shell(example.text, readers)
+    assert psvar.read_checkpoint(readers / "clicks").step == 80
+
+
+@thorough
+@runs(find("guide/recommender", "python"))
+def test_the_recommender_serves_what_one_process_has_trained(example, readers):
+    need("torch")
+    [export] = find("guide/recommender", "psvar export")
+    shell(f"python train_clicks.py && {export.values[0].text}", readers)
+    likes, dislikes = json.loads(shell(example.text, readers).stdout)
+    assert likes > 0.9 > 0.1 > dislikes
+
+
+@thorough
+@runs(find("guide/recipes", "# notebook.py", "python"))
+def test_a_notebook_runs_a_job_on_ipyparallel(example, readers):
+    pytest.importorskip("ipyparallel")
+    printed = shell("python notebook.py", readers, env={"IPYTHONDIR": readers}).stdout
+    assert "[array([2., 2.]), array([2., 2.])]" in printed
 
 
 # Slurm
@@ -330,12 +393,12 @@ def in_slurm(folder, tmp_path):
 
 
 @thorough
-@runs(find("launching", "salloc"))
+@runs(find("reference/launching", "salloc"))
 def test_salloc(example, in_slurm):
     assert in_slurm(example.text).check().stdout == trained(8, on_node2=4)
 
 
-@runs(find("launching", "srun"))
+@runs(find("reference/launching", "srun"))
 def test_srun_in_an_allocation(example, in_slurm):
     skip_if_for_the_other_mpi(example.text)
     outcome = in_slurm(f"salloc --nodes=2 {example.text}")
@@ -349,14 +412,14 @@ def digits_accuracy(outcome):
 
 
 @thorough
-@runs(find("launching", "sbatch"))
+@runs(find("reference/launching", "sbatch"))
 def test_sbatch(example, folder, in_slurm):
     os.mkfifo(folder / "slurm-1.out")  # Reading it ends when the job does.
     assert digits_accuracy(in_slurm(f"set -e\n{example.text}\ncat slurm-1.out").check()) > 95
 
 
 @thorough  # Slurm takes a minute to send the signal.
-@runs(find("checkpoints", "#SBATCH"))
+@runs(find("guide/long-runs", "#SBATCH"))
 def test_slurm_warns_of_the_time_limit(example, folder, in_slurm):
     (folder / "job").write_text(f"#!/bin/sh\n{example.text}\nexec psvar run train.py\n")
     env = {"RESUME": 1, "STEPS": 1000, "SECONDS_PER_STEP": 0.5}
@@ -375,17 +438,14 @@ def held_out_score(outcome, workers):
     return float(re.search(rf"held-out \w+ ([\d.]+) with {workers} workers", outcome.stdout)[1])
 
 
-@runs(
-    find("examples", "python examples/word2vec/word2vec.py"),
-    find("examples", "psvar run --hostfile", marks=thorough),
-    find("examples", "psvar run -n 4 examples/word2vec/word2vec.py", marks=thorough),
-)
+@thorough
+@runs(find("guide/examples", "psvar run -n 4 examples/word2vec/word2vec.py"))
 def test_word2vec(example, folder):
     rng = np.random.default_rng(0)
     lines = [[f"{topic}{n}" for n in rng.integers(20, size=10)] for topic in "ab" * 1000]
     (folder / "text.txt").write_text("".join(" ".join(line) + "\n" for line in lines))
     outcome = shell(example.text, folder)
-    assert f"with {1 if example.text.startswith('python') else 4} workers" in outcome.stdout
+    assert "with 4 workers" in outcome.stdout
     rows = np.loadtxt(folder / "vectors.txt", str, skiprows=1)
     assert rows.shape == (40, 101)
     topics, vectors = rows[:, 0].astype("U1"), rows[:, 1:].astype(float)
@@ -394,7 +454,9 @@ def test_word2vec(example, folder):
 
 
 @thorough
-@runs(find("examples", "psvar run -n 4 examples/matrix_factorization/matrix_factorization.py"))
+@runs(
+    find("guide/examples", "psvar run -n 4 examples/matrix_factorization/matrix_factorization.py")
+)
 def test_matrix_factorization(example, folder):
     rows = [
         f"{user},{item},{1 + user % 2 + item % 3}\n" for user in range(30) for item in range(30)
@@ -406,7 +468,7 @@ def test_matrix_factorization(example, folder):
 
 
 @thorough
-@runs(find("examples", "psvar run -n 4 examples/lda/lda.py"))
+@runs(find("guide/examples", "psvar run -n 4 examples/lda/lda.py"))
 def test_lda(example, folder):
     lines = (" ".join(f"{topic}{n}" for n in range(10)) + "\n" for topic in "abcdefghij" * 20)
     (folder / "news.txt").write_text("".join(lines))
@@ -415,26 +477,35 @@ def test_lda(example, folder):
 
 
 @thorough
-@runs(find("examples", "psvar run -n 4 examples/pagerank/pagerank.py"))
+@runs(find("guide/examples", "psvar run -n 4 examples/pagerank/pagerank.py"))
 def test_pagerank(example, folder):
     (folder / "edges.csv").write_text("source,target\na,b\nb,a\nc,c\n")
     printed = shell(example.text, folder).stdout
     assert "2 components" in printed and printed.count("0.333333") == 3
 
 
+CLICK_THROUGH = [
+    *find("guide/examples", "psvar run -n 2 examples/click_through"),
+    *find("guide/examples", "python examples/click_through"),
+]
+
+
 @thorough
-@runs(find("examples", "psvar run -n 2 examples/click_through/click_through.py"))
+@runs(CLICK_THROUGH)
 def test_click_through(example, folder):
     need("torch")
+    training, serving = (each.values[0].text for each in CLICK_THROUGH)
     rows = [f"{n % 2},user {n},g{n % 2}|g{2 + n % 5},\n" for n in range(4000)]
     (folder / "clicks.csv").write_text("click,user,genres,words\n" + "".join(rows))
-    assert held_out_score(shell(example.text, folder), workers=2) > 0.99
+    assert held_out_score(shell(training, folder), workers=2) > 0.99
+    chances = np.array(shell(serving, folder).stdout.split(), float)
+    assert chances[1::2].mean() > chances[::2].mean()
     with np.load(folder / "model.npz") as saved:
         assert len(saved["user.keys"]) == 530
 
 
 @thorough
-@runs(find("examples", "psvar run -n 4 examples/logistic_regression/logistic_regression.py"))
+@runs(find("guide/examples", "psvar run -n 4 examples/logistic_regression/logistic_regression.py"))
 def test_logistic_regression(example, folder):
     days = ["1 1:1\n0 2:1\n", "1 3:1\n0 4:1\n", "1 1:1\n0 2:1\n1 3:1\n0 4:1\n"]
     for day, lines in enumerate(days, 1):
@@ -446,7 +517,7 @@ def test_logistic_regression(example, folder):
 
 
 @thorough
-@runs(find("examples", "psvar run -n 2 examples/fine_tuning"))
+@runs(find("guide/examples", "psvar run -n 2 examples/fine_tuning"))
 def test_fine_tuning(example, folder):
     need("transformers")
     (folder / "reviews.txt").write_text("__label__pos a fine film\n__label__neg a bore\n" * 40)
@@ -467,14 +538,14 @@ def need_a_cluster():
 
 
 @thorough
-@runs(find("examples", "python benchmarks/applications.py ratings flights"))
+@runs(find("internals/benchmarks", "python benchmarks/applications.py ratings flights"))
 def test_the_scores_on_ratings_and_flights(example, folder):
     need_a_cluster()
     assert shell(example.text, folder, limit=1800).stdout.count(" met\n") == 8
 
 
 @thorough
-@runs(find("examples", "python benchmarks/applications.py clicks"))
+@runs(find("internals/benchmarks", "python benchmarks/applications.py clicks"))
 def test_the_scores_on_clicks(example, folder):
     need_a_cluster()
     need("torch")
@@ -482,7 +553,7 @@ def test_the_scores_on_clicks(example, folder):
 
 
 @thorough
-@runs(find("examples", "python benchmarks/applications.py words"))
+@runs(find("internals/benchmarks", "python benchmarks/applications.py words"))
 def test_the_scores_on_words(example, folder):
     need_a_cluster()
     need_the_dictionary()
@@ -490,7 +561,7 @@ def test_the_scores_on_words(example, folder):
 
 
 @thorough
-@runs(find("examples", "python benchmarks/applications.py --data data --prepare"))
+@runs(find("internals/benchmarks", "python benchmarks/applications.py --data data --prepare"))
 def test_preparing_the_data(example, folder):
     need_the_dictionary()
     shell(example.text, folder, limit=300)
@@ -501,7 +572,7 @@ def test_preparing_the_data(example, folder):
 
 
 @thorough
-@runs(find("pytorch", "zcat"))
+@runs(find("internals/benchmarks", "zcat"))
 def test_unpacking_the_dictionary(example, folder):
     need_the_dictionary()
     shell(example.text, folder)
@@ -509,13 +580,13 @@ def test_unpacking_the_dictionary(example, folder):
 
 
 @thorough
-@runs(find("pytorch", "tests/testcluster"))
+@runs(find("internals/benchmarks", "tests/testcluster"))
 def test_diloco(example, folder):
     need("torch")
     need_a_cluster()
     need_the_dictionary()
     skip_if_for_the_other_mpi(example.text)
-    [unpacking] = find("pytorch", "zcat")
+    [unpacking] = find("internals/benchmarks", "zcat")
     shell(unpacking.values[0].text, folder)
     outcome = shell(example.text, folder, limit=600)
     assert "110,336 weights" in outcome.stdout

@@ -15,14 +15,10 @@ with psvar.init():
     on_node2 = psvar.allreduce(int(socket.gethostname() == "node2"))
     steps = range(STEPS)
     loop = psvar.resumable(steps, "run1", every=2) if "RESUME" in os.environ else steps
-    first = STEPS
-    for step in loop:
-        first = min(first, step)
-        if "FAIL_ONCE" in os.environ and (step, os.environ["PSVAR_RESTART_COUNT"]) == (2, "0"):
-            raise RuntimeError("the planned failure")
+    for _ in loop:
         time.sleep(float(os.environ.get("SECONDS_PER_STEP", 0)))
         total += 1
         psvar.sync()
     if psvar.worker_id() == 0:
         workers = psvar.num_workers()
-        print(f"{workers} workers, {on_node2} on node2, from step {first}: {total[0]:g}")
+        print(f"{workers} workers, {on_node2} on node2: {total[0]:g}")

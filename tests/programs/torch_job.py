@@ -885,7 +885,7 @@ def run_diloco_example(*arguments):
     import torch_diloco
 
     sizes = ["--steps", "50", "--layers", "1", "--head-width", "4", "--batch", "6", "--lr", "0.02"]
-    text = ROOT / "docs" / "interface.md"
+    text = ROOT / "docs" / "internals" / "protocol.md"
     with contextlib.redirect_stdout(io.StringIO()) as printed:
         torch_diloco.main(torch_diloco.parse([str(text), *sizes, *arguments]))
     report = psvar.broadcast(printed.getvalue())

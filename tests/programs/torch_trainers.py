@@ -1,6 +1,6 @@
 """Trains a model with a table for so many steps, of two accumulated parts each, with clipping.
 
-A table that is not persistent is saved by the callbacks of docs/pytorch.md.
+A table that is not persistent is saved by the callbacks of docs/reference/pytorch.md.
 """
 
 import re
@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 
 import psvar
 
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "pytorch.md"
+PAGE = Path(__file__).resolve().parents[2] / "docs" / "reference" / "pytorch.md"
 
 
 def callbacks_for(model, name):

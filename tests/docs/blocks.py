@@ -1,9 +1,11 @@
-"""For a job that runs the blocks of one page, which test_docs.py leaves in blocks.json."""
+"""For a job that runs several blocks of the manual, which test_docs.py leaves in blocks.json."""
 
 import contextlib
 import json
 import os
 from pathlib import Path
+
+import psvar
 
 BLOCKS = json.loads(Path("blocks.json").read_text())
 
@@ -13,6 +15,7 @@ def block(words):
     """Gives the one block that has these words, and reports it if the checks pass."""
     [name] = [name for name, text in BLOCKS.items() if words in text]
     yield BLOCKS[name]
+    psvar.shutdown()
     os.write(1, f"passed: {name}\n".encode())
 
 
