@@ -258,10 +258,13 @@ class Protocol:
         if message.rank not in self.view.lost:
             self._out.set_view(self.view.without(message.rank))
             self._losses.on_lost(message)
+            self._directory.version += self._out.parent is None  # the others do on `Gone`
             self._follow_view(message.rank)
 
     def _on_gone(self, _parent: int, message: messages.Gone) -> None:
         is_new = message.rank not in self.view.lost
+        # So a server drops a lost worker's late pushes before it serves one who knows of the loss.
+        self._directory.version += 1
         self._out.set_view(self.view.without(message.rank))
         self._out.send_down_to_all(message)
         if is_new:

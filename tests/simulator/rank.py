@@ -176,6 +176,7 @@ class Process:
             raise Violation(f"rank {self.number} may die while it holds a lock")
         self.is_dead = True
         self.cells.unseen.clear()
+        self._oracle.saving.pop(self.number, None)
         self._oracle.on_death(self._id)
         for server in sorted(self.rank.membership.dedicated):  # the others do nothing with it
             self._network.post(self.number, server, Died(), (), DEATHS)

@@ -106,6 +106,23 @@ def test_a_root_that_may_be_lost_reads_its_own_starting_value(simulated):
     world.check_end()
 
 
+def test_a_lost_workers_late_push_is_not_added_to_an_assigned_value(simulated):
+    layout = {"hosts": (3, 2), "sharing": (True, True), "servers": "per-node", "min_workers": 1}
+    texts = "declare W; assign W", "declare W; push W; assign W", "declare W; assign W"
+    world = world_of(*texts, mode="async", victims=(1,), **layout)
+    late, alive = ("receive", 4, 1), [("die",), ("timer",)]
+    run_all(world, but=[*alive, ("run", 1)])
+    while world.describe(1) != "rank 1: declare(W) -> between calls":
+        world.apply(("run", 1))
+        run_all(world, but=[*alive, ("run", 1)])
+    run_all(world, but=[*alive, late])  # its push is on its way to the other host
+    world.apply(("die", 1))
+    run_all(world, but=[late, ("receive", 4, 2)])  # whose server is the last to hear of anything
+    run_all(world, but=[("receive", 4, 1, "deaths"), ("receive", 4, 2)])
+    run_all(world)
+    world.check_end()
+
+
 def test_a_request_that_must_wait_holds_up_no_other_workers():
     job = Job(hosts=3, per_host=1)
     job.declare(Spec("W", (1000,), "float32", 4, "sum"))
