@@ -110,8 +110,10 @@ class VersionWorker:
 
     def await_topic(self, name: str, root: int) -> Operation[Topic | None]:
         """For a constant. None if its root is lost."""
-        rank, lost = self._rank.membership.workers[root], self._rank.protocol.view.lost
-        yield Block(lambda: self._knows(name) or rank in lost, "declaration", root, name)
+        rank, protocol = self._rank.membership.workers[root], self._rank.protocol
+        yield Block(
+            lambda: self._knows(name) or rank in protocol.view.lost, "declaration", root, name
+        )
         if not self._knows(name):  # the news of the loss may have overtaken that of the topic
             self._rank.tell(Lookup())
             yield Block(lambda: not self._topics.unanswered)

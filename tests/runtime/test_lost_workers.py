@@ -291,8 +291,11 @@ def test_a_constant_and_a_version_outlive_their_root_on_all_hosts(script):
             psvar.constant(np.arange(50_000), "C")
             for number in (1, 2):
                 psvar.publish(np.full(3, number), "V")
+            psvar.barrier()
+            time.sleep(0.3)  # so that the others most likely wait for it
             die()
         psvar.barrier()
+        assert "was lost before it had given the constant" in error_of(psvar.constant, None, "D")
         version, value = psvar.latest("V")
         total = int(psvar.constant(None, "C").sum())
         report(facts=[total, version, value.tolist(), psvar.latest("V", after=2)])
