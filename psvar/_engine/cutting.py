@@ -48,9 +48,8 @@ class Cutting:
         if isinstance(cuts.current.task, Snapshot):
             return not (protocol.failure or protocol.exchanges.is_stepping)
         has_open_step = self._worker.pushed and not (cuts.is_overdue or protocol.passes.own_stop)
-        is_behind = protocol.steps.done < cuts.current.min_clock
         is_busy = self._checkpoints.is_writing or not self._executor.is_idle
-        return not (has_open_step or is_behind or is_busy)
+        return not (has_open_step or is_busy)
 
     def poll(self, post: Callable[..., None]) -> bool:
         """With `Rank.post`. Returns whether anything has moved."""

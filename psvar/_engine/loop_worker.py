@@ -32,6 +32,10 @@ class LoopWorker:
         def is_saving() -> bool:
             return bool(cuts.current and isinstance(cuts.current.task, LoopSave))
 
+        # A cut would hold back an overlapped step, and the calls of those who have yet to end it.
+        steps, clock = self._protocol.steps, rank.worker.clock
+        if rank.options.mode == "sync" and steps.done < clock:
+            yield Block(lambda: steps.done >= clock, "step", clock)
         block = Block(lambda: not passes.own_stop or is_saving(), "pass", position)
         rank.worker.in_last_step = rank.worker.in_earlier_steps = 0
         rank.open_step.is_held = False

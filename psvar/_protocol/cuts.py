@@ -55,15 +55,11 @@ class Cuts:
 
     # On the coordinator
 
-    def begin(self, task: object, min_clock: int = 0) -> None:
+    def begin(self, task: object) -> None:
         """While no other cut is under way."""
         if not self._is_closed or isinstance(task, Snapshot):
             self.is_under_way = True
-            self.on_cut(self._out.rank, Cut(task, min_clock))
-
-    def holds(self, steps_decided: int) -> bool:
-        """The step of an overlapped sync may have lost its vote to the cut that comes after it."""
-        return self.is_under_way and not (self.current and steps_decided < self.current.min_clock)
+            self.on_cut(self._out.rank, Cut(task))
 
     def on_want(self, observer: int, want: WantSnapshot) -> None:
         self._wanted[observer] = want.mask
@@ -109,7 +105,7 @@ class Cuts:
                 self._go_on()
 
     def pass_on(self, is_exchanging: bool) -> None:
-        """An average that did not wait may be writing to an entry of the checkpoint."""
+        """A step may still be changing the shards, and an average an entry of the checkpoint."""
         out = self._out
         if self._work and not is_exchanging:
             out.actions.append(self._work)

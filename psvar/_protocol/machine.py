@@ -166,7 +166,7 @@ class Protocol:
                     self._route(votes.waiting.popleft())
                     continue
             self.cuts.pass_on(bool(exchanges.running))
-            exchanges.pass_on(self.cuts.holds(self.steps.decided))
+            exchanges.pass_on(self.cuts.is_under_way)
             self.ending.pass_on()
             if not out.to_self:
                 self.passes.review()

@@ -147,10 +147,9 @@ class Finish(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """Down: stop between two exchanges, in sync mode once this step's result is there."""
+    """Down: stop between two exchanges."""
 
     task: Any
-    min_clock: int
 
 
 class Part(NamedTuple):

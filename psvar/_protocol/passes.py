@@ -195,8 +195,6 @@ class Passes:
             return
         places = {rank: (position, True) for rank, position in self._finished.items()}
         places |= {rank: (stop.position, stop.is_finished) for rank, stop in self._stopped.items()}
-        # A server may still be applying the last step to its rows.
-        clock = max(stop.wait.clock for stop in self._stopped.values()) * (self._mode == "sync")
         membership = self._out.membership
         running = [each for each in places.values() if not each[1]]
         # After a restart, a lost worker goes on where the others do.
@@ -205,7 +203,7 @@ class Passes:
             *(places.get(r, of_lost) for r in membership.workers), strict=True
         )
         self._is_saving = True
-        self._cuts.begin(LoopSave(positions, are_finished), clock)
+        self._cuts.begin(LoopSave(positions, are_finished))
 
     def _early(self) -> list[int]:
         """Those that have stopped, and must go on."""

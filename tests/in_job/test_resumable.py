@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import Signals, triangle
+from helpers import Signals, lag_behind, triangle
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from setups import LARGE
@@ -471,6 +471,22 @@ def test_a_save_waits_for_an_average_that_is_writing_to_an_entry(job, folder):
     handle.wait()
     if psvar.worker_id() == 0:
         assert_array_equal(psvar.read_checkpoint(folder).state["model"], model)
+
+
+@pytest.mark.only(mode="sync")
+@pytest.mark.parametrize("breaks", [True, False])
+def test_a_save_meets_an_overlapped_step_that_another_worker_has_not_made(job, folder, breaks):
+    W, is_first = psvar.shared(np.zeros(1), "W"), psvar.worker_id() == 0
+    for step in psvar.resumable(range(2), folder, every=1):
+        if is_first and step == 1:
+            if breaks:
+                lag_behind(0)
+                break
+            continue
+        W += 1
+        psvar.sync(wait=False)
+    psvar.sync(barrier=True)
+    assert W[0] == 2 * job.workers - 1
 
 
 @pytest.mark.parametrize("lengths", [(2, 2), (1, 3)])

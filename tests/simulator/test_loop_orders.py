@@ -36,7 +36,7 @@ class Job:
             self.tell(*self._in_flight.pop(0))
 
     def begin(self, task):
-        self.tell(0, messages.Cut(task, 0))
+        self.tell(0, messages.Cut(task))
         self.deliver()
         self.take_part("stand", (None, False))
 
