@@ -29,7 +29,7 @@ void in_parallel(Loop loop, const void *operands, size_t count, size_t bytes) {
     Share shares[MOST_THREADS];
     for (size_t i = 0; i < parts; i++) {
         Share *share = shares + i;
-        *share = (Share){loop, operands, count * i / parts, count * (i + 1) / parts};
+        *share = (Share){loop, operands, count * i / parts, .stop = count * (i + 1) / parts};
         share->has_thread = i && !pthread_create(&share->thread, NULL, run_share, share);
     }
     for (size_t i = 0; i < parts; i++)
