@@ -153,10 +153,6 @@ class LooseLedger(_Ledger):
         self._model = model
         self._pushes = [[] for _ in model.programs]
         self.reread()
-        self._totals = [
-            list(itertools.accumulate((push.amount for push in pushes), initial=0))
-            for pushes in self._pushes
-        ]
         # A table's rows share their units, as they may all start from one number.
         self._units = [1]
         for room in model.room(name.partition("[")[0]):
@@ -169,6 +165,10 @@ class LooseLedger(_Ledger):
         self._assigns = sorted(model.assigns[self.name])
         for worker in set(range(len(self._pushes))).difference(model.lost):
             self._pushes[worker] = [push for push in pushes if push.worker == worker]
+        self._totals = [
+            list(itertools.accumulate((push.amount for push in pushes), initial=0))
+            for pushes in self._pushes
+        ]
 
     def delta_level(self, worker, amount):
         divisor = len(self._pushes) if self._variable.reduce == "mean" else 1

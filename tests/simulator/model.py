@@ -238,7 +238,7 @@ class Model:
     def _note_sync(self, worker, index, step, unsynced, open_step, missed):
         """`unsynced` has all that the worker has declared. A weight of 1 stands for none."""
         op = self.programs[worker][index]
-        changed = open_step | {name for name in op.names if unsynced[name]}
+        changed = open_step | {n for n in op.names if unsynced[n] and self.variables[n].size}
         if op.barrier and op.weight == 1 and not any(map(self._is_mean, changed)):
             self._idle.add((worker, step))
         has_mean = any(map(self._is_mean, unsynced))
