@@ -6,14 +6,13 @@ from collections import deque
 
 import pytest
 
-from psvar._data import server, tasks, transfers, tree_tasks
+from psvar._data import plans, server, tasks, transfers, tree_tasks
 from psvar._data.barrier import STAGED, Barrier
 from psvar._data.chunk_sums import ChunkSum, TableUpdate
 from psvar._data.device import tasks as device_tasks
 from psvar._data.device.check import Check
 from psvar._data.executor import Executor
 from psvar._data.memory import Lock
-from psvar._data.plans import Planner
 from psvar._data.schedule import Schedule
 from psvar._data.server import Server
 from psvar._data.slots import Slots
@@ -131,10 +130,6 @@ def save_overtakes_push(patch):
         return confirmation
 
     wrap(patch, Cutting, "can_stand", can_stand)
-
-
-def plan_with(patch, change):
-    wrap(patch, Planner, "_plan", lambda plan, *args: change(plan(*args)))
 
 
 def worker_reads_before_all_have_reduced(patch):
@@ -372,7 +367,7 @@ def different_calls_meet(patch):
 
 
 def different_calls_win_a_vote(patch):
-    plan_with(patch, lambda plan: plan._replace(signature=0))
+    patch.setattr(plans, "_signature", lambda *call: 0)
 
 
 def server_answers_before_its_step_has_closed(patch):

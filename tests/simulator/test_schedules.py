@@ -10,7 +10,7 @@ from simulator.model import Model
 from simulator.schedules import run_seed
 from simulator.small_jobs import MODES, SmallJob
 
-SEEDS = range(520)
+SEEDS = *range(520), 719  # the last has a kind of table that the others lack
 
 
 def test_seeded_schedules_keep_every_promise():
@@ -40,7 +40,7 @@ def test_the_seeds_vary_the_job():
     assert {len(group) for layout in layouts for group in layout.group_of} == {1, 2, 3, 4}
     kinds = "declare change push pull sync barrier allreduce broadcast assign leave"
     kinds += " set_rate prefetch result keys len delete average start finish linger gap end break"
-    kinds += " publish latest tasks shared_tasks save"
+    kinds += " publish latest tasks shared_tasks save local"
     assert {op.kind for op in ops} == set(kinds.split())
     assert {op.weight for op in ops} == {0, 0.1, 1, 2, 3}
 
