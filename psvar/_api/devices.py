@@ -21,7 +21,7 @@ _FREE_MEMORY_FOR_RINGS = 1 / 32
 def as_tensor(session: Session, leaf: Any) -> Any:
     """The leaf's own memory as a dense and real tensor on a GPU, or None."""
     if leaves.is_tensor(leaf):
-        is_dense = leaf.device.type == TORCH_DEVICE and leaf.layout == sys.modules["torch"].strided
+        is_dense = leaf.device.type == TORCH_DEVICE and leaves.is_dense(leaf)
         return leaf.detach() if is_dense and not leaf.is_complex() else None
     is_wanted = session.options.on_device and not session.membership.min_workers
     if not (is_wanted and is_jax_array(leaf) and _can_lend(leaf)):

@@ -13,10 +13,12 @@ from psvar._adapting import (
     Rebuild,
     SharedVariable,
     UsageError,
+    checked_name,
     current,
     flatten,
     imported_jax,
     is_jax_array,
+    like,
     read,
     start_copies,
     weakly_typed,
@@ -51,9 +53,7 @@ def share(
     >>> list(handle.variables)
     ['params/layers/0', 'params/scale']
     """
-    if not isinstance(name, str) or not name:
-        raise UsageError(f"name={name!r} is not valid. Pass a string that is not empty.")
-    leaves, rebuild = flatten(tree, name)
+    leaves, rebuild = flatten(tree, checked_name(name))
     if not leaves:
         raise UsageError(f"the tree {name!r} holds no arrays, so there is nothing to share.")
     # A declaration cannot be taken back, so all leaves are checked before the first.
@@ -263,8 +263,4 @@ def _converter(leaf: Any, in_place: bool) -> Callable[[Array], Any]:
         return lambda array: convert(copy(array))
     if in_place:
         return lambda array: array
-    if isinstance(leaf, np.ndarray):
-        return np.array
-    if isinstance(leaf, np.generic):
-        return lambda array: array[()]
-    return lambda array: array.item()
+    return np.array if isinstance(leaf, np.ndarray) else functools.partial(like, leaf)

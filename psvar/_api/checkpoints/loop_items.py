@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import itertools
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -223,7 +222,7 @@ def mark(item: Any) -> int:
     for part in parts:
         if isinstance(part, float) and not all(isinstance(each, float) for each in parts):
             continue  # a rate, say, that comes from an entry
-        if leaves.is_tensor(part) and part.is_cpu and part.layout == _strided():
+        if leaves.is_tensor(part) and part.is_cpu and leaves.is_dense(part):
             with contextlib.suppress(UsageError):
                 part = leaves.read(part, "") if part.element_size() != 2 else part.shape
         if type(part) is np.ndarray and part.dtype.kind in "biuf":
@@ -237,7 +236,3 @@ def mark(item: Any) -> int:
                 ascii(text[:256] if isinstance(text, str | bytes) else int(text)).encode(), crc
             )
     return crc
-
-
-def _strided() -> Any:
-    return sys.modules["torch"].strided

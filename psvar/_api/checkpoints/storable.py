@@ -9,14 +9,14 @@ import copy
 import importlib
 import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from psvar._api.tables.table import Table
 from psvar._api.values import leaves
-from psvar._api.values.structure import imported_jax, is_jax_array, split_by_jax
+from psvar._api.values.structure import imported_jax, is_jax_array, is_leaf, split_by_jax
 from psvar._checkpoint import nodes
 from psvar._checkpoint.loop_state import EXTRA_PREFIX, Section
 from psvar._checkpoint.manifest import ARRAY_DTYPES, Entry
@@ -83,18 +83,16 @@ class Encoder:
         if leaves.is_tensor(value) and value.is_sparse:
             parts = value._indices(), value._values(), list(value.shape), value.is_coalesced()
             return self.encode(parts, path, depth) | {"type": "sparse tensor"}
-        if leaves.is_leaf_or_tensor(value) or type(value) is bytes:
+        if is_leaf(value) or leaves.is_tensor(value) or type(value) is bytes:
             return self._array(value, path)
-        kind, keys, children = _taken_apart(value, path)
-        items = [
-            self.encode(child, f"{path}/{key}", depth + 1)
-            for key, child in zip(
-                range(len(children)) if keys is None else keys, children, strict=True
-            )
-        ]
+        kind, pairs = _taken_apart(value)
+        if not kind:
+            raise _refusal(value, path)
+        pairs = list(pairs)
+        items = [self.encode(child, f"{path}/{key}", depth + 1) for key, child in pairs]
         node = {"type": kind, "class": type(value).__name__, "items": items}
-        if keys is not None:
-            node["keys"] = [self.encode(key, path, depth + 1) for key in keys]
+        if kind not in _SEQUENCES:
+            node["keys"] = [self.encode(key, path, depth + 1) for key, _ in pairs]
         if kind == "deque":
             node["maxlen"] = value.maxlen
         return node
@@ -142,20 +140,20 @@ def _as_array(value: Any, path: str) -> tuple[str, Array, str]:
     return kind, array, array.dtype.name
 
 
-def _taken_apart(value: Any, path: str) -> tuple[str, list[Any] | None, list[Any]]:
-    """Its type of node, its keys if it has any, and its items."""
+def _taken_apart(value: Any) -> tuple[str, Iterable[tuple[Any, Any]]]:
+    """Its type of node, which is empty for what is no container, and its items by key or place."""
     kind = type(value)
     if isinstance(value, dict):
-        return "dict", list(value), list(value.values())
+        return "dict", value.items()
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return "namedtuple", list(kind._fields), list(value)
+        return "namedtuple", zip(kind._fields, value, strict=True)
     if kind in _SEQUENCES.values():
-        return kind.__name__, None, list(value)
-    if registered := split_by_jax(value):
-        return "pytree", list(registered.keys), registered.children
+        return kind.__name__, enumerate(value)
+    if value is not None and (registered := split_by_jax(value)):
+        return "pytree", zip(registered.keys, registered.children, strict=True)
     if (kind.__module__, kind.__name__) == ("torch", "Size"):
-        return "tuple", None, list(value)
-    raise _refusal(value, path)
+        return "tuple", enumerate(value)
+    return "", ()
 
 
 def _refusal(value: Any, path: str) -> UsageError:
@@ -199,7 +197,8 @@ class Decoder:
         if kind == "table":  # whose rows are loaded as any table's
             return like
         keys = [self.decode(key) for key in node["keys"]] if "keys" in node else None
-        places, likes = range(len(node["items"])) if keys is None else keys, _children(like)
+        places = range(len(node["items"])) if keys is None else keys
+        likes = {} if kind.endswith("set") else dict(_taken_apart(like)[1])
         items = [self.decode(i, likes.get(k)) for k, i in zip(places, node["items"], strict=True)]
         if kind in nodes.ATOMS:
             return nodes.ATOMS[kind](*items)
@@ -272,22 +271,10 @@ class Decoder:
         )
 
     def _tensor(self, entry: Entry, raw: Array, like: Any) -> Any:
-        torch = _torch()
-        tensor = torch.empty(entry.shape, dtype=getattr(torch, entry.dtype), device="cpu")
-        if raw.size:
-            tensor = torch.from_numpy(raw).view(tensor.dtype).reshape(entry.shape)
+        tensor = leaves.tensor_on(raw, getattr(_torch(), entry.dtype), entry.shape)
         if not (self._in_place and leaves.is_tensor(like)):
             return tensor
         if (like.shape, like.dtype) == (tensor.shape, tensor.dtype) and self._may_fill(like):
             like.detach().copy_(tensor)
             return like
         return tensor.to(like.device)
-
-
-def _children(like: Any) -> Mapping[Any, Any]:
-    if isinstance(like, dict):
-        return dict(like)
-    if isinstance(like, list | tuple | collections.deque):
-        return dict(zip(getattr(like, "_fields", range(len(like))), like, strict=True))
-    split = None if like is None else split_by_jax(like)
-    return dict(zip(split.keys, split.children, strict=True)) if split else {}

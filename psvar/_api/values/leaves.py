@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from psvar._data.dtypes import Array, DType
 from psvar._errors import UsageError
 
 
-def is_leaf_or_tensor(node: Any) -> bool:
-    return is_leaf(node) or is_tensor(node)
+def is_dense(tensor: Any) -> bool:
+    is_strided = tensor.layout == sys.modules["torch"].strided
+    return is_strided and not (tensor.is_quantized or tensor.is_nested)
 
 
 def is_array_or_number(node: Any) -> bool:
@@ -69,6 +70,14 @@ def _of_tensor(tensor: Any) -> Array:
         tensor = tensor.detach().float()
     array: Array = tensor.numpy(force=True)
     return array
+
+
+def tensor_on(raw: Array, dtype: Any, shape: Sequence[int]) -> Any:
+    """A tensor of this torch dtype, in the memory of these bytes."""
+    torch = sys.modules["torch"]
+    if not raw.size:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.from_numpy(raw).view(dtype).view(shape)
 
 
 def like(leaf: Any, array: Array) -> Any:

@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import sys
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -88,13 +87,8 @@ class Tree:
         start = 0
         for array in self.arrays.values():
             place, start = raw[start : start + array.nbytes], start + _padded(array.nbytes)
-            if not array.nbytes:
-                continue
             if leaves.is_tensor(array):
-                yield (
-                    array,
-                    sys.modules["torch"].from_numpy(place).view(array.dtype).view(array.shape),
-                )
+                yield array, leaves.tensor_on(place, array.dtype, array.shape)
             else:
                 yield array, place.view(array.dtype.newbyteorder("=")).reshape(array.shape)
 
@@ -171,7 +165,7 @@ def _is_writable(leaf: Any) -> bool:
 def _array_of(leaf: Any, path: str) -> Any:
     if not leaves.is_tensor(leaf):
         return leaves.read_numbers(leaf, path)
-    if leaf.layout != sys.modules["torch"].strided or leaf.is_quantized or leaf.is_meta:
+    if not leaves.is_dense(leaf) or leaf.is_meta:
         raise UsageError(f"leaf {path!r} is no dense tensor. Convert it, or leave it out.")
     return leaf.detach()
 

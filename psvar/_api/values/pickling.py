@@ -81,9 +81,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _is_plain(tensor: Any) -> bool:
-    if type(tensor) is not (torch := sys.modules["torch"]).Tensor:
-        return False
-    is_dense = tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    is_dense = type(tensor) is sys.modules["torch"].Tensor and leaves.is_dense(tensor)
     return bool(is_dense and tensor.is_cpu and tensor.numel() and not vars(tensor))
 
 
@@ -95,5 +93,4 @@ def _rebuild_array(raw: Any, dtype: DType | str, shape: tuple[int, ...]) -> Arra
 
 
 def _rebuild_tensor(raw: Array, dtype: Any, shape: tuple[int, ...], requires_grad: bool) -> Any:
-    tensor = sys.modules["torch"].from_numpy(raw).view(dtype).reshape(shape)
-    return tensor.requires_grad_(requires_grad)
+    return leaves.tensor_on(raw, dtype, shape).requires_grad_(requires_grad)
