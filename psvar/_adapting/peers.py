@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from psvar._api.collectives import averaging
 from psvar._api.collectives.device_averaging import DeviceLeaves
 from psvar._api.job import Job
-from psvar._data.dtypes import Array
 from psvar._engine.state import Average
 from psvar._errors import Preempted, echo_if
 from psvar._protocol.calls import Block, Call, Peers
@@ -71,12 +70,7 @@ class Member:
     def on_device(self, tensor: Any, waits: bool, is_mean: bool) -> DeviceLeaves | None:
         return DeviceLeaves.of(self._session, {"tensor": tensor}, True, waits, is_mean)
 
-    def begin_sum(self, call: Call, array: Array | DeviceLeaves, waits: bool) -> Average:
-        """In place, by psvar's executor."""
-        return averaging.reduce_in_place(self._job, call, array, waits)
-
     def is_summed(self, begun: Average) -> bool:
         return self._rank.protocol.averages.done > begun.number
 
-    def finish_sum(self, begun: Average) -> None:
-        averaging.finish(self._job, begun)
+    begin_sum, finish_sum = averaging.reduce_in_place, averaging.finish  # by psvar's executor

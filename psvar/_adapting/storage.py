@@ -158,8 +158,7 @@ class Attachment:
         """Whether a `sync(wait=False)` of the job has yet to be merged."""
         return self._context.is_live and self._context.overlap is not None
 
-    def merge_pending_sync(self) -> None:
-        merge_now(self)
+    merge_pending_sync = merge_now
 
 
 class _DeviceVariable(SharedVariable):

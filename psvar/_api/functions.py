@@ -14,11 +14,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 _current = Lifecycle()
-current = _current.front
-
-
-def live_job() -> Job | None:
-    return _current.live_job
+current, live_job = _current.front, _current.live_job
 
 
 def init(
@@ -58,18 +54,7 @@ def init(
     ...     psvar.stats()["mode"]
     'stale'
     """
-    arguments = {
-        "mode": mode,
-        "staleness": staleness,
-        "servers": servers,
-        "observers": observers,
-        "min_workers": min_workers,
-        "host_timeout": host_timeout,
-        "warn_after": warn_after,
-        "timeout": timeout,
-        "check_finite": check_finite,
-    }
-    job = _current.join(arguments, comm, servers_exit=True)
+    job = _current.join(dict(locals()), servers_exit=True)
     if job is None:
         raise SystemExit(0)
     return job
@@ -88,7 +73,7 @@ def run(main: Callable[[], Result], **options: Any) -> Result | None:
         raise UsageError(f"main={main!r} cannot be called. Pass the function, not its result.")
     if unknown := options.keys() - defaults.keys():
         raise UsageError(f"{min(unknown)} is not an option. Use one of {', '.join(defaults)}.")
-    job = _current.join(defaults | options, options.get("comm"), servers_exit=False)
+    job = _current.join(defaults | options, servers_exit=False)
     if job is None:
         return None
     with job:

@@ -45,16 +45,15 @@ class Lifecycle:
         startup.guard_early()
         os.register_at_fork(after_in_child=self._forget_parent)
 
-    @property
     def live_job(self) -> Job | None:
         return self._job if self._job and self._job._context.is_live else None
 
-    def join(self, arguments: Mapping[str, Any], comm: Any, servers_exit: bool) -> Job | None:
+    def join(self, arguments: Mapping[str, Any], servers_exit: bool) -> Job | None:
         """Returns None on a dedicated server, once the job is over."""
         if self._joining.locked():
             raise UsageError("another thread is in psvar.init. Call it from one thread only.")
         with self._joining:
-            session, checkpoints = self._connect(arguments, comm, servers_exit)
+            session, checkpoints = self._connect(arguments, servers_exit)
             job = Job(Context(session, checkpoints)) if session.runs_script else None
             self._session, self._job = session, job
             vars(self.front).clear()
@@ -71,9 +70,9 @@ class Lifecycle:
             self._job.shutdown()
 
     def _connect(
-        self, arguments: Mapping[str, Any], comm: Any, servers_exit: bool
+        self, arguments: Mapping[str, Any], servers_exit: bool
     ) -> tuple[Session, CheckpointManager]:
-        use_mpi = startup.wants_mpi(comm)
+        use_mpi = startup.wants_mpi(comm := arguments["comm"])
         if "exit" not in self._hooks:
             self._hooks.add("exit")
             exits.at_exit(self._end)
@@ -91,7 +90,7 @@ class Lifecycle:
     def _make_way(self) -> None:
         if self._session is None:
             return
-        if self.live_job and self._session.membership.size > 1:
+        if self.live_job() and self._session.membership.size > 1:
             raise UsageError("psvar.init was already called. Call psvar.shutdown() first.")
         with contextlib.suppress(Preempted):  # the program has got to its end, or goes on anyway
             self.shutdown()

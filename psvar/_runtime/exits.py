@@ -39,9 +39,14 @@ class _Guard:
     is_rank = False  # for certain, and not just a process that has inherited a launcher's variables
     previous_hook: Any = None
     previous_thread_hook: Any = None
-    calling_thread: Callable[[], int] = int
-    may_be_lost: Callable[[], bool] = bool
-    before_abort: Callable[[], None] | None = None
+
+
+class OfJob:
+    """What the current job has set."""
+
+    calling_thread: Callable[[], int] = int  # its failure counts as the rank's
+    may_be_lost: Callable[[], bool] = bool  # while that holds, this rank's failure ends only it
+    before_abort: Callable[[], None] | None = None  # must end soon, whatever the other ranks do
 
 
 def guard(rank: int, who: str | None = None, *, is_rank: bool = True) -> None:
@@ -59,21 +64,6 @@ def guard(rank: int, who: str | None = None, *, is_rank: bool = True) -> None:
     # Where Python allows it, before it waits for the user's threads to end.
     with contextlib.suppress(RuntimeError):
         getattr(threading, "_register_atexit", atexit.register)(_check_other_hook)
-
-
-def follow(calling_thread: Callable[[], int]) -> None:
-    """The failure of the thread that calls psvar counts as the rank's."""
-    _Guard.calling_thread = calling_thread
-
-
-def survive_if(may_be_lost: Callable[[], bool]) -> None:
-    """While that holds, this rank's failure ends only this rank."""
-    _Guard.may_be_lost = may_be_lost
-
-
-def before_abort(callback: Callable[[], None] | None) -> None:
-    """It must end soon, whatever the other ranks do."""
-    _Guard.before_abort = callback
 
 
 def is_guarded() -> bool:
@@ -118,7 +108,7 @@ def _was_typed(error: BaseException) -> bool:
 
 def _on_thread_failure(failure: threading.ExceptHookArgs) -> None:
     error = failure.exc_value
-    is_caller = threading.get_ident() == _Guard.calling_thread()
+    is_caller = threading.get_ident() == OfJob.calling_thread()
     is_fatal = error and not isinstance(error, SystemExit) and not _was_typed(error)
     if is_caller and is_guarded() and error and is_fatal:
         _on_uncaught(type(error), error, error.__traceback__)
@@ -181,9 +171,9 @@ def _on_uncaught(kind: type, error: BaseException, trace: TracebackType | None) 
     shown = io.StringIO()  # one write, which the launcher does not mix with another rank's
     try:
         _flush()
-        if isinstance(error, Error) and error._echo and not _Guard.may_be_lost():
+        if isinstance(error, Error) and error._echo and not OfJob.may_be_lost():
             _let_another_rank_speak(ECHO_SECONDS)
-        elif _Guard.rank and not _Guard.may_be_lost():
+        elif _Guard.rank and not OfJob.may_be_lost():
             _let_another_rank_speak(_HEAD_START_SECONDS)
         with contextlib.redirect_stderr(shown):
             _Guard.previous_hook(kind, error, trace)
@@ -201,14 +191,14 @@ def _let_another_rank_speak(seconds: float) -> None:
 
 def abort(status: int, cause: str, is_own: bool = True) -> NoReturn:
     """Not `is_own` if the network has failed, and not the program."""
-    is_alone = _Guard.may_be_lost()
+    is_alone = OfJob.may_be_lost()
     if is_own:
         notices.send(notices.FAILED)
     try:
         _flush()
         os.write(2, f"{cause}{'' if is_alone else ' Ending the job.'}\n".encode(errors="replace"))
-        if _Guard.before_abort and not is_alone:
-            _Guard.before_abort()
+        if OfJob.before_abort and not is_alone:
+            OfJob.before_abort()
         _let_launcher_read()
     finally:
         if is_alone:  # to Open MPI, an exit with a status would be the job's failure

@@ -63,7 +63,7 @@ class Session:
         self._leaver: threading.Thread | None = None
 
         self._process = process = Process(connection.transport, connection.dead_links)
-        exits.follow(lambda: process.thread)
+        exits.OfJob.calling_thread = lambda: process.thread
         self.rank = Rank(store, connection.transport, process, checkpoints, connection.host_memory)
         if self.runs_script:
             self.worker = make_worker(self.rank)
@@ -75,7 +75,7 @@ class Session:
             self.tables = TableWorker(self.rank, self.worker)
         self.census = TableCensus(self.rank)
         self._driver = Driver(self.rank, process)
-        exits.survive_if(self._driver.may_be_lost if self.membership.min_workers else bool)
+        exits.OfJob.may_be_lost = self._driver.may_be_lost if self.membership.min_workers else bool
         self.interrupt = self._driver.interrupt
         self.set_timeout = self._driver.set_timeout
         self.plan, self.replay = self._driver.plan, self._driver.replay

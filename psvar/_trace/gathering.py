@@ -39,7 +39,7 @@ class Gathering:
         """`own` gives what this rank has seen so far."""
         self._own = own
         self._salvage = Salvage(self._wire.comm, self._rank, self._collector, own, self._report)
-        exits.before_abort(self._salvage.run)
+        exits.OfJob.before_abort = self._salvage.run
 
     def finish(self, has_failed: bool) -> None:
         """Every rank calls this once the job is over."""
@@ -58,7 +58,7 @@ class Gathering:
             self._salvage.close()
             (self._collect if self._rank == self._collector else self._contribute)(*self._own())
             self._wire.close()
-        exits.before_abort(None)
+        exits.OfJob.before_abort = None
 
     def _contribute(self, totals: Totals | None, slices: list[Slice]) -> None:
         wire, collector = self._wire, self._collector

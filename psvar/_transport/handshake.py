@@ -1,5 +1,6 @@
 """The collective calls that set up a job. Importing this module loads the MPI library."""
 
+import functools
 import json
 import time
 from collections.abc import Callable
@@ -44,7 +45,7 @@ class Handshake:
     """
 
     def __init__(self, comm: MPI.Intracomm, while_waiting: Callable[[float], None]) -> None:
-        self._original = comm
+        self.prepare_original = functools.partial(_prepared, comm)
         self._while_waiting = while_waiting
         self.comm, request = comm.Idup()
         self._wait(request)
@@ -69,9 +70,6 @@ class Handshake:
         member = self.comm.rank in ranks
         split = self.comm.Split(0 if member else MPI.UNDEFINED, self.comm.rank)
         return _prepared(MPI.Intracomm(split)) if member else None
-
-    def prepare_original(self) -> None:
-        _prepared(self._original)
 
     def _wait(self, request: MPI.Request) -> None:
         began = time.monotonic()

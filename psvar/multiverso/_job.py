@@ -1,14 +1,12 @@
 """Multiverso's job, and the names that make its tables match by order of creation."""
 
 import contextlib
-import numbers
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 import psvar
+from psvar._adapting import is_integer
 
 
 @dataclass
@@ -35,56 +33,14 @@ class Session:
         return f"multiverso/{self.created - 1}"
 
 
-_session: Session | None = None
+current: Session | None = None
 shared_vars: list[Any] = []  # `mv_shared.shared_vars`, which a new job empties
 
 
 def session() -> Session:
-    if _session is None:
+    if current is None:
         raise psvar.UsageError("there is no Multiverso job yet. Call mv.init() first.")
-    return _session
-
-
-def init(sync: bool = False) -> None:
-    """Joins the job, in psvar's mode "async", or "sync" if asked. Every rank works and serves."""
-    global _session
-    if not isinstance(sync, int | np.bool_):
-        raise psvar.UsageError(f"sync={sync!r} must be True or False.")
-    psvar.init("sync" if sync else "async", servers=None)
-    _session = Session(bool(sync), psvar.worker_id(), psvar.num_workers())
-    shared_vars.clear()
-
-
-def shutdown() -> None:
-    """Leaves the job, and serves until all workers have left."""
-    with _session.own_call() if _session else contextlib.nullcontext():
-        psvar.shutdown()
-
-
-def barrier() -> None:
-    """Returns when all workers have called it. A later `get` sees every `add` made before it."""
-    session()
-    psvar.barrier()
-
-
-def workers_num() -> int:
-    """How many ranks the job has."""
-    return session().workers
-
-
-def worker_id() -> int:
-    """This worker's number, from 0."""
-    return session().worker_id
-
-
-def server_id() -> int:
-    """The same as `worker_id`, as every rank is both."""
-    return worker_id()
-
-
-def is_master_worker() -> bool:
-    """Whether this is worker 0, whose starting values count."""
-    return worker_id() == 0
+    return current
 
 
 def barrier_at(name: str, news: bool = False) -> bool:
@@ -93,6 +49,6 @@ def barrier_at(name: str, news: bool = False) -> bool:
 
 
 def positive_count(value: Any, what: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+    if not is_integer(value) or value < 1:
         raise psvar.UsageError(f"{what}={value!r} is not valid. Pass an integer above 0.")
     return int(value)

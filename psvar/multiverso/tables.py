@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 import psvar
-from psvar.multiverso import _job
+from psvar.multiverso import _job, api
 
 __all__ = ["ArrayTableHandler", "MatrixTableHandler", "TableHandler"]
 
@@ -29,7 +29,7 @@ class ArrayTableHandler(TableHandler):
 
     def __init__(self, size: int, init_value: ArrayLike | None = None) -> None:
         start = np.zeros(_job.positive_count(size, "size"), np.float32)
-        if _job.is_master_worker() and init_value is not None:
+        if api.is_master_worker() and init_value is not None:
             start[...] = _floats(init_value, start.shape, "init_value")
         # It always moves whole, and a variable does that without a key for each number.
         self._variable = psvar.shared(start, _job.session().next_name())
@@ -58,7 +58,7 @@ class MatrixTableHandler(TableHandler):
         self._height, self._width = shape
         # The other workers must declare an array if the master does, but only its shape counts.
         start = np.broadcast_to(np.float32(0), shape)
-        if _job.is_master_worker() and init_value is not None:
+        if api.is_master_worker() and init_value is not None:
             start = _floats(init_value, shape, "init_value")
         name = _job.session().next_name()
         has_start = _job.barrier_at(name, init_value is not None)

@@ -99,7 +99,7 @@ def test_bad_input_changes_nothing(call, message):
 
 
 def test_init_comes_first(monkeypatch):
-    monkeypatch.setattr(_job, "_session", None)
+    monkeypatch.setattr(_job, "current", None)
     for call in (mv.barrier, mv.worker_id, lambda: mv.ArrayTableHandler(1)):
         with pytest.raises(psvar.UsageError, match=r"Call mv.init\(\) first"):
             call()
