@@ -9,13 +9,13 @@ import contextlib
 import errno
 import fcntl
 import functools
-import logging
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
 from psvar._errors import CheckpointError
+from psvar._runtime import process
 
 NAME = "psvar.lock"
 OF_LOOP = "psvar-loop.lock"  # in the folder of a series, for as long as its loop runs
@@ -96,8 +96,7 @@ def _is_at(descriptor: int, path: Path) -> bool:
 
 @functools.cache
 def _warn_once_of_no_locks(cause: str | None) -> None:
-    logging.getLogger("psvar").warning(
-        "psvar: the checkpoint's file system has no locks (%s), so psvar cannot keep another job "
-        "from saving to the same path. Give each job a path of its own.",
-        cause,
+    process.warn(
+        f"the checkpoint's file system has no locks ({cause}), so psvar cannot keep another job "
+        "from saving to the same path. Give each job a path of its own."
     )

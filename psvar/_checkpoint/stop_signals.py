@@ -3,12 +3,12 @@
 import _thread
 import os
 import signal
-import threading
 import time
 from typing import Any
 
 from psvar._runtime.options import grace_seconds
 from psvar._transport import notices
+from psvar._transport.early_signal import is_main_thread
 
 
 class StopSignals:
@@ -22,7 +22,7 @@ class StopSignals:
 
     def listen(self) -> None:
         """Python lets only the main thread do this. A program's own SIGTERM handler stays."""
-        if self._previous or not _is_main_thread():
+        if self._previous or not is_main_thread():
             return
         self._previous[signal.SIGUSR1] = (
             signal.signal(signal.SIGUSR1, self._on_usr1) or signal.SIG_DFL
@@ -37,7 +37,7 @@ class StopSignals:
         """From here on SIGUSR1 does nothing, rather than end a program that is nearly done."""
         if self._previous:
             notices.send(notices.SAVES_NO_MORE)
-        if not _is_main_thread():
+        if not is_main_thread():
             return
         if signal.getsignal(signal.SIGUSR1) == self._on_usr1:
             previous = self._previous[signal.SIGUSR1]
@@ -66,10 +66,6 @@ class StopSignals:
         time.sleep(self._grace)
         self._is_overdue = True
         os.kill(os.getpid(), signal.SIGTERM)
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()
 
 
 def _end_child_at_once() -> None:

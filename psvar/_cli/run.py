@@ -108,7 +108,7 @@ def execute(args: argparse.Namespace) -> int:
     _check_choice_of_hosts(args, len(hosts))
     layout = (place_on_fewer if args.elastic else place)(hosts, args.ranks, args.npernode)
     settings = options.job_settings(args) | _trace_settings(args)
-    for name in ("observers", "min_workers", "host_timeout", "grace"):
+    for name in ("observers", "min_workers", "host_timeout", "grace", "progress"):
         if (value := getattr(args, name)) is not None:
             settings[f"PSVAR_{name.upper()}"] = str(value)
     may_restart = args.max_restarts or args.elastic
@@ -152,8 +152,6 @@ def _place_on(args: argparse.Namespace, hosts: list[Host]) -> Layout:
 
 def _trace_settings(args: argparse.Namespace) -> dict[str, str]:
     settings = {"PSVAR_SUMMARY": "1"} if args.summary else {}
-    if args.progress:
-        settings["PSVAR_PROGRESS"] = str(args.progress)
     if args.trace is not None:
         if problem := destination.problem_with(args.trace):
             raise CommandError(f"cannot write --trace {args.trace}: {problem}.")

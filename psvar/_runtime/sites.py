@@ -4,6 +4,7 @@ import os
 import sys
 import sysconfig
 import threading
+import traceback
 from types import CodeType, FrameType
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -24,8 +25,8 @@ def outside_psvar(frame: FrameType | None) -> FrameType | None:
     return frame
 
 
-def _text(frame: FrameType) -> str:
-    return f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}"
+def _text(frame: FrameType, line: int = 0) -> str:
+    return f"{frame.f_code.co_filename}:{line or frame.f_lineno} in {frame.f_code.co_name}"
 
 
 def describe(frame: FrameType | None) -> str:
@@ -75,10 +76,6 @@ def caller_name(depth: int = 2) -> str:
 
 def of_error(error: BaseException) -> str:
     """Where the user's code raised it."""
-    site, trace = "an unknown place", error.__traceback__
-    while trace:
-        code = trace.tb_frame.f_code
-        if not code.co_filename.startswith(_PACKAGE):
-            site = f"{code.co_filename}:{trace.tb_lineno} in {code.co_name}"
-        trace = trace.tb_next
-    return site
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [_text(*each) for each in frames if not each[0].f_code.co_filename.startswith(_PACKAGE)]
+    return own[-1] if own else "an unknown place"

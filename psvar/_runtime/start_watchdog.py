@@ -43,15 +43,6 @@ def _launched_processes() -> dict[int, _Neighbour]:
     return found
 
 
-def _is_in_init(pid: int) -> bool:
-    with contextlib.suppress(OSError):
-        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-            with contextlib.suppress(OSError):
-                if _MARKER in os.readlink(descriptor):
-                    return True
-    return False
-
-
 def _ranks_in_init() -> dict[int, bool]:
     """For each rank of this launch on this host, whether it is in `init`."""
     processes = _launched_processes()
@@ -65,7 +56,8 @@ def _ranks_in_init() -> dict[int, bool]:
     present: dict[int, bool] = {}
     for pid, (_, rank) in processes.items() if os.getpid() in processes else ():
         if daemon_of(pid) == daemon_of(os.getpid()):
-            present[rank] = present.get(rank, False) or _is_in_init(pid)
+            is_in_init = any(_MARKER in name for name in linux.open_files(pid))
+            present[rank] = present.get(rank, False) or is_in_init
     return present
 
 

@@ -11,6 +11,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from psvar._transport.early_signal import is_main_thread
+
 _ALARM, _CONTRIBUTION, _DONE = 1, 2, 3  # tags beside the wire's own
 _LISTEN_SECONDS = 0.05
 _LOOK_SECONDS = 0.002
@@ -37,7 +39,7 @@ class Salvage:
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._listen, name="psvar-salvage", daemon=True)
         self._thread.start()
-        if _is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+        if is_main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_signal)
 
     def run(self) -> None:
@@ -48,7 +50,7 @@ class Salvage:
     def close(self) -> None:
         self._wake.set()
         self._thread.join(_LONGEST_SECONDS)
-        if _is_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_signal:
+        if is_main_thread() and signal.getsignal(signal.SIGTERM) == self._on_signal:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def _on_signal(self, number: int, _frame: object) -> None:
@@ -100,7 +102,3 @@ class Salvage:
     def _send(self, rank: int, tag: int, value: object = None) -> None:
         with contextlib.suppress(RuntimeError):  # that rank has died
             self._sends.append(self._comm.isend(value, rank, tag))
-
-
-def _is_main_thread() -> bool:
-    return threading.current_thread() is threading.main_thread()

@@ -1,10 +1,10 @@
 """Tells a host that is cut off from one whose ranks are only busy: its kernel still answers."""
 
-import contextlib
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from psvar._transport import linux
 
 _LEAST_RETRIES = 3
 # Columns of the kernel's table. It probes where the other side has no room, as after a long call.
@@ -24,10 +24,7 @@ class DeadLinks:
 
     def hosts(self) -> frozenset[str]:
         """Those to which this process has sent the same data over TCP again and again."""
-        own = set()
-        for descriptor in Path("/proc/self/fd").glob("*"):
-            with contextlib.suppress(OSError):
-                own.add(os.readlink(descriptor))
+        own = linux.open_files()
         unanswered = {
             _address(row[_REMOTE])
             for row in _connections()

@@ -15,6 +15,11 @@ _LOOK_SECONDS = 0.02
 _is_kept = threading.Lock()
 
 
+def is_main_thread() -> bool:
+    """Python lets no other set a signal's handler."""
+    return threading.current_thread() is threading.main_thread()
+
+
 def stay_fatal() -> None:
     """While MPI starts, there is nothing to save yet."""
     _take_unless_taken(_die)
@@ -26,8 +31,7 @@ def keep() -> None:
 
 
 def _take_unless_taken(handler: Callable[[int, object], None]) -> None:
-    is_main = threading.current_thread() is threading.main_thread()
-    if is_main and signal.getsignal(signal.SIGUSR1) in (signal.SIG_DFL, _die):
+    if is_main_thread() and signal.getsignal(signal.SIGUSR1) in (signal.SIG_DFL, _die):
         signal.signal(signal.SIGUSR1, handler)
 
 

@@ -3,6 +3,7 @@
 This file also runs where psvar is not imported, so it uses only the standard library.
 """
 
+import os
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ def fewest_ranks(launch: Launch, environ: Mapping[str, str]) -> int:
     return launch.size or max(launch.rank + 1, on_this_host)
 
 
-def is_fault_tolerant(environ: Mapping[str, str]) -> bool:
+def is_fault_tolerant(environ: Mapping[str, str] = os.environ) -> bool:
     return environ.get("OMPI_MCA_mpi_ft_enable") in ("1", "true")
 
 

@@ -6,7 +6,6 @@ import os
 import signal
 import stat
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -104,7 +103,7 @@ def _init_thread(mpi: Any) -> None:
     # mpi4py holds the GIL in this call, which would silence the thread that reports a late rank.
     init = getattr(ctypes.CDLL(mpi.__file__), "MPI_Init_thread", None)
     # Python would not act on Ctrl-C before the call returns.
-    defer = threading.current_thread() is threading.main_thread() and (
+    defer = early_signal.is_main_thread() and (
         signal.getsignal(signal.SIGINT) is signal.default_int_handler
     )
     if defer:
@@ -193,10 +192,6 @@ def prepare_fault_tolerance() -> None:
         os.environ.setdefault(f"OMPI_MCA_{name}", value)
 
 
-def _is_fault_tolerant() -> bool:
-    return launcher.is_fault_tolerant(os.environ)
-
-
 def check_fault_tolerance() -> None:
     vendor, version = load().get_vendor()
     if vendor != "Open MPI" or version[0] < 5:
@@ -204,7 +199,7 @@ def check_fault_tolerance() -> None:
             f"min_workers needs the fault tolerance of Open MPI 5, and this is {vendor} "
             f"{version[0]}.{version[1]}. {GET_OPEN_MPI}"
         )
-    if not _is_fault_tolerant():
+    if not launcher.is_fault_tolerant():
         raise UsageError(
             "min_workers needs Open MPI's fault tolerance, which is off. Start the job with "
             f"`psvar run --min-workers K`, or with `mpirun {' '.join(FAULT_TOLERANT_FLAGS)}`."
@@ -212,7 +207,11 @@ def check_fault_tolerance() -> None:
 
 
 def refuse_dead_ranks(comm: Any) -> None:
-    if _is_fault_tolerant() and load().get_vendor()[0] == "Open MPI" and comm.Get_failed().size:
+    if (
+        launcher.is_fault_tolerant()
+        and load().get_vendor()[0] == "Open MPI"
+        and comm.Get_failed().size
+    ):
         raise UsageError(
             "a rank has died, so these processes cannot start another job. Launch each job anew."
         )
@@ -238,7 +237,7 @@ def finalize() -> None:
             mpi.Finalize()
         except mpi.Exception as error:
             # A worker may die this late too. MPI can no longer be asked for the error's class.
-            if not (_is_fault_tolerant() and error.Get_error_code() == mpi.ERR_PROC_FAILED):
+            if not (launcher.is_fault_tolerant() and error.Get_error_code() == mpi.ERR_PROC_FAILED):
                 raise
 
 
@@ -246,7 +245,7 @@ def abort(status: int) -> NoReturn:
     try:
         stuck_launcher.watch()
         # With fault tolerance, mpirun may lose the status of an abort, but not that of an exit.
-        if (mpi := running()) and mpi.COMM_WORLD.size > 1 and not _is_fault_tolerant():
+        if (mpi := running()) and mpi.COMM_WORLD.size > 1 and not launcher.is_fault_tolerant():
             mpi.COMM_WORLD.Abort(status)
         elif _has_socket_to_mpichs_launcher():
             # MPICH's launcher lets the other ranks wait for one that exits before MPI has started.

@@ -1,10 +1,12 @@
-"""System calls that Python lacks where it was built for an old C library, as conda's is."""
+"""Open files, and the system calls that a Python for an old C library lacks, as conda's does."""
 
+import contextlib
 import ctypes
 import errno
 import os
 import platform
 import sys
+from pathlib import Path
 
 # Calls since Linux 5.1 have one number on all processors.
 PIDFD_SEND_SIGNAL, PIDFD_OPEN, PIDFD_GETFD = 424, 434, 438
@@ -26,3 +28,13 @@ def memfd_create(name: str) -> int:
     if hasattr(os, "memfd_create"):
         return os.memfd_create(name)
     return call(_MEMFD_CREATE, name.encode(), _MFD_CLOEXEC)
+
+
+def open_files(pid: int | str = "self") -> dict[str, int]:
+    """A descriptor for each, by the kernel's name for it. Empty for another user's process."""
+    found = {}
+    with contextlib.suppress(OSError):
+        for path in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                found[os.readlink(path)] = int(path.name)
+    return found

@@ -10,7 +10,6 @@ import os
 import socket
 import struct
 from collections.abc import Iterator
-from pathlib import Path
 
 from psvar._transport import launcher, linux, stuck_launcher
 
@@ -54,12 +53,7 @@ def close_ports_of(pid: int) -> None:
 
 
 def _sockets(pid: int) -> dict[str, int]:
-    found = {}
-    for path in Path(f"/proc/{pid}/fd").glob("*"):
-        with contextlib.suppress(OSError):
-            if (link := os.readlink(path)).startswith("socket:"):
-                found[link] = int(path.name)
-    return found
+    return {link: n for link, n in linux.open_files(pid).items() if link.startswith("socket:")}
 
 
 def _filter_if_listening(descriptor: int) -> None:
