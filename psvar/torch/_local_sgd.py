@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import psvar
-from psvar._adapting import storage
+from psvar._adapting import is_integer, storage
 from psvar.optim import Optimizer
 from psvar.torch._models import models
 from psvar.torch._module import SharedModule, share
@@ -58,7 +58,7 @@ class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
                 f"{type(optimizer).__name__} and a {type(model).__name__}. A psvar optimizer "
                 "goes in outer=."
             )
-        if not _is_count(every):
+        if not (is_integer(every) and every >= 1):
             raise psvar.UsageError(f"every={every!r} is not valid. Pass a number of steps, from 1.")
         own = set(model.parameters())
         if any(each not in own for group in optimizer.param_groups for each in group["params"]):
@@ -108,7 +108,7 @@ class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
             self._is_stepping = False
 
     def _step(self, closure: Callable[[], Any] | None, weight: float) -> Any:
-        if not _is_weight(weight):
+        if not (isinstance(weight, numbers.Real) and 0 <= float(weight) < math.inf):
             raise psvar.UsageError(
                 f"weight={weight!r} is not valid. Pass a finite number, 0 or more, such as the "
                 "size of this worker's batch."
@@ -207,11 +207,3 @@ class LocalSGD(torch.optim.Optimizer):  # type: ignore[misc]
 
     def __reduce__(self) -> Any:
         raise psvar.UsageError("LocalSGD cannot be pickled or copied. Save its state_dict().")
-
-
-def _is_count(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= 1
-
-
-def _is_weight(value: object) -> bool:
-    return isinstance(value, numbers.Real) and 0 <= float(value) < math.inf

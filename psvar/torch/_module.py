@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, jit, nn
 
 import psvar
+from psvar._adapting import checked_name
 from psvar._adapting.storage import Attachment
 from psvar.optim import Optimizer
 from psvar.torch import _adaptive, _frozen, _memory
@@ -58,12 +59,9 @@ def share(
             "the model holds a TorchScript module, which takes no hooks. Share the model first, "
             "and script it afterwards."
         )
-    if name is not None and not (isinstance(name, str) and name):
-        raise psvar.UsageError(f"name={name!r} is not valid. Pass a string that is not empty.")
+    prefix = "" if name is None else f"{checked_name(name)}."
     options |= {"reduce": reduce, "optimizer": optimizer}
-    return SharedModule(
-        model, f"{name}." if name else "", ModelState(model, exclude), root, options
-    )
+    return SharedModule(model, prefix, exclude, root, options)
 
 
 class SharedModule:
@@ -77,19 +75,10 @@ class SharedModule:
     __module__ = "psvar.torch"
 
     def __init__(
-        self,
-        model: nn.Module,
-        prefix: str,
-        model_state: ModelState,
-        root: int,
-        options: dict[str, Any],
+        self, model: nn.Module, prefix: str, exclude: Any, root: int, options: dict[str, Any]
     ) -> None:
-        self._model, self._prefix, self._model_state, self._options = (
-            model,
-            prefix,
-            model_state,
-            options,
-        )
+        self._model, self._prefix, self._options = model, prefix, options
+        self._model_state = ModelState(model, exclude)
         self._is_alone = psvar.num_workers() == 1
         self._variables: dict[str, psvar.SharedVariable] = {}
         self._links: dict[str, Link] = {}  # under each name of a tied tensor
@@ -104,7 +93,7 @@ class SharedModule:
         self._pulls_due: dict[Link, int] = {}  # until nothing is left of the last local step
         models().shared.add(self)
         _adaptive.install()
-        self._take_in(model_state.entries(), root)
+        self._take_in(self._model_state.entries(), root)
 
     @property
     def variables(self) -> Mapping[str, psvar.SharedVariable]:
@@ -243,17 +232,12 @@ class SharedModule:
         return self._attachment
 
     def _write(self, link: Link) -> None:
-        if self._is_settling and link.is_overwritten:
-            self._count_pull(link)
-        else:
+        if not (self._is_settling and link.is_overwritten):
             link.write()
-            self._note_pull(link)
+        self._note_pull(link)
 
     def _note_pull(self, link: Link) -> None:
-        link.is_overwritten = False
-        self._count_pull(link)
-
-    def _count_pull(self, link: Link) -> None:
+        link.is_overwritten &= self._is_settling
         self._pulls += 1
         if link in self._pulls_due:
             self._pulls_due[link] -= 1

@@ -3,6 +3,7 @@
 It runs once, ahead of an exchange that all workers take part in and that goes through the host.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,20 +33,29 @@ class Check:
     def tasks(self) -> list[Task]:
         arrays = [ArraySpec(self._size, "float32")]
         summing = tasks.in_one_group(arrays, self._nbytes, has_peers=True)
+        rings, skipped = self._rings, len(summing) + 1
+
+        def skip_unless_open(run: Run) -> None:
+            run.position += 0 if run.barrier.have_opened(run.number, 2) else skipped
+
         return [
-            _Export(self),
-            _Open(self._rings),
-            _SkipUnlessOpen(len(summing) + 1),
+            _Step(self._export),
+            _Step(self._open, lambda _: rings.has_all_handles),
+            _Step(skip_unless_open, lambda run: run.barrier.have_opened(run.number, 1)),
             *summing,
-            _Compare(self),
+            _Step(lambda _: self.compare(), tasks.AwaitKernels().is_ready),
         ]
 
-    def begin(self) -> None:
+    def _export(self, _run: Run) -> None:
         backend = self._rings.backend
         with backend.launching():
             backend.upload(self._values, self._values_of(self._rings.rank))
             backend.drain()
         self._rings.export()
+
+    def _open(self, run: Run) -> None:
+        self._rings.open()
+        run.barrier.post(OPENED, run.number, 1 + self._rings.are_all_open)
 
     def compare(self) -> None:
         backend, found = self._rings.backend, np.empty(self._size, np.float32)
@@ -63,39 +73,12 @@ class Check:
 
 
 @dataclass
-class _Export(Task):
-    check: Check
-
-    def perform(self, run: Run) -> None:
-        self.check.begin()
-
-
-@dataclass
-class _Open(Task):
-    rings: Rings
+class _Step(Task):
+    action: Callable[[Run], None]
+    condition: Callable[[Run], bool] = lambda _: True
 
     def is_ready(self, run: Run) -> bool:
-        return self.rings.has_all_handles
+        return self.condition(run)
 
     def perform(self, run: Run) -> None:
-        self.rings.open()
-        run.barrier.post(OPENED, run.number, 1 + self.rings.are_all_open)
-
-
-@dataclass
-class _SkipUnlessOpen(Task):
-    count: int
-
-    def is_ready(self, run: Run) -> bool:
-        return run.barrier.have_opened(run.number, 1)
-
-    def perform(self, run: Run) -> None:
-        run.position += 0 if run.barrier.have_opened(run.number, 2) else self.count
-
-
-@dataclass
-class _Compare(tasks.AwaitKernels):
-    check: Check
-
-    def perform(self, run: Run) -> None:
-        self.check.compare()
+        self.action(run)
