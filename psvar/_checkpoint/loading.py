@@ -22,7 +22,6 @@ from psvar._checkpoint.manifest import (
     VALUES,
     Entry,
     Manifest,
-    Patch,
     Piece,
     itemsize,
 )
@@ -110,7 +109,7 @@ class Load:
         reader: ShardReader,
         shard: TableShard,
         entry: Entry,
-        piece: Piece | Patch,
+        piece: Piece,
         counts: Array | None,
         roles: list[str],
     ) -> None:

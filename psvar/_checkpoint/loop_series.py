@@ -10,7 +10,7 @@ from psvar._checkpoint import folder, lock, series, source
 from psvar._checkpoint.loop_state import Snapshot
 from psvar._checkpoint.manifest import Manifest
 from psvar._checkpoint.requests import LoopRequest
-from psvar._checkpoint.shard_files import Written
+from psvar._checkpoint.shard_files import MOST_GROWTH, Written
 from psvar._errors import CheckpointError
 from psvar._protocol import wording
 from psvar._protocol.messages import LoopSave
@@ -37,7 +37,7 @@ class LoopSeries:
         self._loaded: Path | None = None
         self._own_at = self._furthest_at = 0  # the positions when a save last began
         self._held = contextlib.ExitStack()
-        self._known: dict[int, Path] | None = None  # by number, so that no save lists the folder
+        self._known: dict[int, Path] = {}  # by number, so that no save lists the folder
         # The last checkpoint with no new NaN, and the names that had one by then.
         self._sound: Path | None = None
         self._with_nan: set[str] = set()
@@ -82,6 +82,7 @@ class LoopSeries:
         with tempfile.TemporaryFile(dir=self.path):  # fails before any training
             pass
         self._held.enter_context(lock.locked(self.path, lock.OF_LOOP))
+        self._known = series.clear_unfinished(self.path)
         return source.newest_first(self.path)
 
     def refuse_new_nan(self, saved: Manifest) -> None:
@@ -106,6 +107,18 @@ class LoopSeries:
                 return self._linkable[1].issubset(os.listdir(self._linkable[0]))
         return False
 
+    def make_room(self, share: float) -> None:
+        """Before a save writes that share of a checkpoint: the disk holds at most three."""
+        kept = sorted(self._known)
+        if not (share + MOST_GROWTH > 2 == len(kept) == self.plan.keep):
+            return
+        older, newer = (self._known[number] for number in kept)
+        with contextlib.suppress(OSError, CheckpointError):
+            saved = source.read_manifest(older)
+            has_patches = any(piece.patches for each in saved.entries for piece in each.pieces)
+            if has_patches and newer == self._sound:
+                folder.remove_checkpoint(self._known.pop(kept[0]))
+
     def commit(self, draft: folder.Draft, new: Manifest, with_nan: set[str]) -> bool:
         """Returns whether the next save may patch it. A patch could not tell that a NaN is gone."""
         path, sound, is_sound = draft.folder, self._sound, with_nan <= self._with_nan
@@ -128,8 +141,6 @@ class LoopSeries:
             names = wording.some(sorted(map(repr, with_nan - self._with_nan)), 3)
             kept = f" {self._sound} has none there, and is kept." if self._sound else ""
             process.warn(f"{path} has a NaN in {names}.{kept}")
-        if self._known is None:
-            self._known = series.clear_unfinished(self.path)
         self._known[newest := series.step_of(path)] = path
         self.damaged.discard(path)
         older = sorted((number for number in self._known if number <= newest), reverse=True)

@@ -33,6 +33,7 @@ VALUES, KEYS, COUNTS, SCORES, SLOTS = "values", "keys", "counts", "scores", "slo
 CANDIDATE_COLUMNS = {COUNTS: ("int64", 1), SCORES: ("int64", 1), KEYS: ("uint64", 1)}
 _BOOKKEEPING = re.compile(r"extra:|rank\d+:|worker\d+:(generators|iterable)/")
 _ITEMSIZES = {"bool": 1, "int8": 1, "uint8": 1, "bfloat16": 2, "complex64": 8, "complex128": 16}
+GOES_ON = -1  # in place of a checksum, which comes with the array's last part
 _CHECKSUM = b'"crc32": '
 
 
@@ -84,6 +85,14 @@ class Piece(NamedTuple):
     def renumbered(self, new_file: Callable[[int], int]) -> "Piece":
         patches = tuple(each._replace(file=new_file(each.file)) for each in self.patches)
         return self._replace(file=new_file(self.file), patches=patches)
+
+
+def part_of(layer: Piece | Patch, start: int, stop: int) -> Piece:
+    arrays = {}
+    for role, (offset, nbytes, crc32) in layer.arrays.items():
+        each, last = nbytes // layer.size, crc32 if stop == layer.size else GOES_ON
+        arrays[role] = Stretch(offset + start * each, (stop - start) * each, last)
+    return Piece(layer.file, 0, stop - start, arrays)
 
 
 class Entry(NamedTuple):

@@ -135,17 +135,18 @@ class Save:
             own = sum(tensor.nbytes for tensor in self._own_tensors())
             return own + shards.whole_bytes, own + shards.nbytes, self._snapshot.has_quit
 
-        def plan(told: dict[int, tuple[int, int, bool]]) -> tuple[int, bool, dict[int, int] | None]:
+        def plan(told: dict[int, tuple[int, int, bool]]) -> tuple[int, bool, dict[int, int], int]:
             steps = dict(zip(self._workers, self._contents.worker_steps, strict=True))
             if not (live := [rank for rank in steps if rank in told]):
                 raise CheckpointError("all workers are lost.")
             furthest = max(live, key=lambda rank: (steps[rank], not told[rank][2]))
             may_patch = bool(loop and loop.can_be_linked_to())
             sizes = {rank: new if may_patch else whole for rank, (whole, new, _) in told.items()}
-            is_large = sum(whole for whole, _, _ in told.values()) >= _LEAST_BYTES_BEHIND
-            return furthest, may_patch, sizes if is_large else None
+            return furthest, may_patch, sizes, sum(whole for whole, _, _ in told.values())
 
         def begin(checksums: dict[int, Any]) -> tuple[str, Any]:
+            if loop:
+                loop.make_room(sum(sizes.values()) / max(whole, 1))
             draft.begin()
             return draft.token, checksums.get(furthest)
 
@@ -165,10 +166,10 @@ class Save:
             return loop.commit(draft, new, with_nan)
 
         try:
-            furthest, may_patch, sizes = io.stage(prepare, plan)
+            furthest, may_patch, sizes, whole = io.stage(prepare, plan)
             if not may_patch:
                 shards.write_no_patch()
-            if behind and sizes and behind.has_room(sizes):
+            if behind and whole >= _LEAST_BYTES_BEHIND and behind.has_room(sizes):
                 shards.copy()
                 self._sections = {name: each.copied() for name, each in self._sections.items()}
                 behind.release()

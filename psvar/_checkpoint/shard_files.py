@@ -24,7 +24,7 @@ from psvar._checkpoint.manifest import (
 from psvar._checkpoint.tensors import Tensor
 
 _LEAST_BYTES_APART = 1 << 20  # a smaller table is written as quickly as it is linked
-_MOST_GROWTH = 1.4  # of a checkpoint over one with no patch, which bounds the disk and a load
+MOST_GROWTH = 1.4  # of a checkpoint over one with no patch, which bounds the disk and a load
 _MOST_FILES = 64
 
 Key = tuple[str, bool]  # a shard's name, and whether these are its candidates
@@ -80,7 +80,7 @@ class ShardFiles:
             if earlier and earlier.file < len(linkable) and is_small:
                 self._patches[key] = patch
         new = _nbytes(self._patches.get(key, self._whole[key]) for key in self._apart)
-        room = _MOST_GROWTH * _nbytes(map(self._whole.__getitem__, self._apart))
+        room = MOST_GROWTH * _nbytes(map(self._whole.__getitem__, self._apart))
         if len(linkable) >= _MOST_FILES or new + sum(file.nbytes for file in linkable) > room:
             self.write_no_patch()
 

@@ -1,5 +1,6 @@
 """Reads a checkpoint's files, and checks them against the manifest."""
 
+import bisect
 import contextlib
 import io
 import math
@@ -7,6 +8,7 @@ import os
 import resource
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,8 @@ from psvar._checkpoint import manifest, series, tensors
 from psvar._checkpoint.manifest import DamagedError, Entry, Manifest, Patch, Piece, Stretch
 from psvar._data.dtypes import Array
 from psvar._errors import CheckpointError, Error
+
+_WINDOW = 1 << 23  # slots, for each of which a reader of patches needs a few bytes
 
 
 def find(path: Path) -> Path:
@@ -77,6 +81,13 @@ class ShardReader:
         self.descriptor = descriptor
         self._path = path
         self._on_block = on_block
+        self.checksums: dict[int, int] = {}  # of arrays that are read in parts, by how far
+
+    def slot(self, slots: Stretch | None, row: int) -> int:
+        """That of a patch's row, or else of a piece's."""
+        if slots:
+            row = int.from_bytes(os.pread(self.descriptor, 8, slots.offset + 8 * row), "little")
+        return row
 
     def read_into(self, offset: int, out: Array) -> None:
         self._on_block()
@@ -90,14 +101,17 @@ class ShardReader:
         self, stretch: Stretch, what: str, out: Array | None = None, size: int = 0
     ) -> Iterator[Array]:
         """Yields the bytes, in `out` or in one buffer, and raises at the end if they are wrong."""
-        crc, checksum, size = 0, tensors.crc32(), size or tensors.BLOCK_BYTES
+        crc = self.checksums.pop(stretch.offset, 0)
+        checksum, size = tensors.crc32(), size or tensors.BLOCK_BYTES
         room = np.empty(min(size, stretch.nbytes), np.uint8) if out is None else tensors.raw(out)
         for start in range(0, stretch.nbytes, size):
             block = room[0 if out is None else start :][: min(size, stretch.nbytes - start)]
             self.read_into(stretch.offset + start, block)
             crc = checksum(block, crc)
             yield block
-        if crc != stretch.crc32:
+        if stretch.crc32 == manifest.GOES_ON:
+            self.checksums[stretch.offset + stretch.nbytes] = crc
+        elif crc != stretch.crc32:
             raise DamagedError(f"{self._path} has been altered: {what} fails its checksum.")
 
     def check(self, stretch: Stretch, what: str, out: Array | None = None) -> None:
@@ -161,31 +175,42 @@ class Source:
 
     def layers(
         self, entry: Entry, piece: Piece, on_block: Callable[[], None] = lambda: None
-    ) -> Iterator[tuple[ShardReader, Piece | Patch, Array | None]]:
-        """Its patches from the newest on, and then itself. Each of its rows counts in one.
+    ) -> Iterator[tuple[ShardReader, Piece, Array | None]]:
+        """Window by window of its slots: its patches from the newest on, and then itself.
 
-        With each comes which of its rows those are, or None if there is no patch.
+        Each of its rows counts in one. With each comes which those are, or None with no patch.
         """
-        is_taken = np.zeros(piece.rows + 1 if piece.patches else 0, bool)
-        is_taken[-1:], found = True, 0  # the last stands for all slots beyond
-        for patch in reversed(piece.patches):
-            with self.shard(patch.file, on_block) as reader:
-                counts, start = np.empty(patch.size, bool), 0
-                for block in reader.blocks(patch.arrays[manifest.SLOTS], entry.label):
-                    slots = block.view(np.int64).clip(0, piece.rows)
-                    counts[start : (start := start + len(slots))] = ~is_taken[slots]
-                    is_taken[slots] = True
-                if (found := found + int(counts.sum())) > piece.rows:
-                    break
-                yield reader, patch, counts
-        rest = None
-        if piece.patches:
-            rest, end = np.zeros(piece.size, bool), min(piece.size, piece.rows)
-            np.logical_not(is_taken[:end], out=rest[:end])
-            if found + np.count_nonzero(rest) != piece.rows or not is_taken[end:].all():
-                raise DamagedError(f"{self.folder} has been altered: {entry.label} lacks rows.")
-        with self.shard(piece.file, on_block) as reader:
-            yield reader, piece, rest
+        if not piece.patches:
+            with self.shard(piece.file, on_block) as reader:
+                yield reader, piece, None
+            return
+        layers: list[Piece | Patch] = [*reversed(piece.patches), piece]
+        wanted, done, checksums = 0, [0] * len(layers), [dict[int, int]() for _ in layers]
+        for start in range(0, max(piece.size, *(each.rows for each in piece.patches)), _WINDOW):
+            is_free = np.zeros(_WINDOW, bool)
+            is_free[: (wanted := min(max(piece.rows - start, 0), _WINDOW))] = True
+            for number, layer in enumerate(layers):
+                with self.shard(layer.file, on_block) as reader:
+                    reader.checksums = checksums[number]
+                    slots, first = layer.arrays.get(manifest.SLOTS), done[number]
+                    stop = bisect.bisect_left(
+                        range(layer.size), start + _WINDOW, first, key=partial(reader.slot, slots)
+                    )
+                    if stop == first:
+                        continue
+                    part, done[number] = manifest.part_of(layer, first, stop), stop
+                    counts = is_free[: part.size]
+                    if slots:
+                        counts = _take(
+                            reader.blocks(part.arrays[manifest.SLOTS], entry.label), start, is_free
+                        )
+                    if (wanted := wanted - int(np.count_nonzero(counts))) < 0:
+                        break
+                    yield reader, part, counts
+            if wanted:
+                break
+        if wanted or done != [layer.size for layer in layers]:
+            raise DamagedError(f"{self.folder} has been altered: {entry.label} lacks rows.")
 
     def verify(self, numbers: Iterable[int], on_block: Callable[[], None] = lambda: None) -> None:
         """These files' headers, and the pieces that begin in them."""
@@ -198,3 +223,13 @@ class Source:
                         for block in reader.blocks(layer.arrays[role], entry.label):
                             if role == manifest.KEYS:
                                 reader.check_keys(entry, block.view(np.uint64))
+
+
+def _take(slots: Iterable[Array], start: int, is_free: Array) -> Array:
+    """Which of them were free, in the window from `start` on."""
+    were_free = []
+    for block in slots:
+        places = (block.view(np.int64) - start).clip(0, len(is_free) - 1)
+        were_free.append(is_free[places])
+        is_free[places] = False
+    return np.concatenate(were_free)

@@ -4,7 +4,10 @@ import errno
 import os
 import shutil
 import signal
+import subprocess
 import sys
+import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +16,7 @@ from numpy.testing import assert_array_equal
 from programs import patched_saves
 
 import psvar
-from psvar._checkpoint import export, manifest, reader, saving, shard_files
+from psvar._checkpoint import export, folder, lock, manifest, reader, saving, shard_files, source
 
 ROWS, WIDTH = 20_000, 32
 TABLE_BYTES = ROWS * WIDTH * 4
@@ -59,6 +62,7 @@ def push_some(table, rng, share=0.01):
 @pytest.mark.parametrize("is_behind", [False, True])
 def test_every_reader_gets_from_patches_what_a_whole_save_gives(tmp_path, monkeypatch, is_behind):
     monkeypatch.setattr(shard_files, "_LEAST_BYTES_APART", 0)
+    monkeypatch.setattr(source, "_WINDOW", 1100 if is_behind else 1 << 16)
     monkeypatch.setattr(saving, "_LEAST_BYTES_BEHIND", 0 if is_behind else 2**62)
     rng, adam, start = np.random.default_rng(0), psvar.optim.Adam(0.1), psvar.normal(1)
     tables = {
@@ -127,6 +131,48 @@ def test_a_save_writes_what_has_changed_and_the_disk_stays_bounded(tmp_path, sha
     merges = [nbytes for nbytes in written[2:] if nbytes > 3 * share * TABLE_BYTES]
     assert len(merges) == (share < 1)
     assert_array_equal(psvar.read_checkpoint(tmp_path)["E"], table.pull())
+
+
+def test_the_disk_holds_three_checkpoints_at_most_even_within_a_save(tmp_path, monkeypatch):
+    def commit(draft, new, commit=folder.Draft.commit):
+        peaks.append(sum(files_in(tmp_path).values()))
+        commit(draft, new)
+
+    table, rng, peaks = psvar.table("E", (ROWS, WIDTH)), np.random.default_rng(0), []
+    monkeypatch.setattr(folder.Draft, "commit", commit)
+    for share in psvar.resumable([1, 0.3, 1, 1, 1], tmp_path, every=1):
+        push_some(table, rng, share)
+    assert max(peaks) < 3.01 * peaks[0]
+    assert len(list(tmp_path.glob("step-*"))) == 2
+
+
+def test_a_reader_of_patches_needs_no_memory_for_each_row(tmp_path, monkeypatch):
+    table = psvar.table("E", (rows := 4_000_000,), dtype="int8")
+    for step in psvar.resumable(range(2), tmp_path, every=1):
+        table.push([step, rows - 1], [1, 1])
+        psvar.sync()
+    assert patches_of(tmp_path) == 1
+    monkeypatch.setattr(source, "_WINDOW", 1 << 16)
+    saved = psvar.read_checkpoint(tmp_path)
+    tracemalloc.start()
+    try:
+        assert saved.pull("E", [1, 2, rows - 1]).tolist() == [1, 0, 2]
+        assert tracemalloc.get_traced_memory()[1] < rows
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_restart_waits_for_the_job_before_it_to_let_go(tmp_path, monkeypatch):
+    hold = "import fcntl, sys; fcntl.lockf(f := open(sys.argv[1], 'w'), 2); print(); input()"
+    command = [sys.executable, "-u", "-c", hold, tmp_path / lock.OF_LOOP]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as earlier:
+        earlier.stdout.readline()
+        with pytest.raises(psvar.CheckpointError, match="another job is saving"):
+            psvar.resumable(range(2), tmp_path)
+        monkeypatch.setenv("PSVAR_RESTART_COUNT", "1")
+        waits = SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: earlier.communicate(b"\n"))
+        monkeypatch.setattr(lock, "time", waits)
+        assert list(psvar.resumable(range(2), tmp_path)) == [0, 1]
 
 
 @pytest.mark.parametrize("mishap", ["no links", "deleted", "cut", "full disk", "a NaN"])
@@ -200,7 +246,7 @@ def test_a_write_that_sets_no_mark_is_refused():
             table.shards[0].arrays[0][0] = 1
 
 
-@pytest.mark.parametrize("damage", [None, "altered", "missing", "rows"])
+@pytest.mark.parametrize("damage", [None, "altered", "missing", "rows", "a slot"])
 def test_the_fixture_opens_and_its_damage_is_found(tmp_path, damage):
     saved = shutil.copytree(ROOT / "tests" / "fixtures" / "checkpoint-v3-patched", tmp_path / "a")
     contents = reader.open_newest(saved).manifest
@@ -209,6 +255,10 @@ def test_the_fixture_opens_and_its_damage_is_found(tmp_path, damage):
     file = saved / contents.files[piece.patches[0].file].name
     if damage == "altered":
         file.write_bytes(file.read_bytes()[:-1] + b"\7")
+    elif damage == "a slot":
+        offset, nbytes, _ = piece.patches[0].arrays["slots"]
+        (data := bytearray(file.read_bytes()))[offset + nbytes - 1] = 7
+        file.write_bytes(data)
     elif damage == "missing":
         file.unlink()
     elif damage == "rows":
