@@ -187,8 +187,7 @@ class CheckpointManager(Checkpoints):
         else:
             loop.saved_position, loop.failures, self._ends_job = task.positions[own], 0, stops
             if stops:
-                then = f"Exiting with status {PREEMPTED_STATUS}."
-                self._say(f"saved {path} after SIGUSR1 or SIGTERM. {then}")
+                self._say(f"saved {path}, as asked. Exiting with status {PREEMPTED_STATUS}.")
         loop.saved_at = time.monotonic()
         if not task.running or self._ends_job:
             loop.has_saved_end = True

@@ -5,15 +5,22 @@ comes down, in order with all else on the tree. So a rank knows of every loss th
 decision, and each part of the protocol only has to look at the new view.
 """
 
+from collections.abc import Collection
+
 from psvar._protocol import wording
 from psvar._protocol.actions import Warn
 from psvar._protocol.messages import Failure, Gone, Lost
+from psvar._protocol.options import Options
 from psvar._protocol.outbox import Outbox
+from psvar._protocol.topics import BATCHES
 
 
 class Losses:
-    def __init__(self, out: Outbox) -> None:
+    def __init__(self, out: Outbox, options: Options, topics: Collection[str]) -> None:
         self._out = out
+        # Steps without a lost worker's samples cannot be made up for, but a restart can undo them.
+        self._redoes_batches = options.elastic and options.mode == "sync"
+        self._topics = topics
         self._membership = out.membership
         self._missed = 0  # on the coordinator: the workers that were lost before they left
 
@@ -33,12 +40,16 @@ class Losses:
         out.send_down_to_all(Gone(lost.rank))
         self._missed += lost.rank in membership.worker_id and not lost.had_left
         who, left = membership.describe(lost.rank), len(membership.workers) - self._missed
-        if left >= membership.min_workers:
-            out.actions.append(Warn(f"{who} is lost. The job goes on with {left} worker(s)."))
-        else:
+        has_batches = any(name.startswith(BATCHES) for name in self._topics)
+        if self._missed and self._redoes_batches and has_batches:
+            text = f"{who} is lost with its part of a batch. Going back to the last checkpoint."
+        elif left < membership.min_workers:
             text = f"{who} is lost, which leaves {left} of min_workers={membership.min_workers}."
-            speaker = next(iter(out.view.workers), out.rank)
-            out.send_to_all(Failure("Error", text, speaker, spoils_values=True))
+        else:
+            out.actions.append(Warn(f"{who} is lost. The job goes on with {left} worker(s)."))
+            return
+        speaker = next(iter(out.view.workers), out.rank)
+        out.send_to_all(Failure("Error", text, speaker, spoils_values=True))
 
     def on_finish(self) -> None:
         if self._out.lost and self._out.parent is None:

@@ -51,8 +51,8 @@ class Protocol:
         self.clocks = clocks = Clocks(out, exchanges)
         self.ending = ending = Ending(out)
         self.passes = passes = Passes(out, cuts, options.mode)
-        self._losses = Losses(out)
         self.topics = topics = Topics(out)
+        self._losses = Losses(out, options, topics.by_name)
         self.tickets = tickets = Tickets(out)
         self.survey = survey = Survey(out, options.progress or 0.0)
         self._shows_progress = bool(options.progress) and out.parent is None

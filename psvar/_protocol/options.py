@@ -34,3 +34,4 @@ class Options(NamedTuple):
     min_workers: int = 0  # with 0, none may be lost
     host_timeout: float = math.inf
     progress: float | None = None  # seconds between two lines
+    elastic: bool = False

@@ -23,6 +23,7 @@ from psvar._protocol.messages import (
 from psvar._protocol.outbox import Outbox
 
 CONSTANT = "constant/"  # in front of its name, among those of the topics
+BATCHES = f"{CONSTANT}batches "  # the arguments of a call of `batches`
 
 
 class Topics:

@@ -10,6 +10,7 @@ from typing import Any
 from psvar._errors import UsageError
 from psvar._protocol.membership import Servers
 from psvar._protocol.options import MODES, Options, Sizes
+from psvar._transport import notices
 
 
 class Unset(enum.Enum):
@@ -71,6 +72,7 @@ def resolve(arguments: Mapping[str, Any], environ: Mapping[str, str]) -> Options
         min_workers=_min_workers(*pick("min_workers")),
         host_timeout=_seconds(*pick("host_timeout")),
         progress=_progress(environ.get("PSVAR_PROGRESS", "").strip()),
+        elastic=notices.ELASTIC in environ,
     )
 
 

@@ -10,7 +10,7 @@ import contextlib
 import os
 
 WANTED = "_PSVAR_NOTICES_WANTED"  # set by a command that reads them
-END_WANTED = "_PSVAR_END_WANTED"  # by one that must know which rank has died first
+ELASTIC = "_PSVAR_ELASTIC"  # by one that must also know which rank has died first
 MARK = b"\x1epsvar "
 
 STARTED = "started"  # The detail is the process's id, its start time and its host.
@@ -41,7 +41,7 @@ def open_channel(rank: int) -> bool:
         os.environ[_CHANNEL] = f"{os.getpid()} {rank} {copy} {os.fstat(copy).st_ino}"
         os.register_at_fork(after_in_child=_close_channel)
         atexit.register(send_exit)  # the first, so it runs after the script's threads and handlers
-        if os.environ.pop(END_WANTED, None):
+        if os.environ.get(ELASTIC):
             _report_end(rank)
     return is_wanted
 

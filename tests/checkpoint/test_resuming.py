@@ -228,7 +228,7 @@ def test_sigusr1_to_the_launcher_saves_and_ends_every_worker_in_good_order(tmp_p
     assert outcome.status == 75, outcome.output
     saved = psvar.read_checkpoint(tmp_path / "run")
     assert outcome.stdout.count("tidied up") == len(saved.worker_steps)
-    assert outcome.stderr.count("after SIGUSR1") == 1
+    assert outcome.stderr.count("as asked. Exiting") == 1
     assert "Ending the job" not in outcome.stderr
     assert "complete" not in outcome.stdout, "not even on the worker that had finished"
     assert_array_equal(saved["counter"], sum(saved.worker_steps))

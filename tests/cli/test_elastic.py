@@ -1,5 +1,6 @@
 """`psvar run --elastic`."""
 
+import contextlib
 import json
 import math
 from types import SimpleNamespace
@@ -8,9 +9,12 @@ import pytest
 from command import PSVAR, psvar
 from launching import is_open_mpi, run_in_cluster, write_script
 
+from psvar._cli.errors import CommandError
 from psvar._cli.hosts import hostfile
 from psvar._cli.hosts.placement import Host, limited
 from psvar._cli.launch import host_pool
+from psvar._cli.launch.rank_states import RankStates
+from psvar._cli.launch.restarts import Restarts
 
 # In each job the last worker runs the next of the shell commands, and then the passes are slow.
 TRAINING = """
@@ -70,13 +74,33 @@ def test_hosts_come_go_and_fail_and_the_result_is_that_of_an_unbroken_run(tmp_pa
 
 
 @pytest.mark.skipif(not is_open_mpi(), reason="only Open MPI survives a death")
-def test_a_frozen_worker_is_lost_and_replaced_after_a_save(tmp_path):
-    flags = "--npernode 3 --servers per-node --min-workers 1 --host-timeout 1"
-    layouts, facts, outcome = train(tmp_path, flags, ["kill -STOP $PPID"], "node1\n", hosts=1)
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_a_frozen_worker_is_lost_and_replaced(tmp_path, mode):
+    flags = f"--npernode 3 --servers per-node --min-workers 1 --host-timeout 1 --mode {mode}"
+    event = "kill -STOP $PPID" if mode == "sync" else "kill -9 $PPID"  # where nobody waits for it
+    layouts, facts, outcome = train(tmp_path, flags, [event], "node1\n", hosts=1)
     assert layouts == ["node1 node1"] * 2
-    assert "a worker is lost. The job saves after this iteration" in outcome.stderr
-    assert "the loop resumes after" in outcome.stderr
-    assert max(facts["seen"]) == 1
+    if mode == "sync":
+        assert facts["seen"] == [1]
+        assert facts["error"] < 1e-12
+    else:
+        assert "the loop resumes after" in outcome.stderr
+
+
+def test_it_waits_for_more_hosts(capsys):
+    def place(hosts):
+        if len(hosts) < 2:
+            raise CommandError("too few")
+        return dict.fromkeys(hosts, 1)
+
+    a, b, c = map(Host, "abc")
+    listings = iter([[a], [a]])
+    followed = SimpleNamespace(hosts=lambda: next(listings, [a, c]))
+    with contextlib.closing(host_pool.HostPool([a], list, lambda *_: None)) as pool:
+        pool.admit([a])
+        layout = Restarts(0, pool, place, followed)._next_layout(place([a, b]), RankStates(2))
+    assert list(layout) == [a, c]
+    assert capsys.readouterr().err.count("waiting for more hosts: too few") == 1
 
 
 @pytest.mark.parametrize(

@@ -149,7 +149,7 @@ def test_sigusr1_between_init_and_the_loop_gives_75(tmp_path):
     )
     outcome = run(["sh", "-c", f"{EXEC_PSVAR} run -n 2 {script}"], limit=60)
     assert outcome.status == 75, outcome.output
-    assert ("after SIGUSR1" in outcome.stderr) != is_open_mpi()
+    assert ("as asked. Exiting" in outcome.stderr) != is_open_mpi()
 
 
 def test_what_is_typed_reaches_rank_0_and_ctrl_c_ends_the_job(tmp_path):

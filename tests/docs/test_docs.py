@@ -428,7 +428,7 @@ def test_slurm_warns_of_the_time_limit(example, folder, in_slurm):
     assert outcome.status == 75, outcome.output + output
     saved = psvar.read_checkpoint(folder / "run1")
     assert saved["total"] == 2 * saved.step > 0
-    assert f"step-{saved.step:09} after SIGUSR1" in output
+    assert f"step-{saved.step:09}, as asked" in output
 
 
 # The applications, on small files in which there is something to learn

@@ -18,7 +18,7 @@ from psvar._api.context import Context, beside_overlap
 from psvar._data.dtypes import Array
 from psvar._errors import MismatchError, UsageError
 from psvar._protocol.messages import Claim
-from psvar._protocol.topics import CONSTANT
+from psvar._protocol.topics import BATCHES
 from psvar._runtime import sites
 from psvar._runtime.options import is_integer
 from psvar._transport import notices
@@ -135,7 +135,7 @@ def _check_alike(job: Workers, arguments: dict[str, Any]) -> None:
     calls = _calls.setdefault(context, Counter())
     calls[stack := zlib.crc32(ascii(lines).encode())] += 1
     own = ", ".join(f"{name}={value}" for name, value in arguments.items())
-    claim = Claim(f"{CONSTANT}batches {stack} {calls[stack]}", 0, (), own.encode(), sites.caller())
+    claim = Claim(f"{BATCHES}{stack} {calls[stack]}", 0, (), own.encode(), sites.caller())
     first = context.run(context.session.versions.claim(claim), "declare", "batches")
     if (theirs := first.structure.decode()) != own:
         raise MismatchError(

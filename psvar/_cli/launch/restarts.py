@@ -52,7 +52,7 @@ class Restarts:
         with contextlib.closing(Relay()) as relay, contextlib.closing(self._pool):
             for count in itertools.count():
                 settings = {**launch.settings, "PSVAR_RESTART_COUNT": str(count)}
-                settings |= {notices.END_WANTED: "1"} if self._hostfile else {}
+                settings |= {notices.ELASTIC: "1"} if self._hostfile else {}
                 states = RankStates(launch.ranks)
                 self._began, self._change, self._has_asked = time.monotonic(), "", False
                 code = replace(launch, settings=settings).supervise(relay, states, self._watch)
@@ -95,9 +95,9 @@ class Restarts:
         with contextlib.suppress(CommandError):  # then the job saves, and waits for more
             new = _counts(self._layout_on(self._pool.ready))
         change = "a worker is lost" if job.states.lost else "the hosts have changed" * (old != new)
-        self._has_asked = bool(change and job.states.resumed_at)
+        self._has_asked = bool(change and job.states.resumed_at and job.states.saving)
         if self._has_asked:
-            say(f"psvar run: {change}. The job saves after this iteration, and starts again.")
+            say(f"psvar run: {change}. The job saves if it can, and starts again.")
             job.signal_ranks(signal.SIGUSR1, job.states.saving.copy(), one_is_enough=True)
         elif change and not self._change:
             say(f"psvar run: {change}. The job can follow only in a psvar.resumable loop.")
