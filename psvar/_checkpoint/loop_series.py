@@ -32,9 +32,10 @@ class LoopSeries:
         self.error = ""  # that the workers are to raise
         self.damaged: set[Path] = set()
         self.written = Written()  # by this rank in the last save, if the next one may patch that
-        self._linkable: tuple[Path, set[str]] | None = None  # that save's folder and files
+        self.newest: Path | None = None  # as saved or loaded
+        self._its_files: set[str] = set()
         self._has_links = True  # whether the file system does
-        self._loaded: Path | None = None
+        self._loaded_step = 0
         self._own_at = self._furthest_at = 0  # the positions when a save last began
         self._held = contextlib.ExitStack()
         self._known: dict[int, Path] = {}  # by number, so that no save lists the folder
@@ -46,7 +47,7 @@ class LoopSeries:
     # On every rank
 
     def note_start(self, loaded: Path | None, with_nan: set[str], position: int) -> None:
-        self._loaded = self._sound = loaded
+        self._sound, self._loaded_step = loaded, series.step_of(loaded or self.path)
         self._with_nan, self.saved_at = with_nan, time.monotonic()
         self._own_at = self._furthest_at = position
         self.saved_position = position if loaded else None
@@ -63,8 +64,7 @@ class LoopSeries:
 
     def path_for(self, task: LoopSave) -> Path:
         """The highest is the newest, also where a finished loop was ahead and others go on."""
-        loaded = series.step_of(self._loaded) if self._loaded else 0
-        return series.path_of(self.path, max(task.step, loaded))
+        return series.path_of(self.path, max(task.step, self._loaded_step))
 
     def close(self) -> None:
         self.snapshot = None
@@ -93,18 +93,14 @@ class LoopSeries:
                 "ones. To go on with the NaN, move that one away."
             )
 
-    @property
-    def newest(self) -> Path | None:
-        return self._known[max(self._known)] if self._known else self._loaded
-
     def note_files(self, path: Path, saved: Manifest) -> None:
-        self._linkable = path, {file.name for file in saved.files}
+        self.newest, self._its_files = path, {file.name for file in saved.files}
 
     def can_be_linked_to(self) -> bool:
         """Whether the last save is still there."""
         with contextlib.suppress(OSError):
-            if self._linkable and self._has_links:
-                return self._linkable[1].issubset(os.listdir(self._linkable[0]))
+            if self.newest and self._has_links:
+                return self._its_files.issubset(os.listdir(self.newest))
         return False
 
     def make_room(self, share: float) -> None:
@@ -124,8 +120,8 @@ class LoopSeries:
         path, sound, is_sound = draft.folder, self._sound, with_nan <= self._with_nan
         if sound and not (is_sound or sound in (path, self.path)):
             new = new._replace(before_nan=sound.name)
-        if self._linkable:
-            self._has_links &= draft.take_over(self._linkable[0], new.files)
+        if self.newest:
+            self._has_links &= draft.take_over(self.newest, new.files)
         draft.commit(new)
         self.note_files(path, new)
         with contextlib.suppress(OSError):

@@ -243,7 +243,7 @@ class CheckpointManager(Checkpoints):
         if self.loop:
             self.loop.close()
         io, held_back = self._io, HeldBack(self._store, shards)
-        self.loop, loop = None, LoopSeries(plan, begin.declared)
+        self.loop, loop, position = None, LoopSeries(plan, begin.declared), 0
         io.task = f"keep checkpoints in {loop.path}"
         try:
             path, outcome = self._load_newest(
@@ -254,25 +254,17 @@ class CheckpointManager(Checkpoints):
                 lambda: (held_back.restore(outcome.arrays), names_with_nan(shards)), _united
             )
             if path and outcome.manifest:
+                position = outcome.manifest.position_of(self._id or 0, len(begin.positions))
                 loop.note_files(path, outcome.manifest)
                 loop.written = as_loaded(shards, outcome.manifest, with_nan)
         except BaseException:
             loop.close()
             raise
-        position = (
-            outcome.manifest.position_of(self._id or 0, len(begin.positions))
-            if outcome.manifest
-            else 0
-        )
         loop.note_start(path, with_nan, position)
         self.loop = loop
         if io.leads:
-            print(
-                f"psvar: {self._start_in_words(path or loop.path, outcome.manifest)}\n",
-                end="",
-                file=sys.stderr,
-                flush=True,
-            )
+            text = self._start_in_words(path or loop.path, outcome.manifest)
+            print(f"psvar: {text}\n", end="", file=sys.stderr, flush=True)
         return outcome
 
     def _load_newest(

@@ -122,7 +122,7 @@ class Save:
         io.task, io.serve = f"save the checkpoint at {self._path}", self._serve
         shards = ShardFiles(self._shards, loop.written if loop else None)
         written = Written()
-        if loop:
+        if loop:  # if this save fails, the next is whole
             loop.written = written
 
         def prepare() -> tuple[int, int, bool]:

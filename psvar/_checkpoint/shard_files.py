@@ -60,12 +60,9 @@ class ShardFiles:
         self._apart = {key: part for key, part in self._parts.items() if isinstance(part, RowSet)}
         if last is None or _nbytes(map(self._whole.__getitem__, self._apart)) < _LEAST_BYTES_APART:
             self._apart = {}
+        self.whole_bytes = _nbytes(self._whole.values())
         self._last = last or Written()
         self._patches: dict[Key, dict[str, Tensor]] = {}
-
-    @property
-    def whole_bytes(self) -> int:
-        return _nbytes(self._whole.values())
 
     @property
     def nbytes(self) -> int:

@@ -91,9 +91,7 @@ class Restarts:
         self._pool.poll(self._hostfile.hosts() if self._hostfile else self._pool.listed, doubted)
 
     def _ask_for_change(self, job: Job) -> None:
-        old, new = _counts(job.layout), {}
-        with contextlib.suppress(CommandError):  # then the job saves, and waits for more
-            new = _counts(self._layout_on(self._pool.ready))
+        old, new = _counts(job.layout), _counts(self._ready_layout())
         change = "a worker is lost" if job.states.lost else "the hosts have changed" * (old != new)
         self._has_asked = bool(change and job.states.resumed_at and job.states.saving)
         if self._has_asked:
@@ -148,21 +146,19 @@ class Restarts:
             # With a host that is gone, the first rank that was seen to die may be any other.
             if states.culprit is not None and sound == asked and not states.cut_off(at_once=True):
                 pool.blame(host_of_rank(last, states.culprit))
-            if not self._has_enough_hosts():
-                pool.admit(sound)
             return self._layout_on(pool.ready)
         except CommandError as error:
             say(f"psvar run: waiting for more hosts: {error}")
         pool.end_pauses()
-        while not (self._has_enough_hosts() and pool.is_settled):
+        while not ((layout := self._ready_layout()) and pool.is_settled):
             time.sleep(_LOOK_SECONDS)
             self._follow_hosts({})
-        return self._layout_on(pool.ready)
+        return layout
 
-    def _has_enough_hosts(self) -> bool:
+    def _ready_layout(self) -> Layout:
         with contextlib.suppress(CommandError):
-            return bool(self._layout_on(self._pool.ready))
-        return False
+            return self._layout_on(self._pool.ready)
+        return {}
 
     def _layout_on(self, hosts: list[Host]) -> Layout:
         layout = self._place(hosts)
