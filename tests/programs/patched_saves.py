@@ -76,7 +76,7 @@ if __name__ == "__main__":
     shard_files._LEAST_BYTES_APART = saving._LEAST_BYTES_BEHIND = 0
     path = Path(sys.argv[1])
     # The headers outweigh so few rows, so only the number of files may bring a merge.
-    shard_files._MOST_GROWTH, shard_files._MOST_FILES = 9, 3
+    shard_files.MOST_GROWTH, shard_files._MOST_FILES = 9, 3
     with psvar.init():  # which also spares the children their imports
         train(path, 3)
     for fatal in map(int, sys.argv[2:]):
