@@ -3,7 +3,7 @@
 import functools
 import os
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar, cast
 
@@ -13,6 +13,7 @@ from psvar._api.variables.idle_syncs import IdleSyncs
 from psvar._checkpoint.manager import CheckpointManager
 from psvar._data.plan_cache import PlanCache
 from psvar._engine.local_copy import Selection
+from psvar._engine.local_walk import LocalWalk
 from psvar._errors import Error, UsageError
 from psvar._protocol.calls import Operation, Result
 from psvar._runtime.interfaces import Label
@@ -20,6 +21,7 @@ from psvar._runtime.locks import new_lock
 from psvar._runtime.session import Session
 
 Arguments = ParamSpec("Arguments")
+Zipped = weakref.WeakKeyDictionary[Generator[Any, None, None], LocalWalk]
 
 TOO_LARGE = MemoryError, OverflowError
 _CALLS_OF_OBSERVERS = "declare", "pull", "publish", "latest", "constant", "workers_left"
@@ -50,6 +52,8 @@ class Context:
         self.finished_loops: dict[Path, int] = {}  # how many items each has had
         self.rebound: list[str] = []  # variables whose names the script has given to plain arrays
         self.split: checks.Split | None = None
+        # The loops over `local` that have begun since any was first asked for a block.
+        self.zipped = Zipped()
         self.idle_syncs = IdleSyncs(session)
         _contexts.add(self)
 

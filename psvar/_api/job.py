@@ -268,7 +268,7 @@ class Job:
         shape: tuple[int | None, ...],
         dtype: DTypeLike | None = None,
         *,
-        init: ArrayLike | Distribution = 0,
+        init: ArrayLike | Distribution | None = None,
         reduce: str = "sum",
         optimizer: Optimizer | None = None,
         max_rows: int | None = None,
@@ -283,7 +283,7 @@ class Job:
                 created on first use.
             dtype: The type of the elements. The default is float32.
             init: A number, `psvar.normal(...)` or `psvar.uniform(...)`. A table of n rows also
-                takes an array or memmap.
+                takes an array or memmap. The default is 0, but inf for "min" and -inf for "max".
             reduce: "sum" to add the workers' changes, or "mean" to average them. With "min" or
                 "max", each element keeps the lowest or highest value that is pushed.
             optimizer: One of `psvar.optim`, which keeps a state for each row.
@@ -300,6 +300,8 @@ class Job:
         sizes, is_open = table_arguments.shape(shape)
         kind = table_arguments.dtype("float32" if dtype is None else dtype)
         spec = Spec(name, sizes, kind.name, kind.itemsize, reduce, is_table=True, open=is_open)
+        if init is None:
+            init = {"min": np.inf, "max": -np.inf}.get(reduce, 0)
         start, array = table_arguments.init(init, spec)
         if dtype is None and (session.worker.id == 0 or not isinstance(array, np.memmap)):
             table_arguments.refuse_rounding(init if array is None else array, spec)

@@ -1,36 +1,43 @@
 """A worker's walk through its share of a table's rows, between barriers."""
 
+import functools
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from typing import Any
 
 from psvar._data.dtypes import Array
 from psvar._data.messages import CENSUS, GET, KEYS, SET
 from psvar._data.tables.parts import Part
+from psvar._data.tables.ranges import Ranges
 from psvar._data.tables.row_kernels import Totals
 from psvar._data.tables.table import StoredTable
 from psvar._engine.rank import Rank
 from psvar._engine.table_worker import TableWorker
-from psvar._engine.worker import Worker
 from psvar._errors import Error, callers_own
-from psvar._protocol.calls import Call, Operation
+from psvar._protocol.calls import Call, Operation, Result
 
 _BLOCK_ELEMENTS = 1 << 22
 _ROWS_FOR_KEPT_KEYS = 16  # in bytes. Working keys out takes a tenth of a pass over their rows.
+_KEYS_ALWAYS_KEPT = 1 << 21  # of narrow rows, for which it takes longer than a dot product
 # It names no table, as workers may end the walks of a `zip` in different orders.
-_BARRIER = Call("local")
+MEETING = Call("local")
 
 _Slots = tuple[int, range]  # of one server
+# Whoever runs these sends back each one's result. Barriers stand apart, for their replays.
+Stages = Generator[Operation[Any] | Call, Any, Result]
+
+
+@functools.lru_cache(maxsize=16)
+def _sizes(ranges: Ranges, rows: int) -> list[int]:
+    return [ranges.slots_below(place, rows) for place in range(ranges.servers)]
 
 
 class LocalWalk:
     """The table stands still meanwhile, so its slots name its rows, and no lock is needed."""
 
-    def __init__(
-        self, rank: Rank, worker: Worker, tables: TableWorker, table: StoredTable, writes: bool
-    ) -> None:
+    def __init__(self, rank: Rank, tables: TableWorker, table: StoredTable, writes: bool) -> None:
         self._rank = rank
-        self._worker = worker
         self._tables = tables
         self._table = table
         self._writes = writes
@@ -38,15 +45,18 @@ class LocalWalk:
         self._blocks: deque[_Slots] = deque()  # those that this worker has yet to visit
         self._lent: tuple[_Slots, Array] | None = None  # to be written back
 
-    def begin(self) -> Operation[None]:
+    @property
+    def has_blocks(self) -> bool:
+        return bool(self._blocks)
+
+    def begin(self) -> Stages[None]:
         table, membership = self._table, self._rank.membership
         present = yield from self._meet()
         self._tables.freeze(table)
         if table.is_open:
-            sizes = [int(each[0]) for each in (yield from self._tables.ask_servers(table, CENSUS))]
+            sizes = [int(each[0]) for each in (yield self._tables.ask_servers(table, CENSUS))]
         else:
-            rows = table.spec.shape[0]
-            sizes = [table.ranges.slots_below(place, rows) for place in range(table.servers)]
+            sizes = _sizes(table.ranges, table.spec.shape[0])
         host_of = membership.host_of
         serving = {host_of[server] for server in membership.servers}
         for place, (server, size) in enumerate(zip(membership.servers, sizes, strict=True)):
@@ -59,9 +69,10 @@ class LocalWalk:
                 self._shares.setdefault(taker, []).append((place, range(*ends)))
         self._blocks.extend(self._own_blocks())
 
-    def advance(self, stops: bool = False) -> Operation[tuple[Array, Array] | None]:
+    def advance(self, stops: bool = False) -> Stages[tuple[Array, Array] | None]:
         """The next keys and rows, or None once all workers are done."""
-        yield from self._write_back()
+        if self._lent:
+            yield self._write_back(*self._lent)
         while stops or not self._blocks:
             present = yield from self._meet()
             if (lost := sorted(self._shares.keys() - present)) and not self._writes:
@@ -70,17 +81,19 @@ class LocalWalk:
                     self._shares.setdefault(taker, []).extend(left[rank])
                 self._blocks.extend(self._own_blocks())
                 continue
-            yield from self._tables.thaw(self._table)
+            if writes := self._tables.thaw(self._table):
+                yield (block for write in writes for block in write)
             yield from self._meet()
             if lost:
                 who, label = self._rank.membership.describe(lost[0]), self._table.spec.label
                 text = f"{who} was lost in local(write=True), and may have left rows of {label}"
                 raise callers_own(Error(f"{text} unchanged. Set them again, or load a checkpoint."))
             return None
-        return (yield from self._read(self._blocks.popleft()))
+        block: tuple[Array, Array] = yield self._read(self._blocks.popleft())
+        return block
 
-    def _meet(self) -> Operation[list[int]]:
-        present = (yield from self._worker.collective(_BARRIER)).present
+    def _meet(self) -> Stages[list[int]]:
+        present = (yield MEETING).present
         return [rank for rank in self._rank.membership.workers if present >> rank & 1]
 
     def _own_blocks(self) -> Iterator[_Slots]:
@@ -89,7 +102,7 @@ class LocalWalk:
             yield from ((place, slots[at : at + step]) for at in range(0, len(slots), step))
 
     def _read(self, block: _Slots) -> Operation[tuple[Array, Array]]:
-        table, (place, slots) = self._table, block
+        table, (place, slots), kept = self._table, block, self._tables.walked_keys
         keys: Array | None
         if place in table.shards:
             rows = table.shards[place].view(slots, self._writes)
@@ -98,17 +111,17 @@ class LocalWalk:
             rows = rows if rows.flags.writeable else rows.copy()
         if table.is_open:
             keys = yield from self._tables.ask_server(table, place, KEYS, slots)
-        elif (keys := table.walked_keys.get(block)) is None:
+        elif (keys := kept.get((table.ranges, block))) is None:
             keys = table.ranges.rows_at(place, slots)
-            if rows.nbytes >= _ROWS_FOR_KEPT_KEYS * keys.nbytes:
-                table.walked_keys[block] = keys
+            is_wide = rows.nbytes >= _ROWS_FOR_KEPT_KEYS * keys.nbytes
+            if is_wide or sum(map(len, kept.values())) + len(keys) <= _KEYS_ALWAYS_KEPT:
+                kept[table.ranges, block] = keys
         keys.flags.writeable = False
         self._lent = (block, rows) if self._writes else None
         self._rank.progress.writes.count += 1  # each block is progress, which no checksum need show
         return keys, rows
 
-    def _write_back(self) -> Operation[None]:
-        if self._lent:
-            ((place, slots), rows), self._lent = self._lent, None
-            part = Part(SET, (self._table.number,), (), slots, None, Totals((rows,)))
-            yield from self._tables.tell_server(place, part)
+    def _write_back(self, block: _Slots, rows: Array) -> Operation[None]:
+        (place, slots), self._lent = block, None
+        part = Part(SET, (self._table.number,), (), slots, None, Totals((rows,)))
+        return self._tables.tell_server(place, part)

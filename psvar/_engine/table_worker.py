@@ -45,6 +45,7 @@ class TableWorker:
         self._rows = rank.executor.rows
         self._is_sync = rank.options.mode == "sync"
         self._mappings_left = _MOST_MAPPINGS
+        self.walked_keys: dict[Hashable, Array] = {}  # of blocks in `local`, for all tables
         self._walks: Counter[int] = Counter()  # by table: the loops over `local` under way, and
         self._deferred: dict[int, list[Operation[None]]] = {}  # the writes that await their end
 
@@ -250,10 +251,10 @@ class TableWorker:
         self._walks[table.number] += 1
         self._deferred.setdefault(table.number, [])
 
-    def thaw(self, table: StoredTable) -> Operation[None]:
+    def thaw(self, table: StoredTable) -> list[Operation[None]]:
+        """Returns the writes that are now due."""
         self._walks[table.number] -= 1
-        for write in () if self._walks[table.number] else self._deferred.pop(table.number):
-            yield from write
+        return [] if self._walks[table.number] else self._deferred.pop(table.number)
 
     def _begin_pulls(self, pulls: Sequence[_Keys], create: bool) -> Operation[bool]:
         """Returns whether they are still to make rows."""

@@ -189,6 +189,12 @@ MISTAKES = [
     (lambda E: E.assign([1], ONES), "shape"),
     (lambda E: E.assign([1, 2, 3], ONES, root=1), "root"),
     (lambda E: E.keys(np.int32), "int64"),
+    (lambda E: E.push(START), r"takes rows.*slice\(None\)"),
+    (lambda E: E.put(None, START), r"all rows, pass slice\(None\)"),
+    (lambda E: E.pull(np.s_[1:3, :1]), "the other as columns="),
+    (lambda E: E.put(slice(3), slice(2), ONES), "after any values"),
+    (lambda E: E.__setitem__(1, 2), "Write its rows with put"),
+    (lambda E: E.__iadd__(1), "add to them with push"),
     (psvar.sync, "table"),
     (copy.copy, "Pull its rows"),
     (lambda E: psvar.table("E", (10, 2)), "already declared"),
@@ -343,6 +349,21 @@ def test_a_sparse_push_is_its_dense_one_to_an_optimizer_and_to_an_open_table():
             ours.push([5], matrix)
     with pytest.raises(psvar.UsageError, match="has no end"):
         ours.pull(slice(None))
+
+
+@pytest.mark.parametrize("dtype", [None, "int32"])
+@pytest.mark.parametrize(("reduce", "value"), [("min", 3), ("max", -3)])
+def test_any_push_beats_the_default_start_of_an_extreme(dtype, reduce, value):
+    table = psvar.table("E", (2,), dtype, reduce=reduce)
+    table.push(0, value)
+    assert table.pull(0) == value
+
+
+def test_a_label_that_float32_would_round_is_no_candidate():
+    labels = psvar.table("labels", (2,), reduce="min")
+    for push in (labels.push, lambda *args: psvar.push_many([(labels, *args)])):
+        with pytest.raises(psvar.UsageError, match="would become 16777216"):
+            push([0, 1], [1, 2**24 + 1])
 
 
 def test_a_block_of_local_that_is_kept_outlives_the_tables_growth():

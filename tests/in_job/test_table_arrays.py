@@ -176,11 +176,14 @@ def test_local_gives_each_row_once_and_keeps_writes(job):
             values[:, 0], values[:, 1] = keys, 5
         assert_array_equal(table.pull(), np.c_[range(size), [5] * size])
         if rows:
-            blocks = zip(table.local(write=True), other.local(), strict=False)
-            for (keys, values), (same, _) in blocks:
+            named = zip(other.local(), table.local(write=True), strict=False)
+            for (same, _), (keys, values) in named:
                 values[:, 1] = keys - same
-            del blocks
             assert not table.pull()[:, 1].any()
+            psvar.barrier()
+            table.put(0, 7)  # the second loop has ended too, though the zip lives on
+            psvar.barrier()
+            assert table.pull(0).tolist() == [7, 7]
 
 
 @pytest.mark.every_setup

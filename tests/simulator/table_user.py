@@ -7,7 +7,7 @@ import numpy as np
 from psvar._data.messages import CENSUS, KEYS
 from psvar._engine.local_walk import LocalWalk
 from psvar._engine.table_worker import TableWorker
-from psvar._protocol.calls import BARRIER
+from psvar._protocol.calls import BARRIER, Call
 from simulator.violation import Violation
 
 _ROWS_IN_A_BLOCK = 2
@@ -129,9 +129,9 @@ class TableUser:
                 rows[place] = -1  # a repeated row's last value counts
         new = (ledger.keys_of(op.rows), rows) if op.root == self._id else None
         if op.form == "local":
-            walk = LocalWalk(self._rank, self._worker, self._tables, table, writes=True)
-            yield from walk.begin()
-            while block := (yield from walk.advance()):
+            walk = LocalWalk(self._rank, self._tables, table, writes=True)
+            yield from self._run(walk.begin())
+            while block := (yield from self._run(walk.advance())):
                 block[1][...] = rows[block[0]]
         elif op.form == "put":
             yield from self._worker.collective(BARRIER)
@@ -140,12 +140,21 @@ class TableUser:
         else:
             yield from self._tables.assign(table, *new or (None, None), op.root)
 
+    def _run(self, stages):
+        result = None
+        while True:
+            try:
+                stage = stages.send(result)
+            except StopIteration as stop:
+                return stop.value
+            result = yield from self._worker.collective(stage) if type(stage) is Call else stage
+
     def local(self, op):
         (table, ledger), oracle = self._look_up(op), self._oracle
         seen = oracle.walks[oracle.phase(self._id)]
-        walk = LocalWalk(self._rank, self._worker, self._tables, table, writes=False)
-        yield from walk.begin()
-        while block := (yield from walk.advance()):
+        walk = LocalWalk(self._rank, self._tables, table, writes=False)
+        yield from self._run(walk.begin())
+        while block := (yield from self._run(walk.advance())):
             rows = [ledger.keys.index(key) for key in block[0].tolist()]
             ledger.check_read(self._id, oracle.begun, rows, block[1])
             seen += [(self._id, key) for key in block[0].tolist()]

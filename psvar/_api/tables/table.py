@@ -1,25 +1,27 @@
 """The table, as users hold it."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from psvar._api import arguments
-from psvar._api.context import Context, exclusive
+from psvar._api.collectives.collective import collective
+from psvar._api.context import Context, Zipped, exclusive
 from psvar._api.refusals import refusing_on_all
 from psvar._api.tables import table_arguments, table_values
-from psvar._api.tables.table_arguments import Named
+from psvar._api.tables.table_arguments import ALL_ROWS, Named
 from psvar._api.variables import checks
 from psvar._data.dtypes import Array, DType, check_key_dtype, dtype_named
 from psvar._data.messages import CENSUS, KEYS
 from psvar._data.tables.table import StoredTable
-from psvar._engine.local_walk import LocalWalk
+from psvar._data.tasks import NO_OPERANDS
+from psvar._engine.local_walk import LocalWalk, Stages
 from psvar._engine.table_worker import Pulls, Push
 from psvar._errors import UsageError
-from psvar._protocol.calls import Operation, Result
+from psvar._protocol.calls import Call, Result
 from psvar._protocol.specs import Spec
 from psvar._runtime import sites
 
@@ -70,8 +72,7 @@ class _Blocks:
         self._walk = walk
 
     def __iter__(self) -> Iterator[tuple[Array, Array]]:
-        next(blocks := self._walk())  # a `zip` may never ask a worker without rows for a block
-        return blocks
+        return self._walk()
 
 
 class Table:
@@ -161,9 +162,9 @@ class Table:
         """Sends a change of some rows to the servers. It ends no step.
 
         Args:
-            rows: The rows to change. A repeated row's values are summed first.
-            delta: What to add, which broadcasts to the shape of `pull(rows, columns)`. It may be a
-                scipy sparse array with a row for each of `rows`.
+            rows: The rows to change. A repeated row's values are combined first.
+            delta: What to add, or the candidates for a "min" or "max". It broadcasts to the shape
+                of `pull(rows, columns)`, or is a scipy sparse array with a row for each of `rows`.
             columns: Those to change, along a row's first axis. An optimizer needs them all.
             grad: In place of `delta`, a gradient for the table's optimizer.
 
@@ -172,6 +173,8 @@ class Table:
         >>> E.pull(3)
         array([11., 22.], dtype=float32)
         """
+        if delta is None and grad is None:
+            raise UsageError("push takes rows, and then either delta or grad. " + ALL_ROWS)
         is_plain = self._spec.optimizer is None
         by_element = is_plain and len(self.shape) == 2 and table_values.is_sparse(delta)
         named = table_arguments.patch(rows, columns, self._spec, is_plain and not by_element)
@@ -211,6 +214,7 @@ class Table:
     def local(self, write: bool = False) -> Iterable[tuple[Array, Array]]:
         """For a loop on all workers: this one's share of the rows, in blocks of (keys, values).
 
+        A worker may get none or several, and a fixed table's rows come in scattered ranges.
         The loop begins and ends with a barrier. Where the host holds those rows, `values` is their
         own memory, so use it only until the next block. With `write=True`, writes to it are kept.
         The loop's pushes, puts and deletes to this table apply when it ends.
@@ -292,6 +296,14 @@ class Table:
     def __getitem__(self, _: object) -> Array:
         return self.__array__()
 
+    def __setitem__(self, *_: object) -> None:
+        raise UsageError(
+            f"{self._spec.label} has no local copy. Write its rows with put(rows, values), or add "
+            "to them with push(rows, delta)."
+        )
+
+    __iadd__ = __isub__ = __setitem__
+
     def __array__(self, *_: object, **__: object) -> Array:
         raise UsageError(f"{self._spec.label} has no local copy. Read its rows with pull(rows).")
 
@@ -310,9 +322,12 @@ class Table:
         return table_arguments.patch(rows, columns, self._spec)
 
     def _change(self, rows: Any, delta: Any, grad: Any) -> Push:
-        named, table = table_arguments.patch(rows, None, self._spec, False), self._stored
-        change = table_values.change(self._context, table, named, delta, grad)
-        return table, np.asarray(named.keys), change
+        named = table_arguments.patch(rows, None, self._spec, False)
+        return self._stored, np.asarray(named.keys), self._delta(named, delta, grad)
+
+    def _delta(self, named: Named, delta: Any, grad: Any) -> Array:
+        is_default = self._has_default_dtype
+        return table_values.change(self._context, self._stored, named, delta, grad, is_default)
 
     def _push(self, named: Named, delta: Any, grad: Any) -> None:
         if named.columns is not None and self._spec.optimizer is not None:
@@ -320,9 +335,8 @@ class Table:
                 f"{self._spec.label} has an optimizer, which updates whole rows. Push those, with "
                 "zeros in the other columns, or overwrite some columns with put."
             )
-        context, table = self._context, self._stored
-        change = table_values.change(context, table, named, delta, grad)
-        operation = context.session.tables.push(table, named.keys, change, named.columns)
+        context, change = self._context, self._delta(named, delta, grad)
+        operation = context.session.tables.push(self._stored, named.keys, change, named.columns)
         context.run(operation, "push", self.name)
 
     def _new_values(self, named: Named, x: Any, what: str) -> Array:
@@ -368,12 +382,20 @@ class Table:
     def _is_on_this_host(self) -> bool:
         return self._context.is_live and len(self._stored.shards) == self._stored.servers
 
-    def _walk(self, write: bool) -> Iterator[Any]:
-        session = self._context.session
-        walk = LocalWalk(session.rank, session.worker, session.tables, self._stored, write)
+    def _walk(self, write: bool) -> Iterator[tuple[Array, Array]]:
+        context, session = self._context, self._context.session
+        walk = LocalWalk(session.rank, session.tables, self._stored, write)
+        next(blocks := self._blocks(walk, write, context.zipped))  # a `zip` may never ask for more
+        context.zipped[blocks] = walk
+        return blocks
+
+    def _blocks(self, walk: LocalWalk, write: bool, zipped: Zipped) -> Generator[Any, None, None]:
+        context, session = self._context, self._context.session
         self._run_walk(walk.begin())
         try:
             yield None
+            if zipped is context.zipped:
+                context.zipped = Zipped()
             while block := self._run_walk(walk.advance()):
                 values = block[1].reshape(-1, *self._spec.shape[1:])
                 values.flags.writeable = write
@@ -382,9 +404,26 @@ class Table:
                 finally:
                     values.flags.writeable = False  # a later write might not be kept
         except GeneratorExit:
-            if self._context.is_live and session.is_healthy:
+            if context.is_live and session.is_healthy:
                 self._run_walk(walk.advance(stops=True))
+            return
+        # A `zip` stops at its first loop's end, and leaves the others open while it lives.
+        for blocks, other in list(zipped.items()):
+            if other is not walk and not other.has_blocks:
+                blocks.close()
 
     @exclusive
-    def _run_walk(self, operation: Operation[Result]) -> Result:
-        return self._context.run(operation, "local", self.name)
+    def _run_walk(self, stages: Stages[Result]) -> Result:
+        context, result = self._context, None
+        session = context.session
+        while True:
+            try:
+                stage = stages.send(result)
+            except StopIteration as stop:
+                return cast(Result, stop.value)
+            if not isinstance(stage, Call):
+                result = context.run(stage, "local", self.name)
+            elif session.membership.min_workers:  # a replay does not say who is there
+                result = context.run(session.worker.collective(stage), "local", self.name)
+            else:
+                result = collective(context, stage).run(NO_OPERANDS)

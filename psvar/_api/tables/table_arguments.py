@@ -4,6 +4,7 @@ import hashlib
 import math
 import mmap
 import numbers
+import reprlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from psvar._runtime.options import is_integer
 _STREAM_BYTES = 4 << 20
 _HUGE_BYTES = 1 << 30
 _LEAST_SPAN = 256  # for fewer rows, keys are as fast
+ALL_ROWS = "For all rows, pass slice(None)."
 
 
 @dataclass(frozen=True)
@@ -212,8 +214,8 @@ def _fitting_memory(shape: tuple[int, ...], spec: Spec) -> tuple[int, ...]:
 def _columns(value: Any, spec: Spec) -> range:
     if not isinstance(value, slice):
         raise UsageError(
-            f"columns={value!r} is no slice. Pass one such as slice(2, 5). For single elements, "
-            "there are pull_at and push_at."
+            f"columns={reprlib.repr(value)} is no slice. Pass one such as slice(2, 5), after any "
+            "values. For single elements, there are pull_at and push_at."
         )
     return _sliced(value, _column_count(spec), "columns")
 
@@ -297,10 +299,17 @@ def _integers(rows: Any, spec: Spec, what: str = "rows") -> Array:
     if array.dtype.hasobject:
         is_bad = ~np.vectorize(is_integer, otypes=[bool])(array)
     if is_bad.any():
+        cure = (
+            "Convert numbers with .astype(np.int64), a mask with np.flatnonzero, and strings with "
+            "psvar.hash_keys."
+        )
+        if what == "rows" and (rows is None or rows is ...):
+            cure = ALL_ROWS
+        elif type(rows) is tuple and slice in map(type, rows):
+            cure = "For a patch, pass one slice as rows and the other as columns=."
         raise UsageError(
             f"{_offender(array, is_bad, what)} is not an integer, as {what} of {spec.label} must "
-            "be. Convert numbers with .astype(np.int64), a mask with np.flatnonzero, and "
-            "strings with psvar.hash_keys."
+            f"be. {cure}"
         )
     return array
 

@@ -19,8 +19,10 @@ from psvar._data.tables.table import StoredTable
 from psvar._errors import UsageError
 
 
-def change(context: Context, table: StoredTable, named: Named, delta: Any, grad: Any) -> Array:
-    """What a push adds."""
+def change(
+    context: Context, table: StoredTable, named: Named, delta: Any, grad: Any, is_default: bool
+) -> Array:
+    """What a push adds. `is_default`: whether the table's dtype is."""
     spec, dtype, shape = table.spec, table.working_dtype, named.shape
     if is_foreign := type(given := grad if delta is None else delta) is not np.ndarray:
         delta, grad = (each.toarray() if is_sparse(each) else each for each in (delta, grad))
@@ -28,6 +30,8 @@ def change(context: Context, table: StoredTable, named: Named, delta: Any, grad:
         delta = _broadcast(delta, shape, "delta", table)
     fits = dtype if dtype == table.dtype else _dtype_of_change(delta, table.dtype)
     rows = _as_rows(arguments.change(delta, grad, shape, fits, spec), dtype, table, named)
+    if is_default and table.update.extreme and delta.dtype.kind in "iu":  # labels, most likely
+        table_arguments.refuse_rounding(delta, spec)
     if is_foreign:
         _check_labels(context, table, named, given)
     if context.session.options.check_finite and not table.update.extreme:
@@ -38,7 +42,6 @@ def change(context: Context, table: StoredTable, named: Named, delta: Any, grad:
 def new_values(
     context: Context, table: StoredTable, named: Named, x: Any, what: str, is_default: bool
 ) -> Array:
-    """`is_default`: whether the table's dtype is."""
     array = _broadcast(x, named.shape, what, table)
     array = arguments.fitting(array, named.shape, table.dtype, what, table.spec.label)
     if is_default and array.dtype.kind in "iu":

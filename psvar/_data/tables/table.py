@@ -66,7 +66,6 @@ class StoredTable(TableLayout):
         self.outboxes: dict[int, Outbox] = {}  # of the group's workers, by rank
         self.outbox: Outbox | None = None  # this rank's own, if it can use one
         self.likeness: Hashable = None  # equal for tables that can travel in one bundle
-        self.walked_keys: dict[tuple[int, range], Array] = {}  # of this worker's blocks in `local`
         self._last: tuple[tuple[bytes, Sequence[int]], Route] | None = None
         self._open_shards: dict[int, Site] = {}  # of the group's others
 
@@ -123,7 +122,6 @@ class StoredTable(TableLayout):
 
     def release(self) -> None:
         self.shards.clear()
-        self.walked_keys.clear()
         self.outboxes.clear()
         self._open_shards.clear()
         self.outbox = None
