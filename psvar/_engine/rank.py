@@ -69,15 +69,15 @@ class Rank:
         self._surroundings = surroundings
         self._began = surroundings.now()
         self._perform: dict[type, Callable[[Any], None]] = {
-            actions.Send: self._send,
+            actions.Send: lambda action: transport.send(*action),
             actions.Allocate: self._allocate,
             actions.ChangeRate: self._change_rate,
             actions.Propose: self._propose,
-            actions.PostVeto: self._post_veto,
+            actions.PostVeto: lambda action: self.executor.barrier.veto(action.exchange),
             actions.RunExchange: self._run_exchange,
             actions.CountAverage: self._count_average,
             actions.RunCheckpoint: self.cutting.run,
-            actions.TellCheckpoint: self._tell_checkpoint,
+            actions.TellCheckpoint: lambda action: checkpoints.on_message(self.number, *action, ()),
             actions.DescribePasses: self._describe_passes,
             actions.MakeRoom: self._make_room,
             actions.Inherit: self._inherit,
@@ -86,8 +86,8 @@ class Rank:
             actions.DescribePace: self._describe_pace,
             actions.DescribeActivity: self._describe_activity,
             actions.Blame: lambda action: surroundings.blame(*action),
-            actions.Warn: self._warn,
-            actions.Abort: self._abort,
+            actions.Warn: lambda action: surroundings.warn(action.text),
+            actions.Abort: lambda _: self.executor.abort(),
         }
         self._carry_out(self.protocol.start())
 
@@ -334,9 +334,6 @@ class Rank:
         for action in todo:
             self._perform[type(action)](action)
 
-    def _send(self, action: actions.Send) -> None:
-        self.transport.send(*action)
-
     def _allocate(self, action: actions.Allocate) -> None:
         if self.protocol.failure:
             return
@@ -361,9 +358,6 @@ class Rank:
             operands = worker.averages[0].operands
         self.executor.propose(*action, operands)
 
-    def _post_veto(self, action: actions.PostVeto) -> None:
-        self.executor.barrier.veto(action.exchange)
-
     def _run_exchange(self, action: actions.RunExchange) -> None:
         if self.protocol.failure:
             return
@@ -385,9 +379,6 @@ class Rank:
         if self.worker.averages:  # a dedicated server has none
             average = self.worker.averages.popleft()
             average.operands, average.present = NO_OPERANDS, len(self.membership.workers)
-
-    def _tell_checkpoint(self, action: actions.TellCheckpoint) -> None:
-        self.checkpoints.on_message(self.number, action.message, ())
 
     def _describe_passes(self, _action: actions.DescribePasses) -> None:
         if begun := self.worker.passes_begun:
@@ -430,9 +421,3 @@ class Rank:
         cut_off = self._surroundings.cut_off_hosts() if watches_hosts else frozenset()
         facts = *seen, self.checkpoints.doing, cut_off
         self.tell(events.Activity(action.prober, now, self.worker.clock, site, *facts))
-
-    def _warn(self, action: actions.Warn) -> None:
-        self._surroundings.warn(action.text)
-
-    def _abort(self, _action: actions.Abort) -> None:
-        self.executor.abort()
