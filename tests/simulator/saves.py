@@ -64,5 +64,5 @@ class Saves(Checkpoints):
     def is_done(self):
         if not self.can_leave:
             return False
-        del self._oracle.saving[self._store.rank]
+        self._oracle.saving.pop(self._store.rank, None)  # a last save is asked until it is written
         return True

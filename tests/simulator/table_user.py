@@ -196,8 +196,8 @@ class TableUser:
         pulled = yield from self._tables.finish_pulls(pulls)
         begun = list(self._oracle.begun)
         begun[self._id] = begun_then
-        for (_, ledger), values in zip(self._all_of(op), pulled, strict=True):
-            rows = _in_form(op.form, values).reshape(len(op.rows), ledger.variable.size)
+        for (table, ledger), values in zip(self._all_of(op), pulled, strict=True):
+            rows = _in_form(op.form, values).reshape(len(op.rows), table.width)
             ledger.check_read(self._id, begun, op.rows, rows)
 
     def _all_of(self, op):
