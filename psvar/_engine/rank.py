@@ -77,7 +77,7 @@ class Rank:
             actions.RunExchange: self._run_exchange,
             actions.CountAverage: self._count_average,
             actions.RunCheckpoint: self.cutting.run,
-            actions.TellCheckpoint: lambda action: checkpoints.on_message(self.number, *action, ()),
+            actions.TellCheckpoint: lambda told: checkpoints.on_message(self.number, told[0], ()),
             actions.DescribePasses: self._describe_passes,
             actions.MakeRoom: self._make_room,
             actions.Inherit: self._inherit,
