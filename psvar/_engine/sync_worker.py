@@ -141,6 +141,7 @@ class SyncWorker(Worker):
     ) -> None:
         state = self.state
         pushed = state.weighed if step.weight else state.weighed & ~self._directory.mean_mask
+        pushed |= state.put & ~self._directory.counting_mask  # so that the step can have a vote
         step = step._replace(mask=pushed, streams=bool(operands.sources), put=state.put & ~pushed)
         state.step_operands, state.to_pull = operands, to_pull.mask
         self._count_step()

@@ -59,6 +59,7 @@ class Directory:
         self.optimizer_mask = 0
         self.compressed_mask = 0
         self.table_mask = 0
+        self.counting_mask = 0  # those for which it matters whether a step has pushed them
         self.has_open_table = False
         self.version = 0  # counts the changes, so that a server can tell that it is behind
         self.load = dict.fromkeys(membership.servers, 0)  # bytes
@@ -78,6 +79,8 @@ class Directory:
             self.mean_mask |= 1 << number
         if spec.optimizer is not None:
             self.optimizer_mask |= 1 << number
+        if spec.reduce == "mean" or spec.optimizer is not None or spec.has_policy:
+            self.counting_mask |= 1 << number
         placed = (self._place_table if spec.is_table else self._place_variable)(number, spec)
         self.variables.append(placed)
         self.by_name[spec.name] = placed

@@ -213,6 +213,8 @@ def test_a_loop_on_one_host_needs_no_coordinator(job, monkeypatch):
             psvar.sync()
             table.push([step], np.ones((1, 2)))
             psvar.sync()
+            table.put([], [])  # rows would go in messages
+            psvar.sync()
             assert psvar.average(float(step), wait=False).wait() == step
             assert psvar.allreduce(1) == job.workers
             psvar.barrier()
