@@ -295,7 +295,7 @@ class CheckpointManager(Checkpoints):
             return text
         lead = (max(saved.worker_steps) - position) * bool(saved.loop)
         ahead = f" Some were up to {lead} further." * bool(lead)
-        return f"{text} It was saved by {old} worker(s), whose local is not restored.{ahead}"
+        return f"{text} It was saved by {old} worker(s), so any local= starts afresh.{ahead}"
 
     def _say(self, text: str) -> None:
         if self._io.leads:
