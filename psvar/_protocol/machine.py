@@ -149,7 +149,10 @@ class Protocol:
 
     def handle(self, sender: int, message: Any) -> list[Any]:
         """Takes a message, or an event with this rank as its sender. Returns the actions."""
-        self._handlers[type(message)](sender, message)
+        if self.votes.proposal and self.votes.is_early(message):
+            self.votes.early.append((sender, message))
+        else:
+            self._handlers[type(message)](sender, message)
         return self._settle()
 
     def _settle(self) -> list[Any]:
@@ -164,6 +167,10 @@ class Protocol:
                     votes.veto_next()
                 if votes.waiting:
                     self._route(votes.waiting.popleft())
+                    continue
+                if votes.early:
+                    sender, message = votes.early.popleft()
+                    self._handlers[type(message)](sender, message)
                     continue
             self.cuts.pass_on(bool(exchanges.running))
             exchanges.pass_on(self.cuts.is_under_way)

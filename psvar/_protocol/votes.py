@@ -13,7 +13,7 @@ from collections import deque
 
 from psvar._protocol.actions import PostVeto, Propose
 from psvar._protocol.events import Leave, Proposal, Submit, VoteLost
-from psvar._protocol.messages import Expect, Veto
+from psvar._protocol.messages import Decision, Expect, Veto
 from psvar._protocol.outbox import Outbox
 
 
@@ -24,6 +24,7 @@ class Votes:
         self.agreed = 0  # how many `Agree`s have won theirs
         self.proposal: Proposal | None = None
         self.waiting: deque[Proposal | Leave] = deque()
+        self.early: deque[tuple[int, object]] = deque()  # messages that wait for the vote's end
         self._out = out
         self.are_possible = membership.has_votes and not membership.is_observer(out.rank)
         self._vetoed = 0
@@ -39,6 +40,11 @@ class Votes:
     @property
     def is_open(self) -> bool:
         return self.are_possible and self._vetoed != self.next
+
+    def is_early(self, message: object) -> bool:
+        """The others go on without a server whose workers are all lost, even while it votes."""
+        is_later_veto = isinstance(message, Veto) and message.exchange > self.next + 1
+        return is_later_veto or isinstance(message, Decision)
 
     def on_submit(self, _own: int, event: Submit) -> None:
         self.waiting.append(event.call)

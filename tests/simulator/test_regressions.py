@@ -123,6 +123,24 @@ def test_a_lost_workers_late_push_is_not_added_to_an_assigned_value(simulated):
     world.check_end()
 
 
+def test_a_server_ends_its_vote_before_what_was_decided_without_its_dead_worker(simulated):
+    layout = {"hosts": (2, 2), "sharing": (True, True), "servers": "per-node", "min_workers": 1}
+    world = world_of("step; step; step; step", "step; step; step; step", victims=(1,), **layout)
+    calm = [("die",), ("timer",)]
+    for _ in range(2):  # after which the servers know the call
+        for worker in (0, 2):
+            world.apply(("run", worker))
+        run_all(world, but=[*calm, ("run",)])
+        for worker in (0, 2):
+            world.apply(("run", worker))
+    run_all(world, but=[*calm, ("vote", 1), ("reduce", 3)])
+    assert world.ranks[3].rank.protocol.votes.proposal
+    world.apply(("die", 2))
+    run_all(world, but=[("reduce", 3), ("vote", 1)])
+    run_all(world)
+    world.check_end()
+
+
 def test_a_request_that_must_wait_holds_up_no_other_workers():
     job = Job(hosts=3, per_host=1)
     job.declare(Spec("W", (1000,), "float32", 4, "sum"))
