@@ -134,6 +134,8 @@ class TableWorker:
             self._worker.state.bytes_pulled += loan.nbytes
             made = use(place, loan.rows())
             self._rank.progress.note_read(loan.bundle.like.number, loan.route.keys, made)
+        if any(loan.is_outdated() for loan in loans):
+            yield from self.borrow(pulls, create, use)
 
     def ask_servers(self, table: StoredTable, action: int) -> Operation[list[Array]]:
         """Each server's answer to KEYS, CENSUS or DUMP. It counts as a pull."""

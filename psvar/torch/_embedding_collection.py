@@ -8,8 +8,9 @@ from torch import nn
 
 import psvar
 from psvar._adapting import wording
+from psvar.torch._embedding import Embedding
+from psvar.torch._embedding_bag import EmbeddingBag
 from psvar.torch._lookups import look_up, not_compiled
-from psvar.torch._table_module import TableModule
 
 
 def _arguments(given: Any) -> Any:
@@ -18,11 +19,16 @@ def _arguments(given: Any) -> Any:
     return given if are_several else [given]
 
 
-class PlainCollection(nn.ModuleDict):  # type: ignore[misc]
-    """What `unshard` makes of an `EmbeddingCollection`."""
+def _can_fuse(module: nn.Module) -> bool:
+    """A subclass's own forward pass, or a hook, needs a call."""
+    is_ours = type(module).forward in (Embedding.forward, EmbeddingBag.forward)
+    return is_ours and not (module._forward_hooks or module._forward_pre_hooks)
 
-    def forward(self, features: Mapping[str, Any]) -> dict[str, torch.Tensor]:
-        return {name: self[name](*_arguments(given)) for name, given in features.items()}
+
+@not_compiled
+def _fused(modules: Any, given: dict[str, Any]) -> dict[str, torch.Tensor]:
+    lookups = [modules[name]._lookup(*arguments) for name, arguments in given.items()]
+    return dict(zip(given, look_up(lookups), strict=True))
 
 
 class EmbeddingCollection(nn.ModuleDict):  # type: ignore[misc]
@@ -30,6 +36,7 @@ class EmbeddingCollection(nn.ModuleDict):  # type: ignore[misc]
 
     `modules` has one for each feature, and features may share one. Call it with a dict of some or
     all features, each with its ids or a tuple of its module's arguments. It returns a dict.
+    The modules may be torch's own, which are looked up at once after `psvar.torch.shard`.
 
     >>> features = psvar.torch.EmbeddingCollection({
     ...     "user": psvar.torch.Embedding(None, 2, "users", optimizer=None, init=1),
@@ -42,26 +49,26 @@ class EmbeddingCollection(nn.ModuleDict):  # type: ignore[misc]
     __module__ = "psvar.torch"
 
     def add_module(self, name: str, module: nn.Module | None) -> None:
-        if not isinstance(module, TableModule):
+        if not isinstance(module, (Embedding, EmbeddingBag, nn.Embedding, nn.EmbeddingBag)):
             raise psvar.UsageError(
-                f"the feature {name!r} has a {type(module).__qualname__} that is not over a "
-                "table. Pass a psvar.torch.Embedding or psvar.torch.EmbeddingBag."
+                f"the feature {name!r} has a {type(module).__qualname__} that is no embedding. "
+                "Pass an Embedding or EmbeddingBag, of psvar.torch or of torch.nn."
             )
         super().add_module(name, module)
 
-    @not_compiled
     def forward(self, features: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         if not isinstance(features, Mapping):
             raise psvar.UsageError(f"pass a dict of features, not a {type(features).__name__}.")
-        lookups = []
-        for name, given in features.items():
+        inputs = {name: _arguments(given) for name, given in features.items()}
+        for name, arguments in inputs.items():
             if (module := self._modules.get(name)) is None:
                 has = wording.names(list(self), like=str(name))
                 raise psvar.UsageError(f"there is no feature {name!r}. The collection has {has}.")
-            if len(arguments := _arguments(given)) > (most := module._most_inputs):
+            if _can_fuse(module) and len(arguments) > (most := module._most_inputs):
                 raise psvar.UsageError(
                     f"the feature {name!r} has {len(arguments)} tensors, but its "
                     f"{type(module).__name__} takes at most {most}."
                 )
-            lookups.append(module._lookup(*arguments))
-        return dict(zip(features, look_up(lookups), strict=True))
+        fused = {name: each for name, each in inputs.items() if _can_fuse(self[name])}
+        found = _fused(self, fused) if fused else {}
+        return {n: found[n] if n in found else self[n](*each) for n, each in inputs.items()}

@@ -36,6 +36,8 @@ def average_gradients(model: nn.Module, *, weight: float = 1) -> None:
     tables = waiting_in(model.parameters())
     # The servers average sharded rows anyway, and all workers need them only to clip.
     waiting = [each for each in tables if not each.is_sharded or isinstance(model, TableModule)]
+    for each in tables:
+        each.is_left_out = each not in waiting
     if (named or waiting != tables) and model not in models().averaged:
         _check_start(named)
         models().averaged.add(model)

@@ -19,8 +19,6 @@ not_compiled: Callable[[Method], Method] = torch.compiler.disable
 
 
 def look_up(lookups: Sequence[Lookup]) -> list[Tensor]:
-    if not lookups:
-        return []
     _hooks.install()
     anchors = [each.module._anchor for each in lookups]
     alike: dict[Hashable, dict[psvar.Table, list[int]]] = {}

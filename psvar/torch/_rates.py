@@ -65,10 +65,12 @@ class ScaledRate:
             return None
         if (lr := float(group["lr"])) == first or not (own := storage.constant_rate(self._table)):
             return None
-        if not first:
+        # As under OneCycleLR, which ignores the first rate. The rows' might grow a hundredfold.
+        if own != first and lr > first * (1 + 1e-6):
             raise psvar.UsageError(
                 f"the rate of table {self._table.name!r} follows that of its torch optimizer by "
-                "their ratio, but that optimizer was made with lr=0. Give it the full rate."
+                f"their ratio, but that was made with lr={first:g}, and now has {lr:g}. Make it "
+                "with its highest rate, or fix the rows' with psvar.set_learning_rate."
             )
         return lr if own == first else own * lr / first
 

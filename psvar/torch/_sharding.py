@@ -14,7 +14,6 @@ from psvar._adapting import is_integer
 from psvar.torch import _row_state
 from psvar.torch._embedding import Embedding
 from psvar.torch._embedding_bag import EmbeddingBag
-from psvar.torch._embedding_collection import EmbeddingCollection, PlainCollection
 from psvar.torch._memory import FLOATS, as_array, as_tensor
 from psvar.torch._rates import FollowedRate, rule_of
 from psvar.torch._table_module import TableModule
@@ -31,14 +30,8 @@ class _Sharded(TableModule):
 
     _zeroes_padding = False
     _plain: type  # the class that it had
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "weight":
-            raise AttributeError(
-                f"{self.table.name!r} is now a table. Initialise it before psvar.torch.shard, "
-                "set it with load_state_dict, and read it with .table.pull or psvar.torch.unshard."
-            )
-        return super().__getattr__(name)
+    _was_sparse: bool
+    sparse: bool
 
 
 class _Embedding(_Sharded, Embedding, nn.Embedding):  # type: ignore[misc]
@@ -131,6 +124,8 @@ def _embeddings(model: nn.Module, min_rows: int) -> dict[nn.Parameter, tuple[str
             raise _unfit(path, "has max_norm or scale_grad_by_freq, which tables lack")
         if type(weight) is not nn.Parameter or weight.dtype not in FLOATS:
             raise _unfit(path, "is not a plain parameter of floats")
+        if weight._backward_hooks or weight._post_accumulate_grad_hooks:
+            raise _unfit(path, "has a hook on its gradient, which the rows would pass by")
         found.setdefault(weight, (path, []))[1].append(module)
     for weight in found.keys() & others.keys():
         raise _unfit(found[weight][0], f"is tied to {others[weight]!r}, which needs all its rows")
@@ -193,6 +188,7 @@ def _carry_state(
 def _convert(modules: list[Any], table: psvar.Table, weight: nn.Parameter, device: Any) -> None:
     for module in modules:
         del module.weight
+        module._was_sparse, module.sparse = module.sparse, False  # or DDP awaits such a gradient
         module.__class__ = _sharded_class(module.__class__)
     first = modules[0]
     first._attach(table, weight.dtype, device, "optimizer", FollowedRate)
@@ -222,9 +218,6 @@ def unshard(model: Model) -> Model:
     whole = copy.deepcopy(model, copies)
     for module in modules:
         _make_plain(copies[id(module)])
-    for each in whole.modules():
-        if type(each) is EmbeddingCollection:
-            each.__class__ = PlainCollection
     return whole
 
 
@@ -243,6 +236,8 @@ def _weight_of(module: TableModule) -> nn.Parameter:
 
 def _make_plain(module: Any) -> None:
     if isinstance(module, _Sharded):
+        module.sparse = module._was_sparse
+        del module._was_sparse
         module.__class__ = module._plain
     else:
         module.__class__ = nn.Embedding if isinstance(module, Embedding) else nn.EmbeddingBag

@@ -1,7 +1,7 @@
 """What the modules over a table have in common: their arguments, and their `state_dict`."""
 
 import numbers
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -33,6 +33,7 @@ class TableModule(nn.Module):  # type: ignore[misc]
 
     _most_inputs = 1  # of its forward pass
     _zeroes_padding = True
+    _anchor: Any
 
     def __init__(
         self,
@@ -85,12 +86,19 @@ class TableModule(nn.Module):  # type: ignore[misc]
         _hooks.install()
 
     def __getattr__(self, name: str) -> Any:
+        return self._refuse_weight() if name == "weight" else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
         if name == "weight":
-            raise AttributeError(
-                f"this module has no weight, as its rows live in table {self.table.name!r}. Give "
-                "their start as init=, read them with .table.pull, and set them with .table.assign."
-            )
-        return super().__getattr__(name)
+            self._refuse_weight()
+        super().__setattr__(name, value)
+
+    def _refuse_weight(self) -> NoReturn:
+        raise AttributeError(
+            f"this module has no weight, as its rows live in table {self.table.name!r}. Give it "
+            "init=, or initialise it before psvar.torch.shard. Later, set them with "
+            "load_state_dict, and read them with .table.pull or psvar.torch.unshard."
+        )
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {self.table.name!r}"
@@ -109,22 +117,30 @@ class TableModule(nn.Module):  # type: ignore[misc]
             )
         return input
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, _keep: bool) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep: bool) -> None:
         if self.persistent or storage.is_checkpointing():
             state = _row_state.save(self.table, self.padding_idx if self._zeroes_padding else None)
             destination.update({prefix + name: value for name, value in state.items()})
+        super()._save_to_state_dict(destination, prefix, keep)  # what a subclass has
+        del destination[prefix + "_anchor"]
 
     def _load_from_state_dict(
         self,
         state_dict: dict[str, Any],
         prefix: str,
-        _metadata: object,
+        metadata: object,
         _strict: bool,
         missing: list[str],
         unexpected: list[str],
         errors: list[str],
     ) -> None:
-        given = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        ours: list[str] = []  # the names that torch has no place for
+        anchor, self._anchor = self._anchor, None
+        try:
+            super()._load_from_state_dict(state_dict, prefix, metadata, True, missing, ours, errors)
+        finally:
+            self._anchor = anchor
+        given = {name.removeprefix(prefix): state_dict[name] for name in ours}
         if storage.is_checkpointing():  # that checkpoint has loaded the table itself
             if isinstance(weight := given.get("weight"), torch.Tensor) and weight.numel():
                 errors.append(

@@ -89,6 +89,24 @@ def _summed(parts: Sequence[Part | Piece]) -> Part:
         return Part(ids, sums.index_add_(0, torch.from_numpy(places).to(rows.device), rows))
 
 
+class _OwnRows(torch.Tensor):  # type: ignore[misc]
+    """A gradient that passes for the workers' mean. It may be scaled, but not summed up."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, *args: Any, **options: Any) -> Any:
+        if function == torch.Tensor.data.__set__:  # which would change only this view
+            function = torch.Tensor.copy_
+        result = super().__torch_function__(function, *args, **options)
+        results = result if isinstance(result, list | tuple) else [result]
+        if any(isinstance(each, torch.Tensor) and not each.ndim for each in results):
+            raise psvar.UsageError(
+                "the gradient of a sharded embedding has only this worker's rows, so its norm or "
+                "sum would be wrong. Use torch's clip_grad_norm_, or first call "
+                "psvar.torch.average_gradients on the table's own module, on all workers."
+            )
+        return result
+
+
 class Anchor(nn.Parameter):  # type: ignore[misc]
     """Python code sees the waiting gradients. Autograd and DDP see a parameter of no elements."""
 
@@ -99,7 +117,8 @@ class Anchor(nn.Parameter):  # type: ignore[misc]
         if not (part := self.waiting.shown()):
             return None
         # Not every norm takes a tensor of no elements.
-        return part.rows if len(part.ids) else part.rows.new_zeros(1, part.rows.shape[1])
+        rows = part.rows if len(part.ids) else part.rows.new_zeros(1, part.rows.shape[1])
+        return rows.as_subclass(_OwnRows) if self.waiting.passes_for_mean else rows
 
     @grad.setter
     def grad(self, rows: torch.Tensor | None) -> None:
@@ -178,6 +197,7 @@ class WaitingGradients:
         self.table, self.anchor, self.update, self.rate = table, anchor, update, rate
         self.dtype = anchor.dtype  # the table's
         self.is_sharded = isinstance(rate, FollowedRate)
+        self.is_left_out = False  # by average_gradients, since the last backward pass
         self.is_judged = False  # a GradScaler's step is under way, and may skip them
         self.is_due = False  # at the end of the optimizer's step that is under way
         self.stepped: list[Any] = []  # those that an optimizer's step has set aside
@@ -213,6 +233,12 @@ class WaitingGradients:
     def is_averaged(self) -> bool:
         return self._shares is not None
 
+    @property
+    def passes_for_mean(self) -> bool:
+        """After `average_gradients`, or under DDP. The servers will make that mean."""
+        is_meant = self.is_left_out or not models().averaged
+        return self.is_sharded and is_meant and not self.is_averaged and models().are_averaged
+
     # Between the backward pass and the optimizer's step
 
     def add(self, piece: Piece, is_scaled: bool) -> None:
@@ -224,7 +250,7 @@ class WaitingGradients:
         self._open = [*self._unless_zeroed(), piece]
         self._version, self._shares, self._is_saved = None, None, False
         self._is_scaled |= is_scaled
-        self._has_seen_other_step = False
+        self._has_seen_other_step = self.is_left_out = False
         if len(self._open) > _MOST_PARTS:
             self._open = [_summed(self._open)]
 
@@ -244,7 +270,7 @@ class WaitingGradients:
             self.discard()
             self._note_miss(was_open)
         elif (part := self.shown()) and rows.shape == part.rows.shape:
-            self._open, self._version = [Part(part.ids, rows)], -1
+            self._open, self._version = [Part(part.ids, rows.as_subclass(torch.Tensor))], -1
         elif rows.numel() and (not part or len(part.ids)):
             raise psvar.UsageError(
                 f"the gradient of table {self.table.name!r} has a row for each id that it has "

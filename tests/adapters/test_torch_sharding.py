@@ -5,10 +5,12 @@ import functools
 import importlib
 import io
 import re
+from unittest import mock
 
 import pytest
 
 import psvar
+from psvar._adapting import batches
 
 torch = pytest.importorskip("torch")
 importlib.import_module("psvar.torch")
@@ -190,6 +192,12 @@ def tied_to_a_head():
     return model
 
 
+def with_a_masked_gradient():
+    module = nn.Embedding(3, 2)
+    module.weight.register_hook(torch.zeros_like)
+    return module
+
+
 @pytest.mark.parametrize(
     ("make", "rule", "message"),
     [
@@ -202,6 +210,7 @@ def tied_to_a_head():
         ),
         (Model, list, "and then the torch optimizer"),
         (tied_to_a_head, torch.optim.SGD, "'0.weight' is tied to '1'"),
+        (with_a_masked_gradient, torch.optim.SGD, "has a hook on its gradient"),
         (lambda: nn.Embedding(3, 2, max_norm=1), torch.optim.SGD, "has max_norm"),
         (
             lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(3, 2)),
@@ -223,8 +232,10 @@ def test_what_would_miss_the_rows_is_refused():
     plain, its, _ = trainer("Adagrad")
     model, optimizer, _ = trainer("Adagrad")
     shard(model, optimizer)
-    with pytest.raises(AttributeError, match=r"Initialise it before psvar\.torch\.shard"):
+    with pytest.raises(AttributeError, match=r"initialise it before psvar\.torch\.shard"):
         nn.init.normal_(model.words.weight)
+    with pytest.raises(AttributeError, match="set them with load_state_dict"):
+        model.words.weight = plain.words.weight
     own = copy.deepcopy(optimizer.state_dict())
     optimizer.load_state_dict(its.state_dict())
     with refused("Load a plain model's optimizer before"):
@@ -239,3 +250,42 @@ def test_what_would_miss_the_rows_is_refused():
         optimizer.step()
     with refused("psvar.read_checkpoint(path).pull"):
         unshard(psvar.torch.Embedding(None, 2, "open", optimizer=None))
+
+
+def test_a_subclass_keeps_its_own_state():
+    class Normed(nn.Embedding):
+        def __init__(self):
+            super().__init__(4, 2)
+            self.scale, self.norm = nn.Parameter(torch.rand(1)), nn.LayerNorm(2)
+
+    ours, plain = Normed(), Normed()
+    shard(ours, torch.optim.SGD(ours.parameters()))
+    ours.load_state_dict(plain.state_dict())
+    assert_close({name: ours.state_dict()[name] for name in plain.state_dict()}, plain.state_dict())
+    assert "_anchor" not in ours.state_dict()
+
+
+def test_sparse_embeddings_train_under_ddp():
+    (ours, optimizer, _), (plain, its, _) = trainer("SparseAdam"), trainer("SparseAdam")
+    psvar.torch.init_process_group()
+    try:
+        train(nn.parallel.DistributedDataParallel(shard(ours, optimizer)), optimizer, [1, 2])
+    finally:
+        torch.distributed.destroy_process_group()
+    train(plain, its, [1, 2])
+    assert_close(unshard(ours).state_dict(), plain.state_dict())
+    assert unshard(ours).tags.sparse
+
+
+def test_a_collection_is_fused_but_for_what_has_code_of_its_own(monkeypatch):
+    model, more = Model(), {name: nn.EmbeddingBag(9, 4) for name in "ab"}
+    plain = psvar.torch.EmbeddingCollection(
+        dict(model.named_children(), small=nn.Embedding(3, 4), **more)
+    )
+    ours, ids = copy.deepcopy(plain), dict.fromkeys(plain, torch.tensor([[0, 2], [1, 1]]))
+    shard(ours, torch.optim.SGD(ours.parameters()), min_rows=4)
+    monkeypatch.setattr(batches, "read", read := mock.Mock(wraps=batches.read))
+    expected = {name: plain[name](each) for name, each in ids.items()}
+    assert_close(list(ours(ids).values()), list(expected.values()))
+    assert sorted(len(call.args[1][0].keys.tables) for call in read.call_args_list) == [1, 1, 3]
+    assert_close(torch.export.export(unshard(ours), (ids,)).module()(ids), expected)

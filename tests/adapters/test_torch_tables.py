@@ -9,6 +9,8 @@ import pytest
 
 import psvar
 from psvar._cli.main import _parser
+from psvar._data.tables import shard_state
+from psvar._data.tables.loans import Loan
 
 torch = pytest.importorskip("torch")
 importlib.import_module("psvar.torch")
@@ -379,6 +381,31 @@ def test_what_would_miss_the_rows_is_refused():
     assert module.table.pull(1).tolist() == [0.5, 0.5]
 
 
+def test_a_rate_above_the_optimizers_first_is_no_factor_for_the_rows():
+    module = over_a_table()
+    optimizer = torch.optim.Adam(module.parameters())
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, 9)
+    module(torch.tensor(1)).sum().backward()
+    with refused("was made with lr=0.001, and now has 0.004"):
+        optimizer.step()
+    psvar.set_learning_rate(0.5)
+    optimizer.step()
+
+
+def test_a_read_without_a_lock_is_repeated_if_another_worker_has_loaded_rows(monkeypatch):
+    ours, loaded = (over_a_table(name=name, init=psvar.normal(1)) for name in "ab")
+    expected = loaded(torch.tensor([8, 7]))[1]
+    loads = [shard_state.dump(loaded.table._stored, loaded.table._stored.shards[0])]
+
+    def rows(loan, shipped=Loan.rows):
+        if loads:
+            shard_state.restore(loan.bundle.like, loan.bundle.like.shards[0], loads.pop())
+        return shipped(loan)
+
+    monkeypatch.setattr(Loan, "rows", rows)
+    assert_close(ours(torch.tensor(7)), expected)
+
+
 @pytest.mark.parametrize("update", ["optimizer", "step", "backward"])
 def test_a_scheduler_scales_a_constant_rate_of_the_rows(update):
     rules = psvar.optim.SGD(8), psvar.optim.SGD(psvar.optim.LinearDecay(1, 1, 1))
@@ -624,7 +651,7 @@ def bags(*arguments, **options):
         (lambda: bags([1, 2], [0, 1], include_last_offset=True), "end at the 2 ids"),
         (lambda: bags([1], [0], [1.0]), "only with mode='sum'"),
         (lambda: over_a_table()(["a"]), "psvar.hash_keys"),
-        (lambda: EmbeddingCollection({"a": nn.Embedding(2, 2)}), "not over a table"),
+        (lambda: EmbeddingCollection({"a": nn.Linear(2, 2)}), "that is no embedding"),
         (lambda: EmbeddingCollection({"user": over_a_table()})({"usr": IDS}), "no feature 'usr'"),
         (lambda: EmbeddingCollection({"a": over_a_table()})({"a": [1, 2]}), "a tensor of int64"),
     ],

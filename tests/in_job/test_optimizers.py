@@ -9,6 +9,7 @@ from setups import LARGE, SMALL
 
 import psvar
 from psvar import optim
+from psvar._adapting import batches
 
 ROWS = np.arange(41)
 registered_schedule = optim.register("tenfold, as a lambda", lambda done: 10.0**done)
@@ -178,3 +179,22 @@ def test_optimizers_that_differ_or_that_servers_lack_are_refused_and_the_job_goe
     W -= 5
     psvar.sync()
     assert_array_equal(W.value, -1)
+
+
+@pytest.mark.only(mode="sync", servers=(None, 1))
+def test_a_step_has_the_one_rate_that_the_workers_rows_bring(setup):
+    def step(table, rate, count):
+        batches.push(table, [batches.Gradient(table, (range(count), np.ones((count, 1))), rate)])
+        psvar.barrier()
+
+    def main():
+        table = psvar.table("E", (9, 1), optimizer=psvar.optim.SGD(3), reduce="sum")
+        me, last = psvar.worker_id(), psvar.num_workers() - 1
+        step(table, *((7, 0) if me == last else (0.5, 9)))
+        rows = table.pull()
+        with pytest.raises(psvar.Error, match=r"'E' in one step .* rates, 0\.5 and 3"):
+            step(table, 0.5 if me else None, 9)
+            psvar.barrier()
+        assert (rows == -0.5 * last).all()
+
+    setup.run(main)

@@ -422,6 +422,26 @@ def a_sharded_model_trains_as_one_process(me):
         assert_close(*trained)
 
 
+@check
+def a_norm_of_sharded_rows_is_that_of_all_workers_or_raises(me):
+    model = nn.Sequential(nn.Embedding(9, 1), nn.Identity())
+    psvar.torch.shard(model, optimizer := torch.optim.SGD(model.parameters(), 1))
+    (weight,), before = model.parameters(), model[0].table.pull()
+    (scaler := torch.amp.GradScaler("cpu", 4)).scale(model(torch.tensor(me)).sum()).backward()
+    assert weight.grad.norm() == 4
+    psvar.torch.average_gradients(model)
+    scaler.unscale_(optimizer)
+    weight.grad = weight.grad * 6
+    weight.grad.data = weight.grad.data / 2
+    for norm in (torch.nn.utils.get_total_norm, lambda each: each.data.pow(2).sum()):
+        with pytest.raises(psvar.UsageError, match="average_gradients on the table's own module"):
+            norm(weight.grad)
+    psvar.torch.average_gradients(model[0])
+    assert_close(weight.grad.norm(), torch.tensor(3**0.5))
+    scaler.step(optimizer)
+    assert np.allclose((before - model[0].table.pull())[:4, 0], [1, 1, 1, 0])
+
+
 @check(mode="async")
 def each_push_of_a_collection_carries_its_own_rate(me):
     rule = psvar.optim.SGD(1)

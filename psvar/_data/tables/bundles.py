@@ -1,13 +1,14 @@
 """Tables that are alike travel together: one array of keys and one of rows for each server."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from psvar._data.dtypes import Array
-from psvar._data.errors import undefined_sum
+from psvar._data.errors import DataError, undefined_sum
 from psvar._data.messages import ADD
 from psvar._data.tables import merging
 from psvar._data.tables.locks import ShardLock
@@ -71,11 +72,12 @@ class Bundle:
             return Part(ADD, self.numbers, sizes, np.empty(0, np.uint64), None, nothing), None
         if len(pushes) == 1:
             return pushes[0], None
-        *_, keys, columns, _, rates = zip(*pushes, strict=True)
+        *_, keys, columns, _, _ = zip(*pushes, strict=True)
+        rate = self._common_rate(pushes)
         are_ranges = all(isinstance(each, range) for each in keys)
         if are_ranges and len(set(keys)) == 1 and merging.are_alike(columns):
             total = like.sum_arrays([push.rows for push in pushes])
-            return pushes[0]._replace(totals=Totals((total,))), None
+            return pushes[0]._replace(totals=Totals((total,)), rate=rate), None
         keys = tuple(like.ranges.rows_at(place, k) if isinstance(k, range) else k for k in keys)
         writes = [Write(k, push.columns, push.rows) for k, push in zip(keys, pushes, strict=True)]
         route, totals = self.merge([push.sizes for push in pushes], writes, 1)
@@ -85,8 +87,22 @@ class Bundle:
             counts = counts.take(distinct.searchsorted(route.keys))
         elif self._has_policy:
             counts = np.bincount(route.places)
-        rate = next((each for each in reversed(rates) if each is not None), None)
         return self.part(ADD, route, 0, totals, rate), counts
+
+    def _common_rate(self, pushes: Sequence[Part]) -> float | None:
+        """A worker with no rows may have stopped its scheduler."""
+        given = {push.rate for push in pushes if len(push.keys)}
+        if len(given) <= 1:
+            return next(iter(given), None)
+        own: Any = self.like.update.rate
+        low, *_, high = sorted(own if each is None else each for each in given)
+        if not math.isclose(low, high):
+            raise DataError(
+                f"the workers have pushed to {self.like.spec.label} in one step with different "
+                f"learning rates, {low:g} and {high:g}. Step each worker's scheduler alike, and "
+                "give one that watches a loss the psvar.average of that."
+            )
+        return float(low)
 
     def merge(
         self, sizes: Sequence[Sequence[int]], pushes: Sequence[Write], servers: int
@@ -151,6 +167,10 @@ class BundledShards:
         for shard, new in self._missing(sizes, slots) if missing and create else ():
             slots[new] = shard.slots_to_read(keys[new], create)[0]
         return slots
+
+    def loads(self) -> list[int]:
+        """It changes when keys get other slots outside a step. It needs no lock."""
+        return [shard.loads for shard in self._open_shards]
 
     def rows_at(self, sizes: Sequence[int], keys: Array, slots: Array) -> tuple[Any, Array]:
         """Arrays that hold the rows of those slots, and where, if they are laid end to end."""

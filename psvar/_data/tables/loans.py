@@ -19,13 +19,20 @@ class Loan:
         self.nbytes = math.prod(route.shape(like)) * like.dtype.itemsize
         self.missing = 0
         self._answers: dict[int, Array] = {}  # by server: its rows, or else their slots
+        self._loads: dict[int, list[int]] = {}  # by server: as they were under its lock
 
     def is_done(self) -> bool:
         return not self.missing
 
     def receive(self, place: int, answer: Array) -> None:
         self._answers[place] = answer
+        if answer.ndim == 1:
+            self._loads[place] = self.bundle.at(place).loads()
         self.missing -= 1
+
+    def is_outdated(self) -> bool:
+        """Another worker's `load_state_dict` waits for no step, and gives the slots other keys."""
+        return any(self.bundle.at(place).loads() != then for place, then in self._loads.items())
 
     def rows(self) -> Totals:
         """One for each key of the route. They are valid until this rank's next wait."""

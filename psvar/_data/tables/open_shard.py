@@ -18,7 +18,7 @@ from psvar._data.tables.shards import Shard
 from psvar._protocol import wording
 
 # A shard's header. The clock counts updates and assignments. No load sets it back behind a score.
-_IS_READY, _IS_CHANGING, _UPDATES, _CLOCK, _ADMITTED, _DROPPED, _EVICTED, _ROWS = range(8)
+_IS_READY, _IS_CHANGING, _UPDATES, _CLOCK, _ADMITTED, _DROPPED, _EVICTED, _LOADS, _ROWS = range(9)
 _CANDIDATES = _ROWS + ROWS_WORDS
 HEADER_WORDS = 32  # whole cache lines
 _LEAST_CANDIDATES = 1 << 10
@@ -78,6 +78,10 @@ class OpenShard(Shard):
     @property
     def size(self) -> int:
         return self.rows.size
+
+    @property
+    def loads(self) -> int:
+        return int(self._header[_LOADS])
 
     def census(self) -> Census:
         """It needs no lock."""
@@ -149,6 +153,7 @@ class OpenShard(Shard):
             raise self._out_of_memory() from None
 
     def _clear_rows(self, keeps_state: bool) -> None:
+        self._header[_LOADS] += 1
         self._follow()
         for each in self._sets:
             each.clear()
