@@ -46,7 +46,5 @@ class Embedding(TableModule):
     def _lookup(self, input: torch.Tensor) -> Lookup:
         ids, shape = self._ids(input), (*input.shape, self.embedding_dim)
         offsets = equal_offsets(ids.numel(), 1, ids.device)
-        padding = self.padding_idx if self._zeroes_padding else None
-        if ids.ndim == 1:
-            return Lookup(self, ids, offsets, padding)
-        return Lookup(self, ids.reshape(-1), offsets, padding, finish=lambda rows: rows.view(shape))
+        finish = None if ids.ndim == 1 else lambda rows: rows.view(shape)
+        return Lookup(self, ids.reshape(-1), offsets, self._zero_row, finish=finish)

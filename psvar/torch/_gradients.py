@@ -35,15 +35,15 @@ def average_gradients(model: nn.Module, *, weight: float = 1) -> None:
     named = {name: each for name, each in model.named_parameters() if id(each) not in anchors}
     tables = waiting_in(model.parameters())
     # The servers average sharded rows anyway, and all workers need them only to clip.
-    waiting = [each for each in tables if not each.is_sharded or isinstance(model, TableModule)]
     for each in tables:
-        each.is_left_out = each not in waiting
-    if (named or waiting != tables) and model not in models().averaged:
+        each.is_left_out = each.is_sharded and not isinstance(model, TableModule)
+    waiting = [each for each in tables if not each.is_left_out]
+    if (is_model := bool(named) or waiting != tables) and model not in models().averaged:
         _check_start(named)
         models().averaged.add(model)
     if waiting:
         average_waiting(waiting, weight)
-    if named or waiting != tables:
+    if is_model:
         _weigh_other_tables(waiting, weight)
     dense, sparse = _agree_on_gradients(named, weight) if named else ({}, {})
     if not (dense or sparse):

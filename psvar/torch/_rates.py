@@ -54,10 +54,6 @@ class ScaledRate:
         if optimizer in self._groups:
             self._last = weakref.ref(optimizer)
 
-    @property
-    def counts_steps(self) -> bool:
-        return False
-
     def now(self) -> float | None:
         """None stands for the table's own."""
         optimizer, group = self._followed()
@@ -123,10 +119,8 @@ class FollowedRate(ScaledRate):
         optimizer, group = self._followed()
         if not self.counts_steps:
             return float(group["lr"]) if optimizer else None
-        lr, step = (
-            float(group["lr"]),
-            max(int(optimizer.state.get(self._anchor, {}).get("step", 0)), 1),
-        )
+        step = max(int(optimizer.state.get(self._anchor, {}).get("step", 0)), 1)
+        lr = float(group["lr"])
         if "lr_decay" in group:
             return lr / (1 + (step - 1) * float(group["lr_decay"]))
         beta1, beta2 = map(float, group["betas"])
@@ -135,7 +129,7 @@ class FollowedRate(ScaledRate):
 
 def count_steps(tables: Sequence[Any]) -> None:
     """After an optimizer's step. As in torch, one in which no worker has a gradient is none."""
-    if counted := [each for each in tables if each.rate.counts_steps]:
+    if counted := [each for each in tables if each.is_sharded and each.rate.counts_steps]:
         are_used = np.array([bool(each.stepped) for each in counted], float)
         if psvar.num_workers() > 1 and counted[0].is_in_lockstep:
             are_used = storage.average_of_present(are_used, 1, "a step of sharded rows")[0]

@@ -17,37 +17,22 @@ from psvar.torch._embedding_bag import EmbeddingBag
 from psvar.torch._memory import FLOATS, as_array, as_tensor
 from psvar.torch._rates import FollowedRate, rule_of
 from psvar.torch._table_module import TableModule
+from psvar.torch._waiting_gradients import WaitingGradients
 
 Model = TypeVar("Model", bound=nn.Module)
 
 # What torch's optimizers keep for a parameter, in the order of their twins' state.
 _STATES = "momentum_buffer", "sum", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"
-_ADDED = "table", "persistent", "_waiting"
-
-
-class _Sharded(TableModule):
-    """Its padding row keeps whatever value it has, as in torch."""
-
-    _zeroes_padding = False
-    _plain: type  # the class that it had
-    _was_sparse: bool
-    sparse: bool
-
-
-class _Embedding(_Sharded, Embedding, nn.Embedding):  # type: ignore[misc]
-    _plain = nn.Embedding
-
-
-class _EmbeddingBag(_Sharded, EmbeddingBag, nn.EmbeddingBag):  # type: ignore[misc]
-    _plain = nn.EmbeddingBag
 
 
 @functools.cache
 def _sharded_class(plain: type) -> type:
     """A subclass keeps its own methods, and its `super().forward` reaches the table."""
-    ours = _Embedding if issubclass(plain, nn.Embedding) else _EmbeddingBag
-    bases = (ours,) if plain is ours._plain else (plain, ours)
-    return type(f"Sharded{plain.__name__}", bases, {"_plain": plain})
+    is_bag = issubclass(plain, nn.EmbeddingBag)
+    bases = (EmbeddingBag, nn.EmbeddingBag) if is_bag else (Embedding, nn.Embedding)
+    # DDP would await a sparse gradient for the anchor.
+    own = {"_plain": plain, "sparse": property(lambda _: False)}
+    return type(f"Sharded{plain.__name__}", bases if plain in bases else (plain, *bases), own)
 
 
 def shard(
@@ -95,12 +80,18 @@ def shard(
         table = _declare(weight, label, rule, modules[0].padding_idx)
         if rule:
             _carry_state(table, weight, rule, optimizer.state.get(weight, {}))
-        _convert(modules, table, weight, real if weight.is_meta else weight.device)
+        device = real if weight.is_meta else weight.device
+        waiting = WaitingGradients(table, weight.dtype, device, "optimizer", FollowedRate)
+        anchor = waiting.anchor.requires_grad_(weight.requires_grad)
+        for module in modules:
+            del module.weight
+            module.__class__ = _sharded_class(module.__class__)
+            module._attach(waiting)
         if weight in places:
-            (group, place), waiting = places[weight], modules[0]._waiting
-            optimizer.param_groups[group]["params"][place] = waiting.anchor
+            group, place = places[weight]
+            optimizer.param_groups[group]["params"][place] = anchor
             if (step := optimizer.state.pop(weight, {}).get("step")) is not None:
-                optimizer.state[waiting.anchor]["step"] = step
+                optimizer.state[anchor]["step"] = step
             waiting.rate.join(optimizer, group)
     return model
 
@@ -185,19 +176,6 @@ def _carry_state(
     psvar.barrier()
 
 
-def _convert(modules: list[Any], table: psvar.Table, weight: nn.Parameter, device: Any) -> None:
-    for module in modules:
-        del module.weight
-        module._was_sparse, module.sparse = module.sparse, False  # or DDP awaits such a gradient
-        module.__class__ = _sharded_class(module.__class__)
-    first = modules[0]
-    first._attach(table, weight.dtype, device, "optimizer", FollowedRate)
-    first._anchor.requires_grad_(weight.requires_grad)
-    for module in modules:
-        module.persistent, module.table = True, table
-        module._anchor, module._waiting = first._anchor, first._waiting
-
-
 def unshard(model: Model) -> Model:
     """A copy of the model with plain torch modules, which hold all rows of its tables.
 
@@ -213,7 +191,7 @@ def unshard(model: Model) -> Model:
     modules = [each for each in model.modules() if isinstance(each, TableModule)]
     for module in modules:
         if id(module._anchor) not in copies:
-            copies |= {id(module._anchor): _weight_of(module)}
+            copies[id(module._anchor)] = _weight_of(module)
         copies |= {id(module.table): None, id(module._waiting): None}
     whole = copy.deepcopy(model, copies)
     for module in modules:
@@ -229,19 +207,16 @@ def _weight_of(module: TableModule) -> nn.Parameter:
         )
     with torch.inference_mode(False):
         rows = as_tensor(module.table.pull()).to(module._anchor.device, module._anchor.dtype)
-        if module._zeroes_padding and module.padding_idx is not None:
-            rows[module.padding_idx] = 0
+        if module._zero_row is not None:
+            rows[module._zero_row] = 0
         return nn.Parameter(rows, module._anchor.requires_grad)
 
 
 def _make_plain(module: Any) -> None:
-    if isinstance(module, _Sharded):
-        module.sparse = module._was_sparse
-        del module._was_sparse
+    if module._plain:
         module.__class__ = module._plain
     else:
         module.__class__ = nn.Embedding if isinstance(module, Embedding) else nn.EmbeddingBag
         vars(module).update(max_norm=None, norm_type=2.0, scale_grad_by_freq=False, sparse=False)
     module.weight = module._parameters.pop("_anchor")
-    for name in _ADDED:
-        delattr(module, name)
+    del module.table, module._waiting

@@ -12,7 +12,7 @@ from psvar.optim import Optimizer
 from psvar.torch import _hooks, _row_state
 from psvar.torch._memory import FLOATS, as_array
 from psvar.torch._rates import ScaledRate
-from psvar.torch._waiting_gradients import UPDATES, Anchor, WaitingGradients
+from psvar.torch._waiting_gradients import UPDATES, WaitingGradients
 
 _STANDARD_NORMAL = psvar.normal(1)
 
@@ -32,7 +32,8 @@ class TableModule(nn.Module):  # type: ignore[misc]
     """`Embedding` describes the arguments."""
 
     _most_inputs = 1  # of its forward pass
-    _zeroes_padding = True
+    _plain: type | None = None  # the class that it had before `shard`
+    persistent = True
     _anchor: Any
 
     def __init__(
@@ -73,17 +74,16 @@ class TableModule(nn.Module):  # type: ignore[misc]
             optimizer=optimizer,
             **options,
         )
-        self._attach(table, dtype, device, update, ScaledRate)
+        self._attach(WaitingGradients(table, dtype, device, update, ScaledRate))
 
-    def _attach(
-        self, table: psvar.Table, dtype: Any, device: Any, update: str, rate: type[ScaledRate]
-    ) -> None:
-        self.table, trains = table, storage.rule(table) is not None
-        # Stands in for the weight: .to() and requires_grad_() act on it, and autograd follows it.
-        self._anchor = Anchor(torch.empty(0, 1, dtype=dtype, device=device), requires_grad=trains)
-        update = update if trains else "backward"  # nothing has to wait
-        self._waiting = WaitingGradients(table, self._anchor, update, rate(table, self._anchor))
+    def _attach(self, waiting: WaitingGradients) -> None:
+        self.table, self._anchor, self._waiting = waiting.table, waiting.anchor, waiting
         _hooks.install()
+
+    @property
+    def _zero_row(self) -> int | None:
+        """A sharded module's padding row keeps whatever value it has, as in torch."""
+        return None if self._plain else self.padding_idx
 
     def __getattr__(self, name: str) -> Any:
         return self._refuse_weight() if name == "weight" else super().__getattr__(name)
@@ -119,7 +119,7 @@ class TableModule(nn.Module):  # type: ignore[misc]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep: bool) -> None:
         if self.persistent or storage.is_checkpointing():
-            state = _row_state.save(self.table, self.padding_idx if self._zeroes_padding else None)
+            state = _row_state.save(self.table, self._zero_row)
             destination.update({prefix + name: value for name, value in state.items()})
         super()._save_to_state_dict(destination, prefix, keep)  # what a subclass has
         del destination[prefix + "_anchor"]

@@ -193,10 +193,15 @@ def send(tables: list["WaitingGradients"]) -> None:
 
 
 class WaitingGradients:
-    def __init__(self, table: psvar.Table, anchor: Anchor, update: str, rate: ScaledRate) -> None:
-        self.table, self.anchor, self.update, self.rate = table, anchor, update, rate
-        self.dtype = anchor.dtype  # the table's
-        self.is_sharded = isinstance(rate, FollowedRate)
+    def __init__(
+        self, table: psvar.Table, dtype: Any, device: Any, update: str, rate: type[ScaledRate]
+    ) -> None:
+        trains = storage.rule(table) is not None
+        # Stands in for the weight: .to() and requires_grad_() act on it, and autograd follows it.
+        self.anchor = anchor = Anchor(torch.empty(0, 1, dtype=dtype, device=device), trains)
+        self.update = update = update if trains else "backward"  # nothing has to wait
+        self.table, self.dtype, self.rate = table, dtype, rate(table, anchor)
+        self.is_sharded = rate is FollowedRate
         self.is_left_out = False  # by average_gradients, since the last backward pass
         self.is_judged = False  # a GradScaler's step is under way, and may skip them
         self.is_due = False  # at the end of the optimizer's step that is under way
@@ -218,7 +223,7 @@ class WaitingGradients:
         self._is_saved = False  # whether a loop has captured all that waits
         self._is_in_sync_mode = storage.mode(table) == "sync"
         anchor.waiting = self
-        if anchor.requires_grad:
+        if trains:
             anchor.register_hook(anchor.refuse_gradient)
         if update != "backward":
             storage.hold_until_sync(table, self, may_be_left_open=update == "optimizer")
@@ -281,13 +286,13 @@ class WaitingGradients:
         self._open, self._version, self._shares, self._is_scaled = [], None, None, False
         self.factor = 1.0
 
-    def note_optimizer(self) -> None:
+    def _note_optimizer(self) -> None:
         """One that has the module."""
         if self.update == "optimizer":
             self._misses = None
 
     def note_unscaled(self) -> None:
-        self.note_optimizer()
+        self._note_optimizer()
         if part := self.shown():
             self.show(part, self._shares)
 
@@ -321,7 +326,7 @@ class WaitingGradients:
         if len(self.stepped) > _MOST_PARTS:
             self.stepped = [_summed(self.stepped)]
         self._optimizer, self._has_seen_other_step = weakref.ref(optimizer), False
-        self.note_optimizer()
+        self._note_optimizer()
         self.is_due = self.update == "optimizer" and bool(self.stepped or self.is_in_lockstep)
         self.discard()
 
