@@ -205,6 +205,11 @@ def _weight_of(module: TableModule) -> nn.Parameter:
             f"table {module.table.name!r} takes any 64-bit ids, and no torch module does. To serve "
             "it, save a checkpoint, and read rows with psvar.read_checkpoint(path).pull."
         )
+    if not module._plain and type(module).forward not in (Embedding.forward, EmbeddingBag.forward):
+        raise psvar.UsageError(
+            f"{type(module).__name__} has a forward pass of its own, which a plain copy would "
+            "lack. Let it hold its embedding, or derive it from torch's and use psvar.torch.shard."
+        )
     with torch.inference_mode(False):
         rows = as_tensor(module.table.pull()).to(module._anchor.device, module._anchor.dtype)
         if module._zero_row is not None:

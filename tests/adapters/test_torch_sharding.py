@@ -250,6 +250,9 @@ def test_what_would_miss_the_rows_is_refused():
         optimizer.step()
     with refused("psvar.read_checkpoint(path).pull"):
         unshard(psvar.torch.Embedding(None, 2, "open", optimizer=None))
+    negated = type("Negated", (psvar.torch.Embedding,), {"forward": lambda _, ids: -ids})
+    with refused("Negated has a forward pass of its own"):
+        unshard(negated(3, 2, "negated", optimizer=None))
 
 
 def test_a_subclass_keeps_its_own_state():
