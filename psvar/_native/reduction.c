@@ -206,7 +206,8 @@ enum { HEADER_BYTES = 64 };
 // Returns whether this exchange's data has arrived. That of a lost vote is dropped.
 static int has_arrived(Reduction *self, const word *link) {
     while (link_is_done(self->network, (int)link[0], ADDRESS(link[1]), (size_t)link[2])) {
-        if (((const Header *)(void *)ADDRESS(link[1]))->number >= self->number) return 1;
+        word number = ((const Header *)(void *)ADDRESS(link[1]))->number;
+        if (number >= self->number) return number == self->number;
         self->network->links[link[0]].state = IDLE;
         link_listen(self->network, (int)link[0], ADDRESS(link[1]), (size_t)link[2]);
     }
