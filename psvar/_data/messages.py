@@ -29,6 +29,7 @@ class Request(NamedTuple):
     action: int
     spans: Chunk
     version: int  # of the directory, which the server must have before it can act
+    mask: int = 0  # with KEEP or SINCE: all variables of the transfer
 
 
 class Reply(NamedTuple):

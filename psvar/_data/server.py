@@ -12,6 +12,7 @@ from psvar._data.messages import ADD, GET, KEEP, SET, SINCE, Reply, Request, Row
 from psvar._data.network import Buffer, Transport
 from psvar._data.store import Store
 from psvar._data.tables.server import RowServer
+from psvar._data.transfers import records_of
 from psvar._protocol.chunks import Chunk
 
 
@@ -24,7 +25,7 @@ class Server:
         self._store = store
         self._transport = transport
         self._rows = rows
-        self._answers: dict[tuple[int, Chunk], list[Array]] = {}  # by worker
+        self._answers: dict[int, dict[int, dict[Chunk, list[Array]]]] = {}  # by worker and mask
 
     def on_request(
         self, worker: int, request: Request | RowRequest, buffers: Sequence[Buffer]
@@ -62,16 +63,17 @@ class Server:
             read = [store.buffers[s].values[start:stop].copy() for s, start, stop in spans]
         finally:
             lock.release()
-        earlier = self._answers.pop((worker, spans), []) if read else []
+        records = records_of(self._answers.setdefault(worker, {}), request.mask)
+        earlier = records.pop(spans, [])
         if request.action & KEEP:
-            self._answers[worker, spans] = read
+            records[spans] = read
         bases = earlier if request.action & SINCE else [None] * len(read)
         sent = [patches.encode(new, store.core, old) for new, old in zip(read, bases, strict=True)]
         self._transport.send(worker, Reply(), sent)
         return True
 
     def _write(self, request: Request, buffers: Sequence[Buffer]) -> None:
-        store, (action, spans, _) = self._store, request
+        store, action, spans = self._store, request.action, request.spans
         last_pulls = iter(buffers[len(spans) :])
         for span, data in zip(spans, buffers, strict=False):
             buffer, size, last_pull = store.buffers[span[0]], span[2] - span[1], None

@@ -9,7 +9,7 @@ import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,16 @@ from psvar._protocol.calls import POLL, Block, Operation
 from psvar._protocol.chunks import WINDOW, Chunk
 
 _CHUNKS_BETWEEN_POLLS = 8
+
+Record = TypeVar("Record")
+
+
+def records_of(by_mask: dict[int, dict[Chunk, Record]], mask: int) -> dict[Chunk, Record]:
+    """Another set of variables is cut into other chunks, so it replaces those that it overlaps."""
+    if mask not in by_mask:
+        for other in [other for other in by_mask if other & mask]:
+            del by_mask[other]
+    return by_mask.setdefault(mask, {})
 
 
 class TransferPlan(NamedTuple):
@@ -51,7 +61,7 @@ class _Errand:
     transfer: Transfer
     spans: Chunk
     pieces: list[TransferPiece]
-    recorded: set[Chunk]
+    recorded: dict[Chunk, bool]
     has_base: bool = False  # for a patch that answers it
 
 
@@ -67,9 +77,9 @@ class Transfers:
         self._has_copy = store.options.mode == "sync" and store.rank in store.membership.worker_id
         self._transport = transport
         self._scratch = workspace.room("transfer", store.membership.servers[0], 0)
-        self._sparse: set[Chunk] = set()  # those whose last push was a patch
-        # By mask: the chunks whose servers have a record of what `pulled` holds.
-        self.recorded: dict[int, set[Chunk]] = {}
+        self._sparse: set[tuple[int, int]] = set()  # where the chunks last pushed as patches begin
+        # By mask: whether a chunk's server has a record of what `pulled` holds.
+        self.recorded: dict[int, dict[Chunk, bool]] = {}
         # By server. The first WINDOW of each have been sent.
         self._queues: dict[int, deque[_Errand]] = {}
 
@@ -84,15 +94,12 @@ class Transfers:
             self.held_back |= mask & store.directory.compressed_mask & ~store.nonlinear_mask
         if remote and action != GET:
             self.busy |= mask
-        if remote and action & GET and mask not in self.recorded:
-            self.recorded = {m: of for m, of in self.recorded.items() if not m & mask} | {
-                mask: set()
-            }
+        recorded = records_of(self.recorded, mask) if remote and action & GET else {}
         for owner, spans, pieces in remote:
             for piece in pieces if action != GET else ():
                 piece.put_together(transfer.sources, transfer.are_values)
             queue = self._queues.setdefault(owner, deque())
-            queue.append(_Errand(transfer, spans, pieces, self.recorded.get(mask, set())))
+            queue.append(_Errand(transfer, spans, pieces, recorded))
             transfer.chunks_left += 1
             if len(queue) <= WINDOW:
                 self._send(owner, queue[-1])
@@ -117,33 +124,36 @@ class Transfers:
         if len(queue) >= WINDOW:
             self._send(owner, queue[WINDOW - 1])
         for piece, buffer in zip(errand.pieces, buffers, strict=False):
-            pulled, data = piece.pulled.view(np.uint8), np.frombuffer(buffer, np.uint8)
-            if len(data) < len(pulled):
-                patches.read(pulled, data, errand.has_base, self._store.core)
-            else:
-                pulled[...] = data
+            pulled, data, core = piece.pulled, np.frombuffer(buffer, np.uint8), self._store.core
+            if errand.has_base and len(data) < pulled.nbytes:
+                patches.read(pulled.view(np.uint8), data, True, core)
+            else:  # not in place, as others may be reading the group's copy
+                pulled[...] = patches.decode(data, len(pulled), pulled.dtype, core)
             piece.hand_over(errand.transfer.destinations)
         self._count_down(errand.transfer)
 
     def _send(self, owner: int, errand: _Errand) -> None:
         action, spans, pieces, arrays = errand.transfer.action, errand.spans, errand.pieces, []
+        beginning = spans[0][:2]
         if action & ADD:
-            self._sparse.discard(spans)
+            self._sparse.discard(beginning)
         for piece in pieces if action != GET else ():
             if (feedback := piece.buffer.feedback) and action & ADD:
                 arrays.append(feedback.push(piece.span[1], piece.change, bool(action & IN_FULL)))
                 continue
             arrays.append(patches.encode(piece.change, self._store.core))
             if action & ADD and arrays[-1] is not piece.change:
-                self._sparse.add(spans)
+                self._sparse.add(beginning)
         if action & GET:
-            errand.has_base, keeps = spans in errand.recorded, spans in self._sparse
-            (errand.recorded.add if keeps else errand.recorded.discard)(spans)
+            errand.has_base = errand.recorded.get(spans, False)
+            keeps = errand.recorded[spans] = beginning in self._sparse
             action |= SINCE * errand.has_base | KEEP * keeps
         arrays += [
             piece.pulled for piece in pieces if needs_last_pull(self._store, action, piece.span)
         ]
-        self._transport.send(owner, Request(action, spans, self._store.directory.version), arrays)
+        version, mask = self._store.directory.version, errand.transfer.mask
+        request = Request(action, spans, version, mask if action & (KEEP | SINCE) else 0)
+        self._transport.send(owner, request, arrays)
 
     def _count_down(self, transfer: Transfer) -> None:
         transfer.chunks_left -= 1

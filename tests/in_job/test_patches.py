@@ -1,9 +1,13 @@
 """What has not changed does not travel."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
+from helpers import Signals
 
 import psvar
+from psvar._data import patches
 
 SIZE = 300_001
 
@@ -107,3 +111,50 @@ def test_a_sum_of_half_floats_goes_as_those_only_if_that_is_exact(job):
         total = (total + (first + second)).astype(np.float16)
         np.testing.assert_array_equal(variable.value, total)
     assert moved[0] < 0.7 * moved[1]
+
+
+@pytest.mark.only(mode="sync", path="two_hosts", servers=None)
+def test_a_fetch_does_not_disturb_a_neighbour_that_reads_the_hosts_copy(job, monkeypatch):
+    start, signals, read = changes(1, 0, 0.002)[0], Signals(), patches.read
+
+    def read_with_a_pause(data, *arguments):
+        monkeypatch.setattr(patches, "read", read)
+        data[...] = 0  # as `read` begins with the background
+        signals.release(2)
+        signals.wait(2)
+        read(data, *arguments)
+
+    if psvar.worker_id() == 3:
+        psvar.barrier()
+        monkeypatch.setattr(patches, "read", read_with_a_pause)
+    variable = psvar.shared(start.copy(), "W")
+    if psvar.worker_id() != 3:
+        psvar.barrier()
+    if psvar.worker_id() == 2:
+        signals.wait(3)
+        variable.pull()
+        signals.release(3)
+    psvar.barrier()
+    np.testing.assert_array_equal(variable.value, start)
+
+
+@pytest.mark.only(mode="async", path="two_hosts", servers=None)
+def test_a_server_keeps_one_answer_for_a_variable_whichever_others_come_with_it(job):
+    variables = [psvar.shared(np.ones(4000), str(n)) for n in range(24)]
+    rng = np.random.default_rng(0)
+    tracemalloc.start()
+    try:
+        for _ in range(30):
+            chosen = [variables[n] for n in rng.permutation(24)[:12]]
+            for _ in range(2):
+                chosen[0][0] += 1
+                psvar.sync(*chosen)
+        psvar.barrier()
+        arrays = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.DomainFilter(True, np.lib.tracemalloc_domain)]
+        )
+    finally:
+        tracemalloc.stop()
+    assert sum(each.size for each in arrays.traces) < 3 * 24 * variables[0].value.nbytes
+    psvar.sync(barrier=True)
+    assert sum(each.value.sum() - 4000 for each in variables) == 60 * job.workers
