@@ -121,11 +121,17 @@ def stage_beside_infinities(
 
 
 def apply_integer_mean(values: Array, total: Array, divisor: float, carry: Array) -> None:
-    """Keeps `values` at the floor of the exact running mean, and the fraction in `carry`."""
+    """Keeps `values` at the floor of the exact running mean, and the fraction in `carry`.
+
+    Those of uint64 come as long doubles.
+    """
     # `divmod` and `floor` of long doubles take many times as long as all of this.
-    quotient = (total / divisor).astype(np.int64)
+    quotient = total / divisor
+    quotient = np.trunc(quotient) if values.dtype.kind == "f" else quotient.astype(np.int64)
     carry += (total - quotient * total.dtype.type(divisor)) / divisor
     whole = np.floor(carry + _CARRY_TOLERANCE)
+    if np.abs(whole).max(initial=0) > 2**32:  # the quotient has wrapped
+        raise FloatingPointError
     carry -= whole
     carry[carry < _CARRY_TOLERANCE] = 0
-    add(values, (quotient + whole.astype(np.int64)).astype(values.dtype), values)
+    add(values, quotient + whole.astype(np.int64), values)

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any
 
 from psvar._data.dtypes import Array
@@ -42,12 +42,12 @@ class LocalWalk:
         self._table = table
         self._writes = writes
         self._shares: dict[int, list[_Slots]] = {}  # by rank, until a barrier finds them done
-        self._blocks: deque[_Slots] = deque()  # those that this worker has yet to visit
+        self._left: deque[_Slots] = deque()  # those that this worker has yet to visit
         self._lent: tuple[_Slots, Array] | None = None  # to be written back
 
     @property
     def has_blocks(self) -> bool:
-        return bool(self._blocks)
+        return bool(self._left)
 
     def begin(self) -> Stages[None]:
         table, membership = self._table, self._rank.membership
@@ -67,19 +67,19 @@ class LocalWalk:
             cuts = (size * part // len(takers) for part in range(len(takers) + 1))
             for taker, ends in zip(takers, itertools.pairwise(cuts), strict=True):
                 self._shares.setdefault(taker, []).append((place, range(*ends)))
-        self._blocks.extend(self._own_blocks())
+        self._take_share()
 
     def advance(self, stops: bool = False) -> Stages[tuple[Array, Array] | None]:
         """The next keys and rows, or None once all workers are done."""
         if self._lent:
             yield self._write_back(*self._lent)
-        while stops or not self._blocks:
+        while stops or not self._left:
             present = yield from self._meet()
             if (lost := sorted(self._shares.keys() - present)) and not self._writes:
                 left, self._shares = self._shares, {}
                 for taker, rank in zip(itertools.cycle(present), lost):
                     self._shares.setdefault(taker, []).extend(left[rank])
-                self._blocks.extend(self._own_blocks())
+                self._take_share()
                 continue
             if writes := self._tables.thaw(self._table):
                 yield (block for write in writes for block in write)
@@ -89,17 +89,20 @@ class LocalWalk:
                 text = f"{who} was lost in local(write=True), and may have left rows of {label}"
                 raise callers_own(Error(f"{text} unchanged. Set them again, or load a checkpoint."))
             return None
-        block: tuple[Array, Array] = yield self._read(self._blocks.popleft())
+        # All walks under way cut alike, so that a `zip` pairs tables of different widths.
+        step = max(_BLOCK_ELEMENTS // self._tables.widest_frozen(), 1)
+        place, slots = self._left.popleft()
+        if len(slots) > step:
+            self._left.appendleft((place, slots[step:]))
+        block: tuple[Array, Array] = yield self._read((place, slots[:step]))
         return block
 
     def _meet(self) -> Stages[list[int]]:
         present = (yield MEETING).present
         return [rank for rank in self._rank.membership.workers if present >> rank & 1]
 
-    def _own_blocks(self) -> Iterator[_Slots]:
-        step = max(_BLOCK_ELEMENTS // self._table.width, 1)
-        for place, slots in self._shares.get(self._rank.number, ()):
-            yield from ((place, slots[at : at + step]) for at in range(0, len(slots), step))
+    def _take_share(self) -> None:
+        self._left.extend(each for each in self._shares.get(self._rank.number, ()) if each[1])
 
     def _read(self, block: _Slots) -> Operation[tuple[Array, Array]]:
         table, (place, slots), kept = self._table, block, self._tables.walked_keys

@@ -253,6 +253,9 @@ class TableWorker:
         self._walks[table.number] += 1
         self._deferred.setdefault(table.number, [])
 
+    def widest_frozen(self) -> int:
+        return max(self._rank.store.tables[number].width for number in self._deferred)
+
     def thaw(self, table: StoredTable) -> list[Operation[None]]:
         """Returns the writes that are now due."""
         self._walks[table.number] -= 1

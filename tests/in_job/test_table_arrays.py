@@ -259,6 +259,54 @@ def test_a_repeated_pull_brings_only_what_has_changed(job, rows):
     assert max(sent[1:4] + sent[5:]) < sent[4] / 10
 
 
+@pytest.mark.only(path="two_hosts", servers=None)
+def test_a_pull_of_the_last_ones_bytes_in_another_shape_is_right(job):
+    start, rows = np.arange(40_000.0).reshape(-1, 4), np.arange(10_000)
+    table = psvar.table("E", (None, 4), "float64")
+    table.assign(rows, start)
+    for _ in range(2):
+        assert_array_equal(table.pull(rows, slice(2)), start[:, :2])
+    assert_array_equal(table.pull_at(rows[:, None], [0, 1]), start[:, :2])
+
+
+def test_tables_of_different_widths_come_in_the_same_blocks(job, monkeypatch):
+    monkeypatch.setattr("psvar._engine.local_walk._BLOCK_ELEMENTS", 100)
+    narrow, wide = psvar.table("a", (1000,), init=3), psvar.table("b", (1000, 8))
+    for (keys, factors), (same, values) in zip(narrow.local(), wide.local(True), strict=True):
+        assert_array_equal(keys, same)
+        values += factors[:, None]
+    assert (wide.pull() == 3).all()
+
+
+def test_an_integer_mean_is_right_to_the_ends_of_its_dtype(job):
+    for dtype in np.int32, np.uint64:
+        low, change = np.iinfo(dtype).min, 3 << np.iinfo(dtype).bits - 3
+        table = psvar.table(dtype.__name__, (2,), dtype, init=low, reduce="mean")
+        table.push([0, 0], change)
+        psvar.barrier()
+        assert table.pull().tolist() == [low + 2 * change, low]
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint64"])
+def test_an_integer_mean_beyond_its_dtype_ends_the_job(setup, dtype):
+    def main():
+        table = psvar.table("E", (2,), dtype, reduce="mean")
+        table.push([0] * 8, np.iinfo(dtype).max)
+        psvar.barrier()
+
+    with pytest.raises(psvar.Error, match=f"not fit {dtype}. Declare it as (?!{dtype})"):
+        setup.run(main)
+
+
+def test_a_sparse_push_to_a_minimum_has_only_its_stored_entries(job):
+    entries = scipy.sparse.coo_array([[0.0, 3.0]])
+    matrix, vector = (psvar.table(str(s), s, init=5, reduce="min") for s in [(1, 2), (2,)])
+    matrix.push([0], entries)
+    assert matrix.pull().tolist() == [[5, 3]]
+    with pytest.raises(psvar.UsageError, match="zeros"):
+        vector.push([0, 1], entries)
+
+
 def test_an_observer_reads_patches_and_elements_and_writes_nothing(setup):
     start = np.arange(LONG * 3.0).reshape(LONG, 3)
 

@@ -25,6 +25,11 @@ def change(
     """What a push adds. `is_default`: whether the table's dtype is."""
     spec, dtype, shape = table.spec, table.working_dtype, named.shape
     if is_foreign := type(given := grad if delta is None else delta) is not np.ndarray:
+        if is_sparse(delta) and table.update.extreme and math.prod(shape):
+            raise UsageError(
+                f"{spec.label} is no matrix, so the zeros of a sparse delta would be candidates. "
+                "Push only the rows that have one."
+            )
         delta, grad = (each.toarray() if is_sparse(each) else each for each in (delta, grad))
     if delta is not None and (is_foreign or delta.shape != shape):
         delta = _broadcast(delta, shape, "delta", table)

@@ -56,7 +56,7 @@ class LastReads:
         nbytes = count * width * table.dtype.itemsize
         if not (part.sizes and LEAST_ENCODED_BYTES <= nbytes <= self._most_bytes):
             return False
-        asked = nbytes, int(part.keys[0]), int(part.keys[-1])
+        asked = count, width, int(part.keys[0]), int(part.keys[-1])
         if self._asked.get(link) == asked:
             return True
         self._asked[link] = asked
