@@ -52,6 +52,8 @@ class _Reducers(dict[type, Any]):
         convert = next((each for base, each in _PLAIN.items() if issubclass(kind, base)), None)
         if convert and not _is_record(kind):
             self[kind] = lambda value: (type(plain := convert(value)), (plain,))
+        elif issubclass(kind, enum.Enum):  # which Python 3.11.2 would look up by `getattr`
+            self[kind] = lambda member: (kind, (member.value,))
         else:
             self[kind] = operator.methodcaller("__reduce_ex__", _PROTOCOL)
         return self[kind]
