@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from psvar._data import arithmetic
+from psvar._data import arithmetic, kernels
 from psvar._data.codecs import codec_for
 from psvar._data.dtypes import Array, as_real, dtype_named
 from psvar._data.feedback import Feedback
-from psvar._data.kernels import Kernels
 from psvar._data.memory import Allocator, private
 from psvar._data.updates import Update, state_dtypes
 from psvar._protocol.placement import Segment
@@ -26,17 +25,11 @@ class FlatBuffer:
     """
 
     def __init__(
-        self,
-        segment: Segment,
-        allocator: Allocator,
-        senders: Sequence[int],
-        rank: int,
-        kernels: Kernels,
-        core: Any,
+        self, segment: Segment, allocator: Allocator, senders: Sequence[int], rank: int, core: Any
     ) -> None:
         self.segment = segment
         self.dtype = dtype = dtype_named(segment.dtype)
-        update = Update(dtype, segment.reduce, kernels)
+        update = Update(dtype, segment.reduce)
         self.mean, self.extreme, self.sum_dtype = update.mean, update.extreme, update.sum_dtype
         self.identity = arithmetic.identity(self.sum_dtype, segment.reduce)
         self.has_optimizer = segment.slots is not None
@@ -62,7 +55,6 @@ class FlatBuffer:
         self.state = arrays[len(senders) :]
         self.outgoing = self.send_buffers[rank] if rank in senders else private(size, dtype, 2048)
         self.pulled = private(size, dtype, 3072)
-        self._kernels = kernels
         self._starts = [0]
         self._updates = [update]
 
@@ -120,8 +112,8 @@ class FlatBuffer:
         """
         stop = start + len(total)
         values, done = self.values[start:stop], self.updates_at(start)
-        if self.has_optimizer and not self._kernels.is_finite(total):
-            self._kernels.add(as_real(values).copy(), as_real(total))
+        if self.has_optimizer and not arithmetic.is_finite(total):
+            kernels.add(as_real(values).copy(), as_real(total))
         self._counts[start : start + 1] = done + counts
         state = [array[start:stop] for array in self.state]
         try:
@@ -134,4 +126,5 @@ class FlatBuffer:
     def overwrite(self, start: int, values: Array) -> None:
         self.values[start : start + len(values)] = values
         self.is_published[start : start + 1] = False
-        self.update_at(start).reset(self.state, slice(start, start + len(values)))
+        if self.state and not self.has_optimizer:  # as in torch, an optimizer keeps its state
+            self.state[0][start : start + len(values)] = 0

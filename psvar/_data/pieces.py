@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from psvar._data.arithmetic import EXTREMES, identity
+from psvar._data import kernels
+from psvar._data.arithmetic import EXTREMES, identity, is_finite
 from psvar._data.barrier import Contribution
 from psvar._data.dtypes import Array, DType, as_real, sum_dtype
-from psvar._data.kernels import Kernels, Term
 from psvar._data.store import Store
 from psvar._protocol.chunks import Span
 
@@ -81,7 +81,7 @@ class VariablePiece(Piece):
         self._is_finite: bool | None = None  # of the values, if this step has looked
 
     def sum_group(self, out: Array, parts: Sequence[Contribution], sources: Arrays) -> Array:
-        kernels, base, mean = self._store.kernels, self.result, self.buffer.mean
+        base, mean = self.result, self.buffer.mean
         if not parts or self.buffer.extreme:
             out[...] = self.buffer.identity
             for rank, _, streams in parts:
@@ -90,10 +90,10 @@ class VariablePiece(Piece):
                     self.buffer.write_change(candidates, self._streamed(rank, sources), base)
                 self.combine(out, candidates if streams else self.buffered[rank])
             return out
-        self._is_finite = not self.buffer.replaces_infinities or kernels.is_finite(base)
+        self._is_finite = not self.buffer.replaces_infinities or is_finite(base)
         if not self._is_finite:  # there each term is the worker's new value
             _zero_unless_finite(base := base.copy())
-        terms: list[Term] = [
+        terms: list[kernels.Term] = [
             (
                 self._streamed(rank, sources) if streams else self.buffered[rank],
                 streams,
@@ -111,14 +111,14 @@ class VariablePiece(Piece):
             self.buffer.extreme(total, other, out=total)
             return
         try:
-            self._store.kernels.add(total, other)
+            kernels.add(total, other)
         except FloatingPointError:
             raise self._store.undefined_sum_in([self.span]) from None
 
     def apply(self, total: Array, weight: float, counts: bool = True) -> None:
         """A sum that does not count is the rest of earlier ones, and so holds only changes."""
-        is_finite, self._is_finite = self._is_finite, None
-        if counts and self.buffer.replaces_infinities and not is_finite:
+        was_finite, self._is_finite = self._is_finite, None
+        if counts and self.buffer.replaces_infinities and not was_finite:
             _zero_unless_finite(self.result)
         try:
             self.buffer.apply(self.start, total, weight, counts)
@@ -127,8 +127,8 @@ class VariablePiece(Piece):
 
 
 def _zero_unless_finite(values: Array) -> None:
-    if not (is_finite := np.isfinite(as_real(values))).all():
-        as_real(values)[~is_finite] = 0
+    if not (finite := np.isfinite(as_real(values))).all():
+        as_real(values)[~finite] = 0
 
 
 class CollectivePiece(Piece):
@@ -139,7 +139,6 @@ class CollectivePiece(Piece):
 
     def __init__(
         self,
-        kernels: Kernels,
         op: str,
         slots: dict[int, Array],
         own: tuple[int, int, slice] | None,
@@ -150,7 +149,6 @@ class CollectivePiece(Piece):
         self.root = root
         self.op = op
         self.sum_dtype = sum_dtype(result.dtype, False) if op in ("sum", "mean") else result.dtype
-        self._kernels = kernels
 
     def sum_group(self, out: Array, parts: Sequence[Contribution], sources: Arrays) -> Array:
         parts = parts if self.root is None else [part for part in parts if part[0] == self.root]
@@ -159,7 +157,7 @@ class CollectivePiece(Piece):
             return out
         terms = [(self._streamed(rank, sources), False, weight) for rank, weight, _ in parts]
         if self.op not in _UFUNCS:
-            return self._kernels.add_weighted(out, terms)
+            return kernels.add_terms(out, terms, out)
         total = terms[0][0]
         for term, _, _ in terms[1:]:
             total = _UFUNCS[self.op](total, term, out=out)

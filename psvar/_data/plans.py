@@ -110,7 +110,7 @@ class _CollectiveArrays(_Subject):
 
     def __init__(self, store: Store, call: Call, arrays: Sequence[ArraySpec]) -> None:
         self.root = None if call.root is None else store.membership.workers[call.root]
-        self._kernels, self._op = store.kernels, call.op or "copy"
+        self._op = call.op or "copy"
         self.arrays, by_dtype = arrays, buckets.end_to_end(arrays)
         self._dtypes = list(map(dtype_named, by_dtype))
         self._extents = list(by_dtype.values())
@@ -132,7 +132,7 @@ class _CollectiveArrays(_Subject):
     def piece(
         self, push_set: int, span: Span, slots: dict[int, Array], own: _Own, result: Array
     ) -> Piece:
-        return CollectivePiece(self._kernels, self._op, slots, own, result, self.root)
+        return CollectivePiece(self._op, slots, own, result, self.root)
 
 
 class Planner:

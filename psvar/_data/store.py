@@ -10,7 +10,6 @@ import numpy as np
 from psvar import _native
 from psvar._data.buffers import FlatBuffer
 from psvar._data.errors import DataError, undefined_sum
-from psvar._data.kernels import Kernels
 from psvar._data.memory import Allocator, Lock, Memory
 from psvar._data.plan_cache import PlanCache
 from psvar._data.registry import Registry
@@ -33,7 +32,6 @@ class Store:
         self.group = membership.group_of[rank]
         self.view = View(membership)  # outside sync mode, a mean divides by its workers
         self.directory = Directory(membership, options)
-        self.kernels = Kernels()
         self.plans = PlanCache()
         self.core: Any = _native.load() if options.fast else None
         self.registry = Registry(alone=membership.size == 1)
@@ -86,14 +84,11 @@ class Store:
         senders = membership.group_workers(self.rank) if self.options.mode == "sync" else []
         if not spec.is_table and placed.span[0] == len(self.buffers):
             segment = self.directory.segments[placed.span[0]]
-            buffer = FlatBuffer(
-                segment, self.allocator, senders, self.rank, self.kernels, self.core
-            )
-            self.buffers.append(buffer)
+            self.buffers.append(FlatBuffer(segment, self.allocator, senders, self.rank, self.core))
         if spec.optimizer is None and not spec.is_table:
             return
         optimizer = self.registry.build(spec.optimizer)
-        update = Update(working_dtype(spec), spec.reduce, self.kernels, optimizer, self.core)
+        update = Update(working_dtype(spec), spec.reduce, optimizer, self.core)
         self.updates[placed.number] = update
         self.nonlinear_mask |= (not update.is_linear) << placed.number
         if not spec.is_table:

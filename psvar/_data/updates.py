@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from psvar._data import arithmetic
+from psvar._data import arithmetic, kernels
 from psvar._data.compiled_rules import FusedRule
 from psvar._data.dtypes import Array, DType, as_real, sum_dtype
-from psvar._data.kernels import Kernels
 
 
 def state_dtypes(dtype: DType, mean: bool, slots: int | None) -> list[DType]:
@@ -20,9 +19,7 @@ def state_dtypes(dtype: DType, mean: bool, slots: int | None) -> list[DType]:
 
 
 class Update:
-    def __init__(
-        self, dtype: DType, reduce: str, kernels: Kernels, optimizer: Any = None, core: Any = None
-    ) -> None:
+    def __init__(self, dtype: DType, reduce: str, optimizer: Any = None, core: Any = None) -> None:
         self.mean = reduce == "mean"
         self.extreme = arithmetic.EXTREMES.get(reduce)
         self.optimizer = optimizer
@@ -32,7 +29,6 @@ class Update:
         self.pushed_rate: float | None = None  # that of a table's update under way, if it has one
         self.compensation: float = getattr(optimizer, "_compensation", 0)
         self.fused = FusedRule.of(core, optimizer, dtype)
-        self._kernels = kernels
 
     @property
     def is_linear(self) -> bool:
@@ -76,8 +72,7 @@ class Update:
         elif self.mean and state:
             arithmetic.apply_integer_mean(values, total, divisor, state[0])
         else:
-            flat = values.reshape(-1), total.reshape(-1)
-            self._kernels.add_mean(*flat, divisor if self.mean else 1)
+            kernels.add(values.reshape(-1), total.reshape(-1), divisor if self.mean else 1)
 
     def compensated(self, change: Array, values: Array, pulled: Array) -> Array:
         """Corrects a change, which is minus a gradient, for how far the values have moved since."""
@@ -87,8 +82,3 @@ class Update:
         real = as_real(change)
         real -= self.compensation * real * real * drift
         return change
-
-    def reset(self, state: Sequence[Array], where: Any) -> None:
-        """After the values were overwritten. As in torch, an optimizer keeps its state."""
-        if self.optimizer is None and state:
-            state[0][where] = 0

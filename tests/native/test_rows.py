@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from samples import FLOATS, assert_same_bits, misaligned, random_rows
 
 from psvar import optim
-from psvar._data.kernels import Kernels
 from psvar._data.memory import Allocator
 from psvar._data.tables import row_kernels
 from psvar._data.tables.compiled_rows import CompiledRows
@@ -186,7 +185,7 @@ def test_a_rule_updates_a_variable_as_numpy_does(name, data, rng, size, dtype, m
     start, *totals = random_rows(rng, 5, size, dtype)
     results = []
     for backend in (core, None):
-        update = Update(start.dtype, "mean" if mean else "sum", Kernels(), rule, backend)
+        update = Update(start.dtype, "mean" if mean else "sum", rule, backend)
         assert (update.fused is None) == (backend is None)
         values, state = start.copy(), np.zeros((rule.slots, size), dtype)
         for done, total in enumerate(totals):
@@ -198,7 +197,7 @@ def test_a_rule_updates_a_variable_as_numpy_does(name, data, rng, size, dtype, m
 def stored_table(start, rule, mean, backend):
     spec = Spec("E", start.shape, start.dtype.name, start.itemsize, "sum", slots=rule.slots)
     spec = spec._replace(row_slots=rule.row_slots)
-    update = Update(start.dtype, "mean" if mean else "sum", Kernels(), rule, backend)
+    update = Update(start.dtype, "mean" if mean else "sum", rule, backend)
     table = StoredTable(0, spec, update, 1, backend)
     table.place_shards(Allocator(PrivateMemory()), Membership(["host"], [False], None), 0)
     table.shards[0].overwrite(np.arange(len(start), dtype=np.uint64), start)
@@ -229,7 +228,7 @@ def test_a_subclass_keeps_its_own_update(base):
 
     for rule in (Doubling(0.1), optim.DelayCompensation(Doubling(0.1))):
         values, state = np.ones(3), list(np.zeros((rule.slots, 3)))
-        Update(values.dtype, False, Kernels(), rule, core).apply(values, np.ones(3), 1, state, 1)
+        Update(values.dtype, False, rule, core).apply(values, np.ones(3), 1, state, 1)
         assert values.tolist() == [2, 2, 2]
 
 
@@ -244,7 +243,7 @@ def test_a_subclass_keeps_its_own_update(base):
     ],
 )
 def test_what_the_core_lacks_stays_with_numpy(rule, dtype):
-    assert Update(np.dtype(dtype), False, Kernels(), rule, core).fused is None
+    assert Update(np.dtype(dtype), False, rule, core).fused is None
 
 
 # Bad operands
