@@ -25,6 +25,7 @@ class OpenStep:
         self.is_hurried = False  # since the worker's last push, read or sync
         self.is_ended = False  # by a read or a `Hurry`, since the worker's last push or sync
         self.has_met_sync = False  # whether other workers synced more in that same step
+        self.expects_sync = False  # whether the worker has synced since its loop began
         self._state = state
         self._protocol = protocol
         self._is_in_call = False  # and not in a safe wait
@@ -69,6 +70,14 @@ class OpenStep:
         if self.awaited or self.ending:
             by_syncs = pushed & (self.tables | ~all_tables)
             self.has_met_sync = bool(by_syncs & ~self._state.in_last_step)
+
+    def end_for_save(self) -> Operation[None]:
+        """As the next read would, or the saved rows would be a step behind the rest of a model."""
+        if self.is_open and not self.expects_sync:
+            self.awaited = self._state.pushed & self.tables
+            self.is_ended = True
+            yield from self.end_if_pushed(self.awaited.bit_length() - 1)
+            self.awaited = 0
 
     def hold(self, pushes: Operation[None] | None = None) -> Operation[None]:
         """Until the worker's next push, or until a loop has taken note of what is in the step."""

@@ -385,13 +385,14 @@ class WaitingGradients:
 
     def capture(self) -> dict[str, Any]:
         """It sums nothing, as that would change the order of later sums."""
-        if not (self.stepped or self._open):
+        is_sent = self.sent_in == storage.open_step(self.table)
+        if not (self.stepped or self._open or is_sent):
             return {}
         self._is_saved = True
         lists = {"stepped": self.stepped, "open": self._unless_zeroed()}
         saved = {k: [[ids, as_array(rows.cpu())] for ids, rows in v] for k, v in lists.items()}
-        marks = [self._is_scaled, self._has_averaged]
-        return saved | {"shares": self._shares, "marks": marks, "rate": self._stepped_rate}
+        marks = {"marks": [self._is_scaled, self._has_averaged], "sent": is_sent}
+        return saved | marks | {"shares": self._shares, "rate": self._stepped_rate}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.stepped, self._open = (
@@ -403,6 +404,7 @@ class WaitingGradients:
             self.show(self._open[0], saved["shares"])
         self._is_scaled, self._has_averaged = saved["marks"]
         self._stepped_rate = saved.get("rate")
+        self.sent_in = storage.open_step(self.table) if saved.get("sent") else None
         self._is_saved = True
 
     @property

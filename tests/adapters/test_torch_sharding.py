@@ -121,11 +121,25 @@ def test_a_loop_resumes_with_the_rate_of_a_push_that_is_still_open(rule, tmp_pat
             for step in psvar.resumable(range(7), tmp_path / path, every=2, state=state):
                 if step == last:
                     return None
+                psvar.sync(weight=2)  # for which a save leaves the last iteration's step open
                 train(model, optimizer, [step], scheduler)
             return model.state_dict()
 
     run("broken", 3)
+    assert any("/pushes/" in name for name in psvar.read_checkpoint(tmp_path / "broken"))
     assert_close(run("broken"), run("whole"), rtol=0, atol=0)
+
+
+def test_each_checkpoint_of_a_loop_with_no_sync_has_the_rows_of_its_last_step(tmp_path):
+    (plain, *theirs), (model, optimizer, scheduler) = trainer("SGD"), trainer("SGD")
+    state = {"model": shard(model, optimizer), "optimizer": optimizer, "lr": scheduler}
+    psvar.sync()
+    for step in psvar.resumable(range(3), tmp_path, every=2, state=state):
+        train(model, optimizer, [step], scheduler)
+    for done, steps in {2: [0, 1], 3: [2]}.items():
+        train(plain, theirs[0], steps, theirs[1])
+        saved = psvar.read_checkpoint(tmp_path / f"step-{done:09}")
+        assert_close(torch.tensor(saved["words.weight"]), plain.words.weight.detach())
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,8 @@ with block("# train_clicks.py") as text:
     model = execute(text)["model"]  # resumes
     assert psvar.read_checkpoint("clicks").step == 80
     assert_close(psvar.torch.unshard(model).state_dict(), alone, atol=1e-3, rtol=0)
-    rows = psvar.read_checkpoint("clicks").pull("users.weight", [4, 5])
-    assert (rows == model.users.table.pull([4, 5])).all()
+    rows = psvar.read_checkpoint("clicks").pull("users.weight", range(1000))
+    assert (rows == model.users.table.pull()).all()
 
 with block("psvar export") as text, psvar.init():
     assert psvar.worker_id() or not psvar_command(text.split()[1:])

@@ -181,6 +181,7 @@ class Loop:
         state = context.session.rank.worker
         earlier_task, has_ended = context.session.tasks.in_hand, False
         worker.must_stop(self._position, False)
+        context.session.rank.open_step.expects_sync = False
         self._rebound.note_start()
         optimizers = StrayOptimizers()
         if not series.plan.load.strict:
@@ -237,6 +238,8 @@ class Loop:
     def _stop(self, series: LoopSeries, is_finished: bool, asks: bool) -> None:
         context, worker = self._context, self._context.session.loops
         self._rebound.check()
+        if context.declared.waiting:
+            context.run(context.session.rank.open_step.end_for_save(), "save")
         # An iterable may have run code after its last item, or might begin again from there.
         has_new_end = is_finished and self._items.runs_code and not self._was_finished
         is_new = has_new_end or self._position != series.saved_position

@@ -156,6 +156,7 @@ def _push_waiting_rows(context: Context, weight: float, is_closing: bool) -> boo
     operation = batches.pushing(context, pushes)
     open_step = session.rank.open_step
     context.run(open_step.hold(), "push", "waiting gradients")
+    open_step.expects_sync |= not is_closing
     was_hurried, is_ended, has_met_sync = open_step.take_news()
     if not is_closing or any(push.has_rows for push in pushes):
         context.run(open_step.hold(operation), "push", "waiting gradients")
