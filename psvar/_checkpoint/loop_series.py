@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+import re
 import tempfile
 import time
+import zlib
 from pathlib import Path
 
 from psvar._checkpoint import folder, lock, series, source
@@ -15,8 +17,13 @@ from psvar._errors import CheckpointError
 from psvar._protocol import wording
 from psvar._protocol.messages import LoopSave
 from psvar._runtime import process
+from psvar._transport import notices
 
 MOST_FAILURES = 3  # in a row
+
+
+def _host() -> str:
+    return re.sub(r"[^\w.-]", "_", os.uname().nodename, flags=re.ASCII)  # as a notice may have it
 
 
 class LoopSeries:
@@ -83,7 +90,26 @@ class LoopSeries:
             pass
         self._held.enter_context(lock.locked(self.path, lock.OF_LOOP))
         self._known = series.clear_unfinished(self.path)
-        return source.newest_first(self.path)
+        if paths := source.newest_first(self.path):
+            notices.send(notices.SAVED, self._mark + _host())
+        else:
+            self._refuse_other_folder()
+        return paths
+
+    @property
+    def _mark(self) -> str:
+        return f"{zlib.crc32(os.fsencode(self.path)):08x}-"
+
+    def _refuse_other_folder(self) -> None:
+        """On the same host, the script or its user has emptied the folder."""
+        saves = os.environ.get(notices.EARLIER_SAVES, "").split(",")
+        hosts = sorted(s.removeprefix(self._mark) for s in saves if s.startswith(self._mark))
+        if hosts and _host() not in hosts:
+            raise CheckpointError(
+                f"{self.path} on {_host()} has no checkpoint, though {hosts[0]} had one, so the "
+                "loop would lose its work. --elastic needs a folder that all hosts share: copy "
+                f"that of {hosts[0]} to such a place, and resume from there."
+            )
 
     def refuse_new_nan(self, saved: Manifest) -> None:
         if saved.before_nan and (sound := self.path / saved.before_nan).exists():
@@ -123,6 +149,7 @@ class LoopSeries:
         if self.newest:
             self._has_links &= draft.take_over(self.newest, new.files)
         draft.commit(new)
+        notices.send(notices.SAVED, self._mark + _host())
         self.note_files(path, new)
         with contextlib.suppress(OSError):
             self._prune(path, with_nan)

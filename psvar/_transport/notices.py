@@ -11,6 +11,7 @@ import os
 
 WANTED = "_PSVAR_NOTICES_WANTED"  # set by a command that reads them
 ELASTIC = "_PSVAR_ELASTIC"  # by one that must also know which rank has died first
+EARLIER_SAVES = "_PSVAR_EARLIER_SAVES"  # by an elastic one: the details of its jobs' SAVED
 MARK = b"\x1epsvar "
 
 STARTED = "started"  # The detail is the process's id, its start time and its host.
@@ -24,6 +25,7 @@ HANDLES_NO_MORE = "handles-no-more"
 EXITED = "exited"  # The detail is the host.
 ENDED = "ended"  # Its process is gone.
 RESUMES = "resumes"  # The detail is the position of a loop that has just begun.
+SAVED = "saved"  # The detail is a mark for a loop's folder, and the host that has it.
 MOST_RANKS = "most-ranks"  # The detail is their number, and the servers that each host may add.
 FAILED = "failed"  # by an exception or an exit of the program's
 # Here the detail is another rank.

@@ -70,6 +70,7 @@ def test_hosts_come_go_and_fail_and_the_result_is_that_of_an_unbroken_run(tmp_pa
     assert facts["seen"] == [1]
     assert facts["error"] < 1e-12
     assert "node3 has failed 3 times: it sits out 5 s" in outcome.stderr
+    assert "Rank 1 on node3 was the first to end." in outcome.stderr
     assert "for an answer from" not in outcome.stderr
 
 
@@ -85,6 +86,15 @@ def test_a_frozen_worker_is_lost_and_replaced(tmp_path, mode):
         assert facts["error"] < 1e-12
     else:
         assert "the loop resumes after" in outcome.stderr
+
+
+def test_a_folder_that_the_next_host_lacks_is_no_reason_to_start_afresh(tmp_path):
+    (listed := tmp_path / "hosts").write_text("node1\n")
+    script = write_script(tmp_path, TRAINING)
+    command = f"{PSVAR} run --elastic --hostfile {listed} {script} /dev/shm/saved"
+    outcome = run_in_cluster(f"{command} 'echo node2 > {listed}'", hosts=2, limit=100)
+    assert outcome.status
+    assert "/dev/shm/saved on node2 has no checkpoint, though node1 had one" in outcome.stderr
 
 
 def test_it_waits_for_more_hosts(capsys):

@@ -39,6 +39,7 @@ class RankStates:
         self._awaited: dict[int, int] = {}  # by the rank that waits: a bit for each rank
         self._exited: dict[int, tuple[str, float]] = {}  # by rank: its host, and when
         self.resumed_at: set[str] = set()  # the positions at which its loops have begun
+        self.saves: set[str] = set()
         self.limits: set[tuple[int, int]] = set()  # as `placement.limited` takes them
         self.lost: set[int] = set()
         self.has_lost_host = False
@@ -143,6 +144,8 @@ class RankStates:
             self._exited[rank] = detail, time.monotonic()
         elif kind == notices.RESUMES:
             self.resumed_at.add(detail)
+        elif kind == notices.SAVED:
+            self.saves.add(detail)
         elif kind == notices.MOST_RANKS and (limit := re.fullmatch(r"(\d+)-([01])", detail)):
             self.limits.add((int(limit[1]), int(limit[2])))
         elif kind == notices.FAILED or (kind == notices.ENDED and rank not in self._exited):

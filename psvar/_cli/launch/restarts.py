@@ -42,6 +42,7 @@ class Restarts:
         self._most, self._pool, self._place, self._hostfile = most, pool, place, hostfile
         self._used = self._fruitless = 0
         self._resumed_at: set[str] = set()
+        self._saves: set[str] = set()
         self._limits: set[tuple[int, int]] = set()  # which the script's batches have set
         self._began = self._looked_at = 0.0
         self._change = ""  # for which the running job is to save and end
@@ -52,11 +53,12 @@ class Restarts:
         with contextlib.closing(Relay()) as relay, contextlib.closing(self._pool):
             for count in itertools.count():
                 settings = {**launch.settings, "PSVAR_RESTART_COUNT": str(count)}
-                settings |= {notices.ELASTIC: "1"} if self._hostfile else {}
+                if self._hostfile:
+                    settings |= {notices.ELASTIC: "1", notices.EARLIER_SAVES: ",".join(self._saves)}
                 states = RankStates(launch.ranks)
                 self._began, self._change, self._has_asked = time.monotonic(), "", False
                 code = replace(launch, settings=settings).supervise(relay, states, self._watch)
-                if not (restart := self._next_restart(code, states, relay)):
+                if not (restart := self._next_restart(code, launch.layout, states, relay)):
                     break
                 try:
                     with relay.between_jobs():
@@ -103,13 +105,19 @@ class Restarts:
 
     # Between two jobs
 
-    def _next_restart(self, code: int, states: RankStates, relay: Relay) -> str | None:
+    def _next_restart(
+        self, code: int, last: Layout, states: RankStates, relay: Relay
+    ) -> str | None:
         """What to call it, or None if there is none."""
         self._limits |= states.limits
+        self._saves |= states.saves
         if code in (0, PREEMPTED_STATUS):
             is_change = code and self._has_asked and not relay.stopped_by
             return "starting again" if is_change else None
-        say(f"psvar run: after {time.monotonic() - self._began:.0f} s {_what_happened(code)}.")
+        what = f"after {time.monotonic() - self._began:.0f} s {_what_happened(code)}."
+        if (rank := states.culprit) is not None and not states.cut_off(at_once=True):
+            what += f" Rank {rank} on {host_of_rank(last, rank).name} was the first to end."
+        say(f"psvar run: {what}")
         if relay.stopped_by:
             say(f"psvar run: no restart after {relay.stopped_by.name}.")
             return None
