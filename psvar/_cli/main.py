@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,14 +15,19 @@ from psvar._errors import CheckpointError, UsageError
 from psvar._transport import launcher
 from psvar._version import __version__
 
+_OF_TORCHRUN = re.compile(
+    r"--(nproc.per.node|nnodes|node.rank|standalone|(master|rdzv)[-_][a-z]+)\b"
+)
+
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    args, unknown = _parser().parse_known_args(argv)
     # Leaving by an exception gives `finally` its chance to end the jobs that were started.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) == signal.SIG_DFL:  # nohup's choice stands
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
+        _refuse_unknown(args.subcommand, unknown)
         _refuse_to_run_once_per_rank()
         status = int(args.execute(args))
         sys.stdout.flush()
@@ -53,6 +59,18 @@ def _parser() -> argparse.ArgumentParser:
         module.add_arguments(subparser)
         subparser.set_defaults(execute=module.execute)
     return parser
+
+
+def _refuse_unknown(subcommand: str, words: list[str]) -> None:
+    if subcommand == "run" and words and (option := _OF_TORCHRUN.match(words[0])):
+        raise CommandError(
+            f"{option[0]} is torchrun's. Run `psvar run --torch --npernode K script.py` once, with "
+            "--hostfile for several hosts. It needs no address and no rendezvous."
+        )
+    if words:
+        raise CommandError(
+            f"unrecognized arguments: {' '.join(words)}. See `psvar {subcommand} --help`."
+        )
 
 
 def _refuse_to_run_once_per_rank() -> None:

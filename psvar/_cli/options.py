@@ -9,6 +9,7 @@ from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
+from psvar._cli.display import say
 from psvar._cli.errors import CommandError
 from psvar._cli.hosts import environment, schedulers
 from psvar._cli.hosts.hostfile import read_hostfile
@@ -103,6 +104,9 @@ def export_variables(args: argparse.Namespace) -> list[str]:
 def chosen_script(args: argparse.Namespace) -> list[str]:
     """What would follow `python`, or nothing if no script was given."""
     words: list[str] = args.script[1:] if args.script[:1] == ["--"] else args.script
+    for name in dict.fromkeys(word.partition("=")[0] for word in words[1:]):
+        if name in ("--hostfile", "--npernode", "--elastic") and not vars(args).get(name[2:], True):
+            say(f"psvar {args.subcommand}: {name} stands after the script, so only that gets it.")
     if args.is_module:
         _check_module(words[0] if words else "")
         return ["-m", *words]

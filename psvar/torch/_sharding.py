@@ -62,7 +62,9 @@ def shard(
     '0.weight'
     """
     if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
-        raise psvar.UsageError("shard takes a model, and then the torch optimizer that trains it.")
+        raise psvar.UsageError(
+            "shard takes a model, and then the torch optimizer that trains its embeddings."
+        )
     if not (is_integer(min_rows) and min_rows >= 0 and (name is None or isinstance(name, str))):
         raise psvar.UsageError("shard takes a string as name, and an integer from 0 as min_rows.")
     places = {

@@ -262,6 +262,8 @@ def test_what_would_miss_the_rows_is_refused():
     schedulers.OneCycleLR(optimizer, 0.1, 9)
     with refused("cycle_momentum=False"):
         optimizer.step()
+    with refused("psvar.torch.unshard"):
+        copy.deepcopy(model)
     with refused("psvar.read_checkpoint(path).pull"):
         unshard(psvar.torch.Embedding(None, 2, "open", optimizer=None))
     negated = type("Negated", (psvar.torch.Embedding,), {"forward": lambda _, ids: -ids})

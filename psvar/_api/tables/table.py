@@ -311,7 +311,10 @@ class Table:
         return f"psvar.table({self.name!r}, {self.shape}, {self._spec.dtype!r})"
 
     def __reduce__(self) -> Any:
-        raise UsageError(f"{self._spec.label} cannot be pickled or copied. Pull its rows instead.")
+        raise UsageError(
+            f"{self._spec.label} cannot be pickled or copied. Pull its rows instead, or copy a "
+            "torch model with psvar.torch.unshard."
+        )
 
     def _keys(self, rows: Any) -> tuple[Array, tuple[int, ...]]:
         """The flat keys, and the shape of their rows."""
