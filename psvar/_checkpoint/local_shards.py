@@ -31,7 +31,7 @@ from psvar.optim import DelayCompensation
 
 
 class LocalShard(abc.ABC):
-    contents: "VariableShard | RowSet | None" = None  # what this rank has of it
+    rows: "RowSet | None" = None
     candidates: "RowSet | None" = None
 
     def __init__(self, store: Store, placed: Placed, kind: str) -> None:
@@ -55,6 +55,11 @@ class LocalShard(abc.ABC):
     @abc.abstractmethod
     def _reset(self, updates: int, keeps_state: bool) -> None: ...
 
+    @property
+    def contents(self) -> "VariableShard | RowSet | None":
+        """What this rank has of it. As an attribute, a cycle would keep the job's memory."""
+        return self if isinstance(self, VariableShard) else self.rows
+
     def shares_state_with(self, saved: Entry) -> bool:
         rules = {(each.optimizer, each.state, each.row_state) for each in (saved, self.entry)}
         return len(rules) == 1
@@ -77,7 +82,7 @@ class VariableShard(LocalShard):
             for owner, (_, start, stop) in placed.shards
         }
         own = self.ranges.get(store.rank, range(0))
-        self.start, self.size, self.contents = own.start, len(own), self
+        self.start, self.size = own.start, len(own)
         self.buffer = store.buffers[segment]
         self._chunks = cache(partial(store.directory.chunks, 1 << placed.number))
         self._rank = store.rank
@@ -151,13 +156,13 @@ class TableShard(LocalShard):
         columns, shard = self.entry.columns(), self._shard
         self._columns = {role: place for place, role in enumerate(columns)}
         if isinstance(shard, OpenShard):
-            self.contents = RowSet.of_keys(str(self.number), columns, shard.rows)
+            self.rows = RowSet.of_keys(str(self.number), columns, shard.rows)
             if waiting := shard.candidates:
                 name = f"{self.number}.candidates"
                 self.candidates = RowSet.of_keys(name, CANDIDATE_COLUMNS, waiting)
         elif shard and place is not None:
             keys = partial(self.table.ranges.rows_in, place)
-            self.contents = RowSet(str(self.number), columns, shard.rows, lambda: shard.size, keys)
+            self.rows = RowSet(str(self.number), columns, shard.rows, lambda: shard.size, keys)
 
     @property
     def updates(self) -> int:

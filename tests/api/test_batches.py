@@ -20,8 +20,10 @@ def of_worker(me, workers, *arguments, live=None, epochs=2, shuffle=True, seed=0
         num_workers=lambda: workers,
         live_workers=lambda: live or list(range(workers)),
         is_observer=lambda: False,
+        _context=None,
     )
-    with mock.patch("psvar._api.checkpoints.batches._check_alike"):
+    of_the_job = dict.fromkeys(["_check_alike", "_limit_growth"], mock.DEFAULT)
+    with mock.patch.multiple("psvar._api.checkpoints.batches", **of_the_job):
         return Batches(job, *arguments, epochs, shuffle, seed)
 
 
