@@ -41,6 +41,7 @@ def pytest_configure(config):
     needs_all, may_skip = config.getoption("--need-torch"), pytest.importorskip
 
     def must_import(name, *arguments, **options):
+        __tracebackhide__ = True  # xdist reports only one of the files that skip at the same line
         if HEAVY.intersection(name.split(".")) and not needs_all:
             return may_skip(name, *arguments, **options)
         return importlib.import_module(name)
