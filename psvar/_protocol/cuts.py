@@ -59,7 +59,7 @@ class Cuts:
         """While no other cut is under way."""
         if not self._is_closed or isinstance(task, Snapshot):
             self.is_under_way = True
-            self.on_cut(self._out.rank, Cut(task))
+            self._out.to_self.append(Cut(task))
 
     def on_want(self, observer: int, want: WantSnapshot) -> None:
         self._wanted[observer] = want.mask
