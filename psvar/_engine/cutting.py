@@ -45,8 +45,10 @@ class Cutting:
         protocol, cuts = self._protocol, self._cuts
         if cuts.current is None or cuts.is_standing or protocol.votes.proposal:
             return False
+        if protocol.exchanges.is_stepping:  # a server may lag behind the workers that have stopped
+            return False
         if isinstance(cuts.current.task, Snapshot):
-            return not (protocol.failure or protocol.exchanges.is_stepping)
+            return not protocol.failure
         has_open_step = self._worker.pushed and not (cuts.is_overdue or protocol.passes.own_stop)
         is_busy = self._checkpoints.is_writing or not self._executor.is_idle
         return not (has_open_step or is_busy)
