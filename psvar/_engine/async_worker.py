@@ -23,6 +23,7 @@ class AsyncWorker(Worker):
     def push(self, copy: LocalCopy, delta: Array) -> Operation[None]:
         if self._transfers.busy >> copy.number & 1:
             yield from self._flush()
+        yield from self.announce(1 << copy.number)
         self.note_push(copy.number, copy.value.nbytes)
         yield from self._write(ADD, copy, delta)
 
@@ -48,6 +49,8 @@ class AsyncWorker(Worker):
         self._count_step()
 
     def sync(self, selection: Selection, weight: float | None, barrier: bool) -> Operation[None]:
+        if self.state.has_new_task:
+            yield from self.announce(0, selection)
         if self._transfers.busy & selection.mask:
             yield from self._flush()
         changed = self._open_push(selection)

@@ -48,6 +48,8 @@ class SyncWorker(Worker):
 
     def sync(self, selection: Selection, weight: float | None, barrier: bool) -> Operation[None]:
         state, step = self.state, self._step_of(selection, weight, barrier)
+        if state.has_new_task:
+            yield from self.announce(state.weighed, selection)
         if self._rows.held or not self._executor.is_idle:
             yield from self._settle(step.weight)
         # The reducers can work out the changes themselves, if those count from the group's copy.

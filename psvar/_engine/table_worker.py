@@ -210,6 +210,8 @@ class TableWorker:
             if self._is_sync:
                 self._rows.held.push(bundle, route, totals, rate)
             else:
+                if self._worker.state.has_new_task:
+                    yield from self._worker.announce(1 << like.number)
                 at_once.append((bundle, route, totals))
         if at_once:
             yield from self._rows.write(ADD, at_once, 0, rate)

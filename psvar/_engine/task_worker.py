@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from psvar._engine.rank import Rank
 from psvar._engine.worker import Worker
+from psvar._errors import Error, callers_own
+from psvar._protocol import wording
 from psvar._protocol.calls import Block, Call, Operation
 from psvar._protocol.messages import Items, TakeTicket
 
@@ -18,6 +20,16 @@ class _Loop:
     began_at: int | None = None  # the worker's steps as it got the item in hand
     # For each finished item that does not count yet: the steps at its end, and what was unsynced.
     uncounted: deque[tuple[int, int]] = field(default_factory=deque)
+
+
+def _counted_twice(places: list[int]) -> Error:
+    error = Error(
+        f"a worker was lost while it pushed the tasks at {wording.some([*map(str, places)], 8)}. "
+        "All tasks are now done, but changes of those may count twice. Store results with a "
+        "table's put, which is safe to repeat, or use --max-restarts in place of --min-workers. "
+        "To accept it, catch this error on all workers."
+    )
+    return callers_own(error)
 
 
 class TaskWorker:
@@ -43,10 +55,15 @@ class TaskWorker:
         """
         loop = self._loops.get(request.loop)
         while (place := (yield from self.ask(request))) is None and loop:
-            outcome = yield from self._worker.collective(Call("tasks", request.items.name))
+            doubtful = dict.fromkeys(self._rank.protocol.tickets.last.doubtful) or None
+            outcome = yield from self._worker.collective(
+                Call("tasks", request.items.name), doubtful
+            )
             if outcome.present == loop.present:
                 del self._loops[request.loop]
                 self._ended += (request.loop,)
+                if outcome.value:
+                    raise _counted_twice(sorted(outcome.value))
                 break
             loop.present = outcome.present
         return place
@@ -62,10 +79,11 @@ class TaskWorker:
         rank.post(rank.membership.coordinator, request)
         yield Block(lambda: tickets.answers > before)
         rank.progress.steps.count += 1
-        place = tickets.place
+        place = tickets.last.place
         self.in_hand = None if place is None else (request.loop, place)
         if loop:
             loop.began_at = None if place is None else rank.worker.steps
+            rank.worker.has_new_task |= place is not None
         return place
 
     def _note_end_of_item(self, loop: _Loop) -> Operation[None]:

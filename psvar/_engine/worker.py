@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from psvar._data.arithmetic import EXTREMES
 from psvar._data.dtypes import Array
 from psvar._data.errors import DataError
 from psvar._data.messages import ADD, IN_FULL, SET
 from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._data.transfers import Transfer
-from psvar._engine.local_copy import LocalCopy, Selection
+from psvar._engine.local_copy import NO_VARIABLES, LocalCopy, Selection
 from psvar._engine.rank import Rank
 from psvar._engine.replay import Replay
 from psvar._errors import Error, MismatchError, UsageError, callers_own
 from psvar._protocol.calls import POLL, ArraySpec, Block, Call, Errand, Operation
 from psvar._protocol.events import Enter, Leave, Submit
-from psvar._protocol.messages import Declare, Filled
-from psvar._protocol.placement import Placed
+from psvar._protocol.messages import Declare, Filled, Pushing
+from psvar._protocol.placement import Placed, numbers_in
 from psvar._protocol.specs import Spec
 
 _END = Block(bool)
@@ -146,6 +147,7 @@ class Worker(abc.ABC):
 
     def start_sync(self, selection: Selection, weight: float) -> Operation[None]:
         """No call on shared values, and no collective one, may come before `finish_sync`."""
+        yield from self.announce(0, selection)
         self.state.is_overlapping = True
         yield from self._start_overlap(selection, weight)
         for copy in selection.copies:
@@ -330,6 +332,17 @@ class Worker(abc.ABC):
         self._rank.open_step.note_push()
         self._rank.progress.writes.count += 1
 
+    def announce(self, mask: int, selection: Selection = NO_VARIABLES) -> Operation[None]:
+        """Before changes leave the worker. To repeat its tasks may then count them twice."""
+        if not self.state.has_new_task:
+            return
+        mask |= sum(1 << copy.number for copy in selection.copies if copy.has_changed)
+        if any(self._directory.variables[n].spec.reduce not in EXTREMES for n in numbers_in(mask)):
+            self.state.has_new_task, tickets = False, self._protocol.tickets
+            before = tickets.answers
+            self._rank.post(self._coordinator, Pushing())
+            yield Block(lambda: tickets.answers > before)
+
     def _arrive(
         self,
         call: Call,
@@ -385,6 +398,8 @@ class Worker(abc.ABC):
 
     def _settle(self, weight: float = 1.0) -> Operation[None]:
         """Before a step ends: all that this worker has pushed or asked for is with the servers."""
+        if self.state.has_new_task and self._rank.options.mode == "sync":
+            yield from self.announce(self.state.weighed)
         if self._rows.held:
             min_clock = self.state.clock if self._rank.options.mode == "sync" else 0
             yield from self._rows.send_held(weight, min_clock)

@@ -113,6 +113,7 @@ class Protocol:
             messages.NoVersion: topics.on_no_version,
 
             messages.TakeTicket: tickets.on_take,
+            messages.Pushing: tickets.on_pushing,
             messages.Ticket: tickets.on_ticket,
 
             messages.AskPace: survey.on_ask,

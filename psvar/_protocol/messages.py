@@ -374,8 +374,13 @@ class TakeTicket(NamedTuple):
     ended: tuple[int, ...] = ()  # loops whose last barrier it has passed since its last request
 
 
+class Pushing(NamedTuple):
+    """Worker to coordinator, before changes of its items leave it. An empty ticket answers."""
+
+
 class Ticket(NamedTuple):
     place: int | None  # of the item, if one was left
+    doubtful: frozenset[int] = frozenset()  # items that a lost worker had begun to push
 
 
 # The progress line

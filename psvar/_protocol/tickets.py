@@ -4,7 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from psvar._protocol import wording
-from psvar._protocol.messages import Failure, Items, TakeTicket, Ticket
+from psvar._protocol.messages import Failure, Items, Pushing, TakeTicket, Ticket
 from psvar._protocol.outbox import Outbox
 
 
@@ -16,12 +16,14 @@ class _Loop:
     ended: int = 0  # how many workers have heard that none is left
     held: dict[int, deque[int]] = field(default_factory=dict)  # by worker, until they count
     returned: list[int] = field(default_factory=list)  # what lost workers held
+    pushing: set[int] = field(default_factory=set)  # held ones whose changes may count in part
+    doubtful: frozenset[int] = frozenset()  # those that were lost so
 
 
 class Tickets:
     def __init__(self, out: Outbox) -> None:
         self.answers = 0  # to this rank's requests
-        self.place: int | None = None  # in the last of them
+        self.last = Ticket(None)
         self.given = 0  # on the coordinator, in all loops
         self._out = out
         self._loops: dict[int, _Loop] = {}
@@ -32,7 +34,7 @@ class Tickets:
         loop = self._loops.setdefault(take.loop, _Loop(take, worker))
         held = loop.held.setdefault(worker, deque())
         while len(held) > take.uncounted:
-            held.popleft()
+            loop.pushing.discard(held.popleft())
         if not _are_alike(take.items, loop.first.items):
             self._out.send_to_all(self._mismatch(loop, worker, take))
         elif loop.returned or loop.given < take.items.length:
@@ -40,9 +42,9 @@ class Tickets:
             loop.given += not loop.returned
             del loop.returned[-1:]
             self.given += 1
-            self._out.send(worker, Ticket(held[-1]))
+            self._out.send(worker, Ticket(held[-1], loop.doubtful))
         else:
-            self._out.send(worker, Ticket(None))
+            self._out.send(worker, Ticket(None, loop.doubtful))
             loop.ended += 1
             # Where workers may be lost, each asks again after a loss.
             if (
@@ -51,12 +53,18 @@ class Tickets:
             ):
                 del self._loops[take.loop]
 
+    def on_pushing(self, worker: int, _message: Pushing) -> None:
+        for loop in self._loops.values():
+            loop.pushing.update(loop.held.get(worker, ()))
+        self._out.send(worker, Ticket(None))
+
     def take_over_from(self, worker: int) -> None:
         for loop in self._loops.values():
+            loop.doubtful |= loop.pushing.intersection(loop.held.get(worker, ()))
             loop.returned += reversed(loop.held.pop(worker, ()))
 
     def on_ticket(self, _coordinator: int, ticket: Ticket) -> None:
-        self.answers, self.place = self.answers + 1, ticket.place
+        self.answers, self.last = self.answers + 1, ticket
 
     def _mismatch(self, loop: _Loop, worker: int, take: TakeTicket) -> Failure:
         describe, (ours, theirs) = self._out.membership.describe, (loop.first.items, take.items)

@@ -66,10 +66,15 @@ for step in psvar.resumable(range(STEPS), folder / "run", every=3):
     if step % 3 == 1:
         assert (psvar.average(np.full(width, 5.0)) == 5).all()
 reach(STEPS)
-for item in psvar.tasks(range(ITEMS)):
-    done.push([item], [[1]])
-    if mode != "sync":
-        psvar.sync()
+repeats = 0
+try:
+    for item in psvar.tasks(range(ITEMS)):
+        done.push([item], [[1]])
+        if mode != "sync":
+            psvar.sync()
+except psvar.Error as error:
+    assert "may count twice" in str(error)
+    repeats = count
 reach(STEPS + 1)
 psvar.sync(barrier=True)
 psvar.sync(barrier=True)  # by now, a victim of the first has no push on its way
@@ -80,7 +85,7 @@ for worker, row in enumerate(values):
     assert np.isin(row, [ended, begun]).all(), (worker, begun, ended, np.unique(row))
 assert (values[survivors] == STEPS).all()
 counts = done.pull()
-assert counts.sum() <= ITEMS + count and (mode == "sync" or counts.min() >= 1), counts
+assert 1 <= counts.min() <= counts.max() <= 1 + repeats, counts
 digests = psvar.allgather(hashlib.sha1(values.tobytes()).hexdigest())
 assert len({digests[worker] for worker in survivors}) == 1, digests
 if me in victims:

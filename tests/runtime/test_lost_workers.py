@@ -284,6 +284,39 @@ def test_tasks_that_a_lost_worker_has_not_synced_are_handed_out_again(script):
 
 
 @needs_open_mpi
+@pytest.mark.parametrize("mode", ["sync", "async"])
+def test_tasks_count_once_or_their_loop_raises(script, mode):
+    program = script(f"""{HELPERS}
+        psvar.init()
+        me, W, T = psvar.worker_id(), psvar.shared(np.zeros(1), "W"), psvar.table("T", (1,))
+        least = psvar.table("least", (1,), reduce="min")
+
+        def loop(victim, work):
+            items = psvar.tasks(1)
+            if me != victim:
+                psvar.barrier()
+            for _ in items:
+                work()
+                if me == victim:
+                    psvar.barrier()
+                    die()
+
+        works = [
+            lambda: (T.put(0, 5), least.push(0, 3), psvar.sync()),
+            lambda: T.push(0, 1),
+            lambda: (W.__iadd__(1), psvar.sync()),
+        ]
+        errors = [error_of(loop, victim, work) for victim, work in enumerate(works)]
+        report(errors=errors, values=[float(T.pull(0)), float(least.pull(0)), W.value[0]])
+    """)
+    (facts,) = reports(launch(program, 4, 1, mode=mode))
+    harmless, *errors = facts["errors"]
+    assert harmless is None
+    assert all(re.search("tasks at 0.*may count twice.*put", str(error)) for error in errors)
+    assert facts["values"] == [7, 3, 2]
+
+
+@needs_open_mpi
 def test_a_constant_and_a_version_outlive_their_root_on_all_hosts(script):
     program = script(f"""{HELPERS}
         psvar.init()

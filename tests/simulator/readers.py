@@ -11,6 +11,7 @@ from psvar._engine.version_worker import VersionWorker
 from psvar._errors import Error
 from psvar._protocol.calls import Block
 from psvar._protocol.messages import Claim, Failure, Items
+from psvar._protocol.placement import numbers_in
 from psvar._runtime.session import make_worker
 from simulator.violation import Violation
 
@@ -33,7 +34,9 @@ class Records:
     def __init__(self, scenario):
         self.published = Counter()  # by topic: the calls that have returned
         self.taken = Counter()  # by loop and place
-        self.loops = set()  # those that a worker has seen the end of
+        self.loops = {}  # those that a worker has seen the end of, and whether they raised
+        self.has_pushed = {}  # by loop and place: tells whether its last taker's changes left it
+        self.doubtful = set()  # the loops in which such an item was taken again
         programs = enumerate(scenario.programs + scenario.observers)
         publishes = [(op.topic, who) for who, ops in programs for op in ops if op.kind == "publish"]
         self.final = Counter(topic for topic, _ in publishes)
@@ -45,6 +48,8 @@ class Records:
             counts = [self.taken[loop, place] for place in range(TASKS)]
             if min(counts) < 1 or max(counts) > 1 + deaths:
                 raise Violation(f"the tasks of loop {loop} were given {counts} times")
+            if not (loop in self.doubtful) <= self.loops[loop] <= bool(deaths):
+                raise Violation(f"whether loop {loop} of tasks raised is wrong: {self.loops[loop]}")
 
 
 class Reader:
@@ -55,7 +60,7 @@ class Reader:
 
     def __init__(self, rank, worker, oracle):
         self._versions, self._tasks = VersionWorker(rank), TaskWorker(rank, worker)
-        self._oracle = oracle
+        self._oracle, self._rank = oracle, rank
         self._seen = Counter()
 
     def publish(self, op):
@@ -99,10 +104,26 @@ class Reader:
 
     def tasks(self, _):
         request, records = self._tasks.begin(Items("", TASKS, 0), ""), self._oracle.records
-        while (place := (yield from self._tasks.take(request))) is not None:
-            yield None
-            records.taken[request.loop, place] += 1
-        records.loops.add(request.loop)
+        loop, has_raised = request.loop, False
+        try:
+            while (place := (yield from self._tasks.take(request))) is not None:
+                if records.has_pushed.get((loop, place), bool)():
+                    records.doubtful.add(loop)
+                records.has_pushed[loop, place] = self._watch_open_step()
+                yield None
+                records.taken[loop, place] += 1
+        except Error as error:
+            if not (has_raised := "may count twice" in str(error)):
+                raise
+        if records.loops.setdefault(loop, has_raised) != has_raised:
+            raise Violation(f"loop {loop} of tasks raised on some workers only")
+
+    def _watch_open_step(self):
+        """In sync mode the pushes of the open step pass for those of the item."""
+        rank, steps = self._rank, self._rank.worker.steps
+        placed = [rank.store.directory.variables[n] for n in numbers_in(rank.worker.weighed)]
+        adds = rank.options.mode == "sync" and any(p.spec.reduce in ("sum", "mean") for p in placed)
+        return lambda: adds and rank.worker.steps > steps
 
     shared_tasks = tasks
 

@@ -4,6 +4,7 @@ import pytest
 
 from psvar._data.barrier import Barrier
 from psvar._data.leader_staging import StageDeposits
+from psvar._engine.worker import Worker
 from psvar._protocol.declarations import Declarations
 from psvar._protocol.passes import Passes
 from psvar._protocol.tickets import Tickets
@@ -40,6 +41,14 @@ def test_a_death_at_every_moment_lets_the_other_worker_finish():
 def test_a_part_that_does_nothing_is_caught(monkeypatch, owner, method, needs, symptom):
     monkeypatch.setattr(owner, method, lambda *_: None)
     catch(f"{owner.__name__}.{method}", symptom, seeds_with(needs))
+
+
+def test_pushes_that_a_repeated_task_makes_again_unseen_are_caught(monkeypatch):
+    monkeypatch.setattr(Worker, "announce", lambda *_: ())
+    seeds = jobs_with.seeds_of_jobs(
+        jobs_with.mode("sync"), jobs_with.deaths, jobs_with.op("shared_tasks")
+    )
+    catch("Worker.announce", "of tasks raised is wrong", seeds)
 
 
 def test_a_branch_of_dead_workers_that_is_waited_for_is_caught(monkeypatch):
