@@ -32,7 +32,7 @@ _TASKS_IN_A_POLL = 16
 _SECONDS_TO_FAIL = 2.0  # from an exception to the end of the job
 _NOT_PROGRESS = {messages.Waiting, messages.Probe, messages.Status, messages.Reported, Failure}
 _NOT_PROGRESS |= {messages.AskPace, messages.Pace, messages.AskNewest, messages.Lookup}
-_REQUESTS = {messages.TakeTicket, messages.AskNewest, messages.Cut, Bring, FetchVersion}
+_REQUESTS = {messages.TakeTicket, messages.AskNewest, messages.Snapshot, Bring, FetchVersion}
 
 
 class Rank:
@@ -301,7 +301,8 @@ class Rank:
             return True
         kind = type(message)
         self.progress.traffic.count += kind not in _NOT_PROGRESS
-        self.progress.requests += kind in _REQUESTS or self.membership.is_observer(sender)
+        topic = type(message.task) if kind is messages.Cut else kind
+        self.progress.requests += topic in _REQUESTS or self.membership.is_observer(sender)
         if kind is Note:
             self.checkpoints.on_message(*delivery)
         elif kind in self.versions.handlers:

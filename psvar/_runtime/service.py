@@ -125,7 +125,7 @@ class Service:
             is_calling = is_stepping or calls > earlier_calls + 1
             if is_calling and not was_woken and not self.is_awaited():
                 # Such a worker is only slowed by taking turns with this thread.
-                self._has_skipped = True
+                self._has_skipped, self._misses = True, 0
                 rest = _STEPPING_REST if is_stepping else _LONGEST_REST
             else:
                 self._take_turn()
