@@ -71,21 +71,13 @@ class Program:
     """The tasks of one plan that C can run."""
 
     def __init__(
-        self,
-        core: Any,
-        store: Store,
-        barrier: Barrier,
-        network: Any,
-        plan: Sequence[Task],
-        keeps_arrays: bool,
+        self, core: Any, store: Store, barrier: Barrier, network: Any, plan: Sequence[Task]
     ) -> None:
-        """With `keeps_arrays`, the same operands come again and again, and are bound only once."""
         self._address = core.address
         self._store = store
         self._tasks = plan
         self._workers = store.membership.group_workers(store.rank)
-        self._keeps_arrays = keeps_arrays
-        self.bound: Operands | None = None
+        self.bound: Operands | None = None  # if they are lasting
         self._table = ArrayTable()
         self._written_back: set[tuple[int, int]] = set()  # by a sum, in the same pass
         self._chunks: dict[ChunkSum, Array] = {}  # the words that C keeps each one's state in
@@ -102,8 +94,8 @@ class Program:
         self.run = self._core.run
 
     def bind(self, operands: Operands) -> None:
-        self._core.bind(operands[0], operands[1])
-        self.bound = operands if self._keeps_arrays else None
+        self._core.bind(operands.sources, operands.destinations)
+        self.bound = operands if operands.are_lasting else None
 
     def begin(self, run: Run) -> None:
         if run.operands is not self.bound:

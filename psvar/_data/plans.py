@@ -285,8 +285,7 @@ class Planner:
                 *device_tasks.through_host(tasks, rounds, subject.arrays, slot_bytes, has_peers)
             ]
         if core:
-            keeps_arrays = isinstance(subject, _Variables)
-            program = Program(core, self._store, barrier, self._network, tasks, keeps_arrays)
+            program = Program(core, self._store, barrier, self._network, tasks)
         return Plan(tasks, 0, program)
 
     def _bind(

@@ -6,7 +6,7 @@ This is the reference. `_native/` runs them in C, to the same effect.
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from psvar._data.barrier import REDUCED, STAGED, Barrier, Contribution
 from psvar._data.chunk_sums import ChunkSum, Inputs
@@ -20,15 +20,17 @@ Copy = tuple[Array, int, slice]
 _SENDS_KEPT = 16  # before a task looks for those that have ended
 
 
-class Operands(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Operands:
     """What this rank's worker brings. It has no arrays if its pushes are in its send buffer."""
 
     sources: Arrays
     destinations: Arrays
     device: Any = None  # its DeviceOperands, for which those two are room on the host
+    are_lasting: bool = False  # whether they serve call after call, so that a plan may keep them
 
 
-NO_OPERANDS = Operands({}, {})
+NO_OPERANDS = Operands({}, {}, are_lasting=True)
 
 
 @dataclass(slots=True)

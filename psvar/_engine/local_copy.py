@@ -60,7 +60,7 @@ class Selection:
     def __init__(self, copies: Iterable[LocalCopy] = ()) -> None:
         self.copies = list(dict.fromkeys(copies))
         self.arrays = {copy.number: copy.flat for copy in self.copies}
-        self.operands = Operands(self.arrays, self.arrays)
+        self.operands = Operands(self.arrays, self.arrays, are_lasting=True)
         self.mask = sum(1 << number for number in self.arrays)
         self.nbytes = sum(copy.value.nbytes for copy in self.copies)
         self.names = wording.some([copy.spec.name for copy in self.copies], 4)

@@ -250,13 +250,14 @@ class Exchanges:
     def on_won(self, call: Proposal, clock: int) -> None:
         """In place of all the above. A replay calls it in place of `Submit` and `ExchangeDone`."""
         votes = self._votes
-        votes.proposal, votes.next = None, votes.next + 1
-        if isinstance(call, Contribute):
+        votes.proposal = None
+        votes.next += 1
+        if type(call) is Contribute:
             lane = self.averages
-        elif isinstance(call, EndStep):
+        elif type(call) is EndStep:
             lane = self.steps
             self._note_step(call.mask)
-        elif isinstance(call, Enter):
+        elif type(call) is Enter:
             lane, self.last_barrier, self.clock = self.barriers, self._unanimous, clock
         else:
             self.has_begun_on_device = True

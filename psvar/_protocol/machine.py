@@ -197,7 +197,8 @@ class Protocol:
 
     def can_vote_at_once(self) -> bool:
         """Also for a replay, which proposes before the protocol hears of its call."""
-        return not (self.votes.proposal or self.failure) and self.votes.is_open
+        votes = self.votes
+        return votes.vetoed != votes.next and not (votes.proposal or self.failure)
 
     def is_for_vote(self, call: Proposal) -> bool:
         """Not if the coordinator has to do more than see that all have made the call."""

@@ -27,7 +27,7 @@ class Votes:
         self.early: deque[tuple[int, object]] = deque()  # messages that wait for the vote's end
         self._out = out
         self.are_possible = membership.has_votes and not membership.is_observer(out.rank)
-        self._vetoed = 0
+        self.vetoed = 0  # the last exchange whose vote was
         leader, *members = membership.group_of[out.rank]
         is_leader = leader == out.rank
         # The one that this worker tells of its calls.
@@ -36,10 +36,6 @@ class Votes:
         )
         above = [] if out.parent is None else [out.parent]
         self._other_leaders = [*above, *membership.child_leaders(out.rank)] if is_leader else []
-
-    @property
-    def is_open(self) -> bool:
-        return self.are_possible and self._vetoed != self.next
 
     def is_early(self, message: object) -> bool:
         """The others go on without a server whose workers are all lost, even while it votes."""
@@ -69,8 +65,8 @@ class Votes:
         self._veto(message.exchange, sender)
 
     def _veto(self, exchange: int, heard_from: int | None = None) -> None:
-        if self.are_possible and exchange > self._vetoed:
-            self._vetoed = exchange
+        if self.are_possible and exchange > self.vetoed:
+            self.vetoed = exchange
             self._out.actions.append(PostVeto(exchange))
             for leader in self._other_leaders:
                 if leader != heard_from:

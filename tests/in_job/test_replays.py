@@ -223,3 +223,11 @@ def test_a_loop_on_one_host_needs_no_coordinator(job, monkeypatch):
     psvar.sync(barrier=True)
     assert_all(variables, 10 * job.workers)
     assert table.pull([4]).tolist() == [[2 * job.workers] * 2]
+
+
+@pytest.mark.only(mode="sync", servers=None, path="shared_memory")
+def test_after_a_save_no_request_is_expected(job, tmp_path):
+    """Or each call of the next second would begin with a poll."""
+    counters()
+    psvar.save(psvar.broadcast(tmp_path) / "saved")
+    assert not session().rank.progress.requests

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from psvar._api.checkpoints import checkpoint_calls, generators, unsynced
 from psvar._api.checkpoints.entries import Entries
@@ -48,7 +48,7 @@ class Loop:
         # If it breaks out again where it did, the checkpoint already has what came before that.
         self._undo: Callable[[], None] | None = None
         self._watched: list[str] = []  # the entries of state in which a NaN would be new
-        self._declared = 0  # how many variables and tables there are
+        self._declared = 0  # the variables and tables, as a mask
 
     def begin(self, plan: LoopRequest) -> Iterator[Any]:
         outcome, series = self._load(plan)
@@ -76,7 +76,7 @@ class Loop:
             self._capture()  # which refuses what cannot be stored
         checkpoints.listen_for_signal()
         outcome = checkpoint_calls.take_part(context, call, BeginLoop(plan))
-        self._declared = len(context.declared.copies) + len(context.declared.tables)
+        self._declared = context.session.rank.worker.declared
         assert checkpoints.loop
         return outcome, checkpoints.loop
 
@@ -178,7 +178,7 @@ class Loop:
     def _iterations(self, series: LoopSeries, path: Path) -> Generator[Any, None, None]:
         context, items = self._context, self._items
         checkpoints, worker = context.checkpoints, context.session.loops
-        state = context.session.rank.worker
+        state, check_at = context.session.rank.worker, self._start + 1
         earlier_task, has_ended = context.session.tasks.in_hand, False
         worker.must_stop(self._position, False)
         context.session.rank.open_step.expects_sync = False
@@ -196,13 +196,17 @@ class Loop:
                 if optimizers.has_seen_step:
                     optimizers.before_body()
                 yield item
-                self._position = optimizers.position = self._position + 1
+                self._position = optimizers.position = position = self._position + 1
                 self._before = self._undo = None
-                self._check(series)
+                if checkpoints.loop is not series or state.declared != self._declared:
+                    self._refuse_change(series)
+                if position == check_at:  # ever more rarely
+                    check_at += position - self._start
+                    self._rebound.check()
                 if optimizers.has_seen_step:
                     optimizers.check(self._entries)
                 asks = checkpoints.loop_save_is_late()
-                if worker.must_stop(self._position, asks or series.is_due(self._position)):
+                if worker.must_stop(position, asks or series.is_due(position)):
                     self._stop(series, is_finished=False, asks=asks)
             has_ended = True
             self._stop(series, is_finished=True, asks=False)
@@ -220,19 +224,15 @@ class Loop:
                 "some and lose others. Loop over batches, and call tasks within each iteration."
             )
 
-    def _check(self, series: LoopSeries) -> None:
-        declared = self._context.declared
+    def _refuse_change(self, series: LoopSeries) -> NoReturn:
         if self._context.checkpoints.loop is not series:
             raise UsageError("a resumable loop has begun within another. Keep one of them.")
-        if len(declared.copies) + len(declared.tables) > self._declared:
-            numbers = {each.number: each.spec for each in declared.copies.values()}
-            numbers |= {each.number: each.spec for each in declared.tables.values()}
-            raise UsageError(
-                f"{numbers[max(numbers)].label} was declared after the call of resumable, so a "
-                "restart could not load it. Declare it before."
-            )
-        if (self._position - self._start).bit_count() == 1:
-            self._rebound.check()
+        rank = self._context.session.rank
+        number = (rank.worker.declared & ~self._declared).bit_length() - 1
+        raise UsageError(
+            f"{rank.store.directory.variables[number].spec.label} was declared after the call of "
+            "resumable, so a restart could not load it. Declare it before."
+        )
 
     @beside_overlap
     def _stop(self, series: LoopSeries, is_finished: bool, asks: bool) -> None:

@@ -150,7 +150,9 @@ class _Numbers(flat_arrays.Floats):
         super().__init__([1] * len(found), order)
         self._paths = paths
         self._kinds = [(n, k) for n, x in enumerate(found) if (k := _NUMBERS[type(x)]) is not float]
-        self._operands = Operands(dict(enumerate(self.sources)), dict(enumerate(self.results)))
+        self._operands = Operands(
+            dict(enumerate(self.sources)), dict(enumerate(self.results)), are_lasting=True
+        )
 
     def put(self, found: list[Any]) -> Operands:
         try:

@@ -1,6 +1,5 @@
 """A call that all workers make, with all that is the same each time."""
 
-import functools
 from typing import Any
 
 from psvar._api.context import Context
@@ -29,6 +28,8 @@ class Collective:
 
         self._context, self._session = context, (session := context.session)
         self._usual, self._is_brief = usual, wait is False
+        self._replay: replay.Replay | None = None
+        self._is_planned = False  # only once there are operands, as a size may be beyond all memory
         self._label = Label(call.kind, call.name)
         workers = session.membership.workers
         self._proposal = Enter(call, 0, None, specs) if wait is None else Contribute(call, specs)
@@ -38,18 +39,17 @@ class Collective:
             else Average(-1, call, NO_OPERANDS, present=len(workers))
         )
 
-    @functools.cached_property
-    def _replay(self) -> replay.Replay | None:
-        """Planned only once there are operands, as a size may be beyond all memory."""
-        if self._is_brief and sum(a.size for a in self._proposal.arrays) > _MOST_ELEMENTS_AT_ONCE:
-            return None
-        session = self._session
-        if found := session.plan(replay.of_vote, session.rank, self._proposal, self._usual):
-            found.is_brief = self._is_brief
-        return found
+    def _plan(self) -> replay.Replay | None:
+        session, size = self._session, sum(each.size for each in self._proposal.arrays)
+        if not (self._is_planned or (self._is_brief and size > _MOST_ELEMENTS_AT_ONCE)):
+            self._replay = session.plan(replay.of_vote, session.rank, self._proposal, self._usual)
+            self._is_planned = True
+            if self._replay:
+                self._replay.is_brief = self._is_brief
+        return self._replay
 
     def run(self, operands: Operands, weight: float = 1.0) -> Any:
-        if weight and not operands.device and (found := self._replay):
+        if weight and not operands.device and (found := self._replay or self._plan()):
             outcome = self._session.replay(found, operands, weight, self._label)
             if outcome:
                 return self._won if outcome is True else outcome

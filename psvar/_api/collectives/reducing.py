@@ -123,7 +123,9 @@ class _Plan:
         self._kinds: list[tuple[int, Callable[[Any], Any]]] = []
         first = len(self._arrays.specs)
         sources, results = [*floats.sources, self._codes], [*floats.results, self._verdict]
-        self._operands = Operands(dict(enumerate(sources, first)), dict(enumerate(results, first)))
+        self._operands = Operands(
+            dict(enumerate(sources, first)), dict(enumerate(results, first)), are_lasting=True
+        )
 
     def put(self, found: list[Any]) -> Operands:
         given = found if self._is_flat else self._numbers_of(found)
@@ -141,9 +143,9 @@ class _Plan:
             if not self._has_codes:
                 return operands
             is_plain &= not any(self._may_wrap(operands.sources[n]) for n in self._wide)
-            sources, results, _ = self._operands
+            own = self._operands
             operands = Operands(
-                {**operands.sources, **sources}, {**operands.destinations, **results}
+                {**operands.sources, **own.sources}, {**operands.destinations, **own.destinations}
             )
         self._flag[0] = 0.0 if is_plain else math.nan
         return operands

@@ -127,7 +127,7 @@ def can_hold_mean(leaf: Any, array: Array) -> bool:
 def lies_in(leaf: Any, array: Array) -> bool:
     """Whether an array that was made of this ndarray or tensor is its memory, and no copy."""
     if isinstance(leaf, np.ndarray):
-        return np.may_share_memory(leaf, array)
+        return array.base is leaf or np.may_share_memory(leaf, array)
     return bool(leaf.is_cpu and leaf.data_ptr() == array.ctypes.data)
 
 

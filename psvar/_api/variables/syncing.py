@@ -48,12 +48,56 @@ def sync(
     context: Context, names: tuple[str, ...] | None, given: float | None, barrier: bool, wait: bool
 ) -> PendingSync | None:
     """No `names` stand for all variables, and None for none. `given` is the weight, if any."""
-    if (barrier := bool(barrier)) and not wait:
+    declared = context.declared
+    key = "sync", names, len(declared.copies)
+    plan: _Plan = context.plans.get(key) or context.plans.keep(key, _Plan(context, names), 1)
+    if (
+        plan.needs_checks
+        or barrier
+        or not wait
+        or declared.optimizers
+        or declared.hooks
+        or declared.waiting
+        or context.split
+        or context.rebound
+        or context.idle_syncs.is_looking
+    ):
+        return _sync_with_checks(context, plan, given, bool(barrier), wait)
+    weight = 1.0 if given is None else arguments.weight(given)
+    if plan.replayed(context, weight):
+        return None
+    return _sync_with_checks(context, plan, given, False, True)
+
+
+class _Plan:
+    def __init__(self, context: Context, names: tuple[str, ...] | None) -> None:
+        session, self.is_step = context.session, names is None
+        self.selection = NO_VARIABLES if names is None else context.declared.select(names)
+        self.label = Label("sync", self.selection.names)
+        self.checks_values = bool(session.options.check_finite or self.selection.narrow)
+        self.needs_checks = self.checks_values or session.is_observer
+        self._replay: Replay | None = None
+        self._is_planned = False
+
+    def replayed(self, context: Context, weight: float) -> bool:
+        session = context.session
+        if not self._is_planned:
+            self._replay = session.plan(session.worker.replay_of_sync, self.selection)
+            self._is_planned = True
+        if (replay := self._replay) and (weight == 1.0 or (weight and replay.takes_weight)):
+            return bool(session.replay(replay, None, weight, self.label))
+        return False
+
+
+def _sync_with_checks(
+    context: Context, plan: _Plan, given: float | None, barrier: bool, wait: bool
+) -> PendingSync | None:
+    if barrier and not wait:
         raise UsageError("a sync with barrier=True must wait. Leave out one of the two.")
     session, declared, idle_syncs = context.session, context.declared, context.idle_syncs
-    selection = NO_VARIABLES if names is None else declared.select(names)
+    selection = plan.selection
     if session.is_observer:
-        if barrier or names is None:
+        if barrier or plan.is_step:
             context.refuse_on_observer("a barrier" if barrier else "step")
         context.run(session.worker.pull(selection), "pull", selection.names)
         declared.after_pull(selection)
@@ -70,8 +114,7 @@ def sync(
             check()
     may_stay = declared.device_hooks and wait and weight and not barrier
     on_device = DeviceSync(context, selection) if may_stay else None
-    needs_checks = session.options.check_finite or selection.narrow
-    if needs_checks or declared.hooks or context.rebound:
+    if plan.checks_values or declared.hooks or context.rebound:
         _prepare(context, on_device.rest if on_device else selection)
     if weight != 1 and not (weight and session.options.mode == "sync"):
         _check_weight(context, weight, selection)
@@ -90,31 +133,17 @@ def sync(
         context.overlap = selection
         return handle
     checksum = idle_syncs.before_sync(session, selection) if idle_syncs.is_looking else None
-    is_plain = weight and not (barrier or on_device)
-    replay, label = context.plans.get(selection) or _plan(context, selection, bool(is_plain))
-    if not (
-        replay
-        and is_plain
-        and (weight == 1 or replay.takes_weight)
-        and not (declared.optimizers and session.worker.unchanged(selection))
-        and session.replay(replay, None, weight, label)
-    ):
-        session.run(
-            session.worker.sync(selection, None if given is None else weight, barrier), label
-        )
+    is_unusual = (
+        barrier or on_device or (declared.optimizers and session.worker.unchanged(selection))
+    )
+    if is_unusual or not plan.replayed(context, weight):
+        operation = session.worker.sync(selection, None if given is None else weight, barrier)
+        session.run(operation, Label("sync", selection.names))
     if declared.hooks:
         declared.after_pull(selection)
     if checksum is not None:
         idle_syncs.after_sync(session, selection, checksum)
     return None
-
-
-def _plan(context: Context, selection: Selection, is_plain: bool) -> tuple[Replay | None, Label]:
-    label = Label("sync", selection.names)
-    if not is_plain:
-        return None, label
-    replay = context.session.plan(context.session.worker.replay_of_sync, selection)
-    return context.plans.keep(selection, (replay, label), 1)
 
 
 def _narrow(context: Context, selection: Selection) -> list[LocalCopy]:
