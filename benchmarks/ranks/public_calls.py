@@ -180,17 +180,17 @@ def trees(family: str, label: str, size: int) -> Cases:
 
 
 def variables(_family: str, label: str, size: int) -> Cases:
-    plain, delta = np.zeros(size, "f4"), np.ones(size, "f4")
+    plain, delta = np.ones(size, "f4"), np.ones(size, "f4")
 
     def declare(dtype: str = "f4", **options: Any) -> psvar.SharedVariable:
-        return psvar.shared(np.zeros(size, dtype), new_name(), reduce="mean", **options)
+        return psvar.shared(np.ones(size, dtype), new_name(), reduce="mean", **options)
 
     def changed(variable: psvar.SharedVariable, **options: Any) -> Any:
-        np.add(variable.value, 1, variable.value)
+        np.negative(array := variable.value, array)  # as numpy's other float16 loops are slow
         return psvar.sync(variable, **options)
 
     def theirs() -> None:
-        mean_in_place(np.add(plain, 1, plain))
+        mean_in_place(np.negative(plain, plain))
 
     def push_and_pull(**change: Any) -> None:
         (stepped if "grad" in change else w).push(**change)
