@@ -125,24 +125,24 @@ class Driver:
 
     def replay(self, replay: Replay, operands: Operands | None, weight: float, label: Label) -> Any:
         """Returns False if it does not apply, and else True, or the result of its rest."""
-        service, spin, patience = self._service, _SPIN_SECONDS, _SECONDS_WITHOUT_POLL
+        service = self._service
         if self.broken:
             return False
         service.has_caller = True
         with service.turn:
             service.has_caller = False
-            settings = (replay.uses_numpy or service.wants_poll) and float_errors.current()
+            settings = (service.wants_poll or replay.uses_numpy) and float_errors.current()
             try:
+                is_brief = replay.is_brief
                 if settings:
                     float_errors.ignore_all()
-                    if service.wants_poll and service.stand_in():
-                        spin = patience = _SECONDS_WITHOUT_ANSWERS
-                if replay.is_brief:
-                    spin = patience = _SECONDS_WITHOUT_ANSWERS
+                    is_brief |= service.wants_poll and service.stand_in()
                 if not replay.applies():
                     return False
                 note = self.monitor and self.monitor.begin_replay(self._rank.worker.steps)
+                spin = _SECONDS_WITHOUT_ANSWERS if is_brief else _SPIN_SECONDS
                 if (is_done := replay.start(operands, weight, spin)) is None:
+                    patience = spin if is_brief else _SECONDS_WITHOUT_POLL
                     is_done = self._go_on_replaying(replay, patience)
                 if note:
                     note(label, replay.waits_for)
