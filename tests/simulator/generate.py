@@ -64,7 +64,31 @@ def generate(rng):
         observers=tuple(author.observe(n, not has_mistakes) for n in range(observers)),
     )
     scenario = _with_victims(rng, scenario) if has_deaths else scenario
-    return _with_weights_that_apply(rng, with_table_variants(scenario))
+    scenario = _with_extremes(rng, _with_weights_that_apply(rng, with_table_variants(scenario)))
+    programs = [_with_late_merges(rng, each) for each in scenario.programs if scenario.overlaps]
+    return dataclasses.replace(scenario, programs=tuple(programs) or scenario.programs)
+
+
+def _with_extremes(rng, scenario):
+    variables = dict(scenario.variables)
+    for name, each in variables.items():
+        if each.reduce == "sum" and not (each.rule or each.table) and rng.random() < 0.25:
+            variables[name] = each._replace(reduce=rng.choice(["min", "max"]))
+    return dataclasses.replace(scenario, variables=variables)
+
+
+def _with_late_merges(rng, program):
+    """An overlapped sync mostly goes on over the gaps that follow it, and the loop's end."""
+    ops = list(program)
+    for place, op in reversed(list(enumerate(program))):
+        if op.kind == "sync" and not op.barrier:
+            end = place + 1
+            while program[end].kind in ("gap", "end", "break"):
+                end += 1
+            if end > place + 1 and rng.random() < 0.8:
+                ops[place] = op._replace(overlaps=True)
+                ops.insert(end, Op("merge", op.names))
+    return tuple(ops)
 
 
 def _with_victims(rng, scenario):

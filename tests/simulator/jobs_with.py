@@ -50,6 +50,10 @@ def policy(job):
     return any(each.policy for each in job.variables.values())
 
 
+def extremes(job):
+    return any(each.is_extreme for each in job.variables.values())
+
+
 def one_group(job):
     return job.sharing == (True,) and len(job.programs) > 1
 

@@ -25,7 +25,7 @@ def make_ledger(scenario, model, name, row_name=None, factors=None):
     return ledger
 
 
-class _Ledger:
+class Ledger:
     may_skip = False  # whether one write may stand for several steps, which ran on devices
 
     def __init__(self, name, variable, factors):
@@ -38,7 +38,7 @@ class _Ledger:
         return (self._factor_array[:size] * level).astype(self._variable.dtype)
 
 
-class SyncLedger(_Ledger):
+class SyncLedger(Ledger):
     """Knows the value after every step. Floats are inexact, so that a sum's order shows."""
 
     def __init__(self, model, name, variable, factors):
@@ -59,7 +59,7 @@ class SyncLedger(_Ledger):
             steps[push.step[0], push.step[1] + 1].append(push)
         for position in sorted([*steps, *((phase, PARKED) for phase in model.assigns[name])]):
             if position in steps:
-                level = self._history[-1][1] + self._effect(steps[position])
+                level = self._after(self._history[-1][1], steps[position])
                 self._history.append((position, level, True))
             else:
                 self._history.append((position, self.set_level(position[0]), False))
@@ -73,7 +73,7 @@ class SyncLedger(_Ledger):
 
     def check_read(self, worker, begun, values):
         position = self._model.lines[worker][begun[worker] - 1].reads_at
-        self._check_at(position, 0, values.tolist())
+        self.check_at(position, 0, values.tolist())
         # The ledger outlives a run, so this also compares runs.
         if self._bits.setdefault(position, values.tobytes()) != values.tobytes():
             raise Violation(f"the bits of {self.name} at {position} differ between two pulls")
@@ -111,26 +111,26 @@ class SyncLedger(_Ledger):
         return not (by_round or self._model.min_workers)  # there a root takes no lock
 
     def check_final(self, first, values):
-        self._check_at(GONE, first, values)
+        self.check_at(GONE, first, values)
         for index, value in enumerate(values, first):
             if self._bits.setdefault((GONE, index), value) != value:
                 raise Violation(f"the bits of {self.name} at the end differ between two runs")
 
-    def _effect(self, pushes):
+    def _after(self, level, pushes):
         deltas = [self.delta_level(push.worker, push.amount) for push in pushes]
         if self._variable.reduce == "sum":
-            return sum(deltas)
+            return level + sum(deltas)
         weights = {p.worker: self._model.weights.get((p.worker, p.step), 1) for p in pushes}
         weighted = sum(weights[p.worker] * delta for p, delta in zip(pushes, deltas, strict=True))
-        return weighted / (sum(weights.values()) or 1)
+        return level + weighted / (sum(weights.values()) or 1)
 
     def _matches(self, index, value, level):
         exact = level * self._factors[index]
         if self._is_integer:
             return value == math.floor(exact + 1e-9)
-        return abs(value - exact) <= 2e-5 * exact
+        return abs(value - exact) <= 2e-5 * abs(exact)
 
-    def _check_at(self, position, first, values):
+    def check_at(self, position, first, values):
         level = [level for needed, level, _ in self._history if needed <= position][-1]
         for index, value in enumerate(values, first):
             if not self._matches(index, value, level):
@@ -140,7 +140,7 @@ class SyncLedger(_Ledger):
                 )
 
 
-class LooseLedger(_Ledger):
+class LooseLedger(Ledger):
     """A level has a digit for each worker, so any value tells whose pushes it holds.
 
     A digit is the total of that worker's amounts. The top digit counts the declaration and the

@@ -13,6 +13,7 @@ from simulator.scenario import PULLS, Op
 START = (0, 0)
 PARKED = math.inf
 GONE = (math.inf, PARKED)
+_SYNCS = "sync", "merge"
 
 
 class Push(NamedTuple):
@@ -78,7 +79,7 @@ class Model:
         ops = self.programs[worker][:begun]
         returned = enumerate(ops if has_returned else ops[:-1])
         self.lost[worker] = max(
-            (n for n, op in returned if op.kind == "sync" or op.meeting), default=-1
+            (n for n, op in returned if op.kind in _SYNCS or op.meeting), default=-1
         )
         ops = (*(ops if counts else (*ops[:-1], Op("skip"))), Op("lost"))
         self._read([ops if w == worker else each for w, each in enumerate(self.programs)])
@@ -92,7 +93,7 @@ class Model:
             if op.kind == "declare":
                 return op._replace(refuses=True)
             names = tuple(each for each in op.names if each != name)
-            if names or op.kind == "sync":
+            if names or op.kind in _SYNCS:
                 return op._replace(names=names)
             return Op("barrier" if op.meeting else "skip")
 
@@ -222,7 +223,9 @@ class Model:
                 self._trained.add(step)
                 clock, open_step = clock + 1, set()
                 needs = (phase, clock - self.lag) if clock > self.lag else START
-                yield Line((phase, clock), needs, (phase, clock))
+                yield Line((phase, clock), START if op.overlaps else needs, (phase, clock))
+            elif op.kind == "merge":
+                yield Line(step, needs, step)
             else:
                 yield Line(step, START, step)
             for name in op.names if op.kind in PULLS and op.rows else ():

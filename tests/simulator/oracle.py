@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 
+from simulator.extremes import make_extreme_ledger
 from simulator.guesses import Guesses
 from simulator.ledger import make_ledger
 from simulator.model import Model
@@ -14,6 +15,8 @@ from simulator.violation import Violation
 
 
 def _ledger_for(variable):
+    if variable.is_extreme:
+        return make_extreme_ledger
     return PolicyLedger if variable.policy else TableLedger if variable.table else make_ledger
 
 
@@ -107,6 +110,10 @@ class Oracle:
     def on_death(self, victim):
         self.dead.add(victim)
         if victim < len(self.begun):
+            returned = self._model.programs[victim][: self._returned[victim]]
+            syncs = [n for n, op in enumerate(returned) if op.overlaps or op.kind == "merge"]
+            if syncs and returned[syncs[-1]].overlaps:  # then it is as if it died in that sync
+                self._returned[victim], self.begun[victim] = syncs[-1], syncs[-1] + 1
             has_returned = self._returned[victim] == self.begun[victim]
             if not has_returned and (op := self.current_op(victim)).kind == "assign":
                 self._errors |= {"Error"} if op.root == victim else set()  # some values may be old
@@ -154,6 +161,15 @@ class Oracle:
                 raise Violation(f"{save} began while worker {worker} was at {kinds}")
         if self._model.in_rounds and len({at for at, is_out in living.values() if not is_out}) > 1:
             raise Violation(f"{save} has the workers at different passes")
+
+    def check_saved_steps(self, names, group):
+        """In sync mode a loop's save holds all steps of those who wait for it, merged or not."""
+        waiting = [w for w, count in enumerate(self.begun) if count and w not in self.dead]
+        waiting = [worker for worker in waiting if self.current_op(worker).kind in ("gap", "end")]
+        for (name, _), watch in self._watches[group].items() if self._model.in_rounds else ():
+            is_dense = isinstance(watch, VariableWatch) and name not in self._orphans
+            for worker in waiting if is_dense and name in names else ():
+                watch.check_at(self._model.lines[worker][self.begun[worker] - 1].reads_at)
 
     def check_return(self, worker, values):
         self._returned[worker] = self.begun[worker]

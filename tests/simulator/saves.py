@@ -30,6 +30,8 @@ class Saves(Checkpoints):
             raise Violation(f"a save began while rank {self._store.rank}'s device was ahead")
         self._oracle.check_shards(self._store, self._group)  # a device may just have written back
         self._oracle.check_cut(names)
+        if isinstance(task, LoopSave):
+            self._oracle.check_saved_steps(names, self._group)
         self._oracle.saving[self._store.rank] = names
         self._staged, self._is_behind = begin, isinstance(task, LoopSave) and task.step % 2 == 1
         self.outbox.append((self._store.rank, Part("files", {self._store.rank: begin})))

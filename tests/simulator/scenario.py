@@ -28,6 +28,10 @@ class Variable(NamedTuple):
     policy: Policy | None = None
     is_sparse: bool = False  # most of its elements stay 0, so that it travels as patches
 
+    @property
+    def is_extreme(self):
+        return self.reduce in ("min", "max")
+
 
 # What kinds of op have in common. `docs/internals/verification.md` says how to add one.
 MEETINGS = "allreduce", "broadcast", "assign", "set_rate", "save", "shared_tasks", "local"
@@ -46,6 +50,8 @@ class Op(NamedTuple):
     A gap lies between two passes of a resumable loop: with an amount of 1 the worker stops there,
     and with 2 it also asks the others to. An end finishes the loop, and a break quits it.
 
+    A sync that overlaps returns at once. Only those three come between it and its merge.
+
     An average waits, a start does not, and a finish waits for the last start. A linger stands
     for the finish that a collective call makes by itself.
 
@@ -62,6 +68,7 @@ class Op(NamedTuple):
     weight: int = 1
     barrier: bool = False
     root: int = 0
+    overlaps: bool = False
     extra_size: int = 0  # a declaration's departure from the variable's size
     rows: tuple[int, ...] = ()  # of a table
     needs_all: bool = False  # an average that nobody may miss, as in a process group
@@ -82,8 +89,8 @@ class Op(NamedTuple):
 
     @property
     def reads(self):
-        is_read = self.kind in ("declare", "pull", "sync", "assign") and not self.refuses
-        return self.names if is_read else ()
+        is_read = self.kind in ("declare", "pull", "sync", "merge", "assign")
+        return self.names if is_read and not (self.refuses or self.overlaps) else ()
 
     def __str__(self):
         options = [

@@ -41,6 +41,9 @@ class VariableWatch:
             start for start in self._buffer.segment.lock_starts if start <= element
         )
 
+    def check_at(self, position):
+        self._ledger.check_at(position, self._first, self._values.tolist())
+
     def levels(self):
         return self._ledger.pushes_of_the_living(self._first, self._values.tolist())
 

@@ -7,7 +7,7 @@ import numpy as np
 from psvar._data.messages import CENSUS, KEYS
 from psvar._engine.local_walk import LocalWalk
 from psvar._engine.table_worker import TableWorker
-from psvar._protocol.calls import BARRIER, Call
+from psvar._protocol.calls import Call
 from simulator.violation import Violation
 
 _ROWS_IN_A_BLOCK = 2
@@ -134,9 +134,10 @@ class TableUser:
             while block := (yield from self._run(walk.advance())):
                 block[1][...] = rows[block[0]]
         elif op.form == "put":
-            yield from self._worker.collective(BARRIER)
+            barrier = Call("barrier", f"put {op.names[0]}")  # to the model, no other meets it
+            yield from self._worker.collective(barrier)
             yield from self._tables.put(table, *new) if new else ()
-            yield from self._worker.collective(BARRIER)
+            yield from self._worker.collective(barrier)
         else:
             yield from self._tables.assign(table, *new or (None, None), op.root)
 

@@ -4,9 +4,10 @@ import math
 import random
 from collections import deque
 
+import numpy as np
 import pytest
 
-from psvar._data import plans, server, tasks, transfers, tree_tasks
+from psvar._data import arithmetic, plans, server, tasks, transfers, tree_tasks
 from psvar._data.barrier import STAGED, Barrier
 from psvar._data.chunk_sums import ChunkSum, TableUpdate
 from psvar._data.device import tasks as device_tasks
@@ -27,9 +28,11 @@ from psvar._data.tables.open_shard import OpenShard
 from psvar._data.tables.outbox import Outbox
 from psvar._data.tables.server import RowServer
 from psvar._data.tables.shards import FixedShard
+from psvar._data.updates import Update
 from psvar._data.workspace import Workspace
 from psvar._engine.async_worker import AsyncWorker
 from psvar._engine.cutting import Cutting
+from psvar._engine.loop_worker import LoopWorker
 from psvar._engine.rank import Rank
 from psvar._engine.replay import VoteReplay
 from psvar._engine.state import WorkerState
@@ -489,7 +492,32 @@ def bundle_is_applied_to_its_first_table(patch):
     wrap(patch, BundledShards, "__init__", init)
 
 
+def missing_candidate_counts_as_zero(patch):
+    patch.setattr(arithmetic, "identity", lambda dtype, _op: np.zeros((), dtype))
+
+
+def last_candidate_wins(patch):
+    def apply(shipped, update, values, total, *args):
+        if update.extreme:
+            values[...] = np.where(abs(total) < 1e9, total, values)
+        shipped(update, values, total, *args)
+
+    wrap(patch, Update, "apply", apply)
+
+
+def save_holds_back_an_overlapped_step(patch):
+    def stop(shipped, loops, *args):
+        for block in shipped(loops, *args):
+            if block.kind != "step":
+                yield block
+
+    wrap(patch, LoopWorker, "stop", stop)
+
+
 BUGS = {
+    missing_candidate_counts_as_zero: "no step explains|nobody has given it",
+    last_candidate_wins: "went back from the level",
+    save_holds_back_an_overlapped_step: "exactly the earlier pushes",
     send_blocks_until_received: "hangs in silence",
     barrier_overtakes_push: "after a pull .* must hold from",
     barrier_overtakes_last_step: "exactly the earlier pushes",
@@ -567,6 +595,9 @@ _IN_ONE_GROUP = _SYNC, jobs_with.one_group, jobs_with.no_servers
 _IN_OUTBOXES = _SYNC, jobs_with.one_group, jobs_with.row_pushed_by(1)
 # The jobs in which a bug shows best. Others are skipped.
 _JOBS = {
+    missing_candidate_counts_as_zero: [_SYNC, jobs_with.extremes],
+    last_candidate_wins: [jobs_with.mode("async"), jobs_with.extremes],
+    save_holds_back_an_overlapped_step: [_SYNC, jobs_with.op("merge")],
     barrier_overtakes_last_step: _BETWEEN_GROUPS,
     staleness_is_off_by_one: [jobs_with.mode("stale"), jobs_with.three_groups],
     result_is_not_copied_out: _BETWEEN_GROUPS,

@@ -206,3 +206,13 @@ def test_a_dedicated_server_keeps_no_plan_beyond_its_cache(simulated, monkeypatc
     run_all(world)
     world.ranks[2].rank.store.plans.clear()
     assert [each() for each in made] == [None]
+
+
+def test_no_save_begins_while_a_server_has_the_last_steps_rows_to_apply(simulated):
+    layout = {"hosts": (2,), "sharing": (False,), "servers": 1}
+    variables = {"T": Variable(1, table="fixed", rows=2)}
+    world = world_of("declare T; push T; step; end", variables=variables, **layout)
+    while events := world.events():  # the server works on the step only when all else waits
+        world.apply(min(events, key=lambda event: (event[0] == "timer", event == ("reduce", 1))))
+    world.check_end()
+    assert world.oracle.loop_saves

@@ -40,8 +40,10 @@ def test_the_seeds_vary_the_job():
     assert {len(group) for layout in layouts for group in layout.group_of} == {1, 2, 3, 4}
     kinds = "declare change push pull sync barrier allreduce broadcast assign leave"
     kinds += " set_rate prefetch result keys len delete average start finish linger gap end break"
-    kinds += " publish latest tasks shared_tasks save local"
+    kinds += " publish latest tasks shared_tasks save local merge"
     assert {op.kind for op in ops} == set(kinds.split())
+    reduces = {(s.mode, each.reduce) for s in scenarios for each in s.variables.values()}
+    assert reduces == set(itertools.product(MODES, ["sum", "mean", "min", "max"]))
     assert {op.weight for op in ops} == {0, 0.1, 1, 2, 3}
 
 

@@ -15,13 +15,14 @@ from psvar._protocol.specs import Spec
 from psvar._runtime.session import make_worker
 from simulator.average_user import AverageUser
 from simulator.device import DeviceUser
+from simulator.extremes import candidate
 from simulator.readers import Reader, unless_root_is_lost
 from simulator.table_user import TableUser
 from simulator.tally import Tally
 from simulator.violation import Violation
 
 _LENGTHS = (23, 2, 2, 9, 9, 23)
-_NOT_JUST_ONE_CALL = "sync", "barrier", "allreduce", "average", "start", "leave"
+_NOT_JUST_ONE_CALL = "sync", "merge", "barrier", "allreduce", "average", "start", "leave"
 _BY_THE_READER = "publish", "latest", "tasks", "shared_tasks"
 
 
@@ -64,7 +65,8 @@ class User:
         oracle = self._oracle
         while (op := oracle.begin(self._id)).kind in ("change", "linger", "skip"):
             for name in op.names:
-                self._array(name)[...] += self._delta(op)
+                kept = 0 if oracle.scenario.variables[name].is_extreme else self._array(name)
+                self._array(name)[...] = kept + self._delta(op)
         self._rank.worker.is_leaving = op.kind == "leave"
         return self._checked(op)
 
@@ -119,6 +121,8 @@ class User:
 
     def _delta(self, op):
         ledger, size = self._oracle.ledgers[op.names[0]], self._copies[op.names[0]].value.size
+        if self._oracle.scenario.variables[op.names[0]].is_extreme:
+            return ledger.array(candidate(self._id, self._oracle.begun[self._id] - 1), size)
         return ledger.array(ledger.delta_level(self._id, op.amount), size)
 
     def _selection(self, op):
@@ -161,18 +165,24 @@ class User:
             selection = yield from device.sync(selection, op.weight)
         if device:
             device.before_push(selection.copies)
-        if not overlaps:
-            replay = None
-            if op.weight and not (op.barrier or device or worker.unchanged(selection)):
-                replay = self._replay_of(op.names, lambda: worker.replay_of_sync(selection))
-            usual = worker.sync(selection, None if op.weight == 1 else op.weight, op.barrier)
-            yield from self._replayed(replay, None, op.weight, usual)
-        else:
+        if overlaps:
             yield from call(worker.start_sync(selection, op.weight))
-            yield POLL
-            yield from call(worker.finish_sync(selection))
+            if not op.overlaps:
+                yield POLL
+                yield from self._merge(op)
+            return
+        replay = None
+        if op.weight and not (op.barrier or device or worker.unchanged(selection)):
+            replay = self._replay_of(op.names, lambda: worker.replay_of_sync(selection))
+        usual = worker.sync(selection, None if op.weight == 1 else op.weight, op.barrier)
+        yield from self._replayed(replay, None, op.weight, usual)
         if device:
             device.after_pull(selection.copies)
+
+    def _merge(self, op):
+        yield from self._rank.call(self._worker.finish_sync(selection := self._selection(op)))
+        if self._device:
+            self._device.after_pull(selection.copies)
 
     def _replay_of(self, key, make):
         """From the second call on, as in a real job."""
