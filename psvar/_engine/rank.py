@@ -79,7 +79,7 @@ class Rank:
             actions.RunCheckpoint: self.cutting.run,
             actions.TellCheckpoint: lambda told: checkpoints.on_message(self.number, told[0], ()),
             actions.DescribePasses: self._describe_passes,
-            actions.MakeRoom: self._make_room,
+            actions.MakeRoom: lambda action: self.versions.add(action.topic),
             actions.Inherit: self._inherit,
             actions.FetchFrom: lambda action: self.versions.fetch_from(*action),
             actions.ChangeView: self._change_view,
@@ -333,16 +333,15 @@ class Rank:
 
     def _carry_out(self, todo: list[Any]) -> None:
         for action in todo:
-            self._perform[type(action)](action)
+            try:
+                self._perform[type(action)](action)
+            except DataError as error:  # such as a lack of memory
+                self.fail_for(error)
 
     def _allocate(self, action: actions.Allocate) -> None:
         if self.protocol.failure:
             return
-        try:
-            self.store.add(action.placed)
-        except DataError as error:
-            self.fail_for(error)
-            return
+        self.store.add(action.placed)
         if action.placed.spec.is_table:
             self.executor.row_server.fill(self.store.tables[action.placed.number])
 
@@ -384,12 +383,6 @@ class Rank:
     def _describe_passes(self, _action: actions.DescribePasses) -> None:
         if begun := self.worker.passes_begun:
             self.tell(messages.Reached(self.number, begun))
-
-    def _make_room(self, action: actions.MakeRoom) -> None:
-        try:
-            self.versions.add(action.topic)
-        except DataError as error:
-            self.fail_for(error)
 
     def _inherit(self, action: actions.Inherit) -> None:
         if slots := self.versions.slots.get(action.name):  # a failed job may have had no room

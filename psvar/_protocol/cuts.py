@@ -105,7 +105,7 @@ class Cuts:
                 self._go_on()
 
     def pass_on(self, is_exchanging: bool) -> None:
-        """A step may still be changing the shards, and an average an entry of the checkpoint."""
+        """An average, which may be decided after all stand, changes an entry of the checkpoint."""
         out = self._out
         if self._work and not is_exchanging:
             out.actions.append(self._work)

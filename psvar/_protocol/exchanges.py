@@ -28,7 +28,6 @@ from psvar._protocol.placement import Directory
 from psvar._protocol.votes import Votes
 
 _ALL_ARRAYS = -1
-_LEAVE_FAILED_JOB = LEAVE._replace(refusal="the job has failed")
 
 
 class Lane:
@@ -55,7 +54,6 @@ class Exchanges:
         self.is_assigning = False  # between the two barriers of an `assign`
         self.held_back = 0  # the variables of which compression may have held something back
         self.has_begun_on_device = False  # whether a part of the next step is done there
-        self.has_failed = False  # then workers can only leave
         self._out = out
         self._directory = directory
         self._votes = votes
@@ -103,22 +101,21 @@ class Exchanges:
         if lane is self.barriers:
             lane.offers.pop(branch, None)
             lane.forwarded = 0
-            self.has_failed |= offer.call == _LEAVE_FAILED_JOB
         lane.offers.setdefault(branch, deque()).append(offer)
 
-    def pass_on(self, is_held: bool) -> None:
-        """While the coordinator `is_held`, it decides only averages."""
+    def pass_on(self, is_held: bool, failure: Failure | None) -> None:
+        """While the coordinator `is_held`, it decides only averages. A failed job can only end."""
         if self._votes.proposal or self._is_observer:  # a branch may be one vote ahead
             return
         lanes = [self.averages] if is_held else [self.averages, self.steps]
-        for lane in () if self.has_failed else lanes:
+        for lane in () if failure else lanes:
             while lane.offers and (offers := self._next_offers(lane)):
                 if not self._pass_on_sum(lane, offers):
                     break
             if self._out.to_self:  # a decision or a failure comes first
                 return
-        if not self.barriers.forwarded and (self.has_failed or not (is_held or self.running)):
-            self._pass_on_barrier()
+        if not self.barriers.forwarded and (failure or not (is_held or self.running)):
+            self._pass_on_barrier(failure)
 
     def _next_offers(self, lane: Lane) -> list[Offer]:
         """Those of the branches that are not absent, or none if one is still to come."""
@@ -166,15 +163,15 @@ class Exchanges:
             "Error", f"{call} needs all workers, but the job has lost {who}.", offer.speaker
         )
 
-    def _pass_on_barrier(self) -> None:
+    def _pass_on_barrier(self, failure: Failure | None) -> None:
         out, lane = self._out, self.barriers
         if not all(map(lane.offers.__contains__, out.branches)):
             return
         offers = [lane.offers[branch][0] for branch in out.branches]
-        if self.has_failed:
+        if failure:
             if not all(map(self.has_left, out.branches)):
                 return
-            offer = Offer(Kind.BARRIER, _LEAVE_FAILED_JOB)
+            offer = Offer(Kind.BARRIER, LEAVE, value=failure)
         elif not all(map(self._has_caught_up, out.children)) or clash(o.call for o in offers):
             return  # Callers that differ tell the coordinator of their waits, and it names them.
         else:
@@ -182,7 +179,7 @@ class Exchanges:
         if out.parent is not None:
             lane.forwarded = 1
             out.send(out.parent, offer._replace(after=self._last_decided))
-        elif self.held_back and not self.has_failed:
+        elif self.held_back and not failure:
             self._decide(Offer(Kind.STEP, push_sets=((self.held_back, 1.0),)))
         elif offer.call.kind == LEAVE.kind:
             lane.forwarded = 1

@@ -1,6 +1,6 @@
 """Tells all ranks of a worker or observer that has died, in a job with `min_workers`.
 
-Such a rank is a leaf of the tree, and only its parent acts on its death. `Lost` goes up and `Gone`
+Such a rank is a leaf of the tree, and only its parent acts on its death. `Lost` goes up and then
 comes down, in order with all else on the tree. So a rank knows of every loss that came before a
 decision, and each part of the protocol only has to look at the new view.
 """
@@ -9,7 +9,7 @@ from collections.abc import Collection
 
 from psvar._protocol import wording
 from psvar._protocol.actions import Warn
-from psvar._protocol.messages import Failure, Gone, Lost
+from psvar._protocol.messages import Failure, Lost
 from psvar._protocol.options import Options
 from psvar._protocol.outbox import Outbox
 from psvar._protocol.topics import BATCHES
@@ -33,11 +33,10 @@ class Losses:
             self._out.to_self.append(Lost(rank, had_left))
 
     def on_lost(self, lost: Lost) -> None:
+        """The coordinator says whether the job goes on."""
         out, membership = self._out, self._membership
         if out.parent is not None:
-            out.send(out.parent, lost)
             return
-        out.send_down_to_all(Gone(lost.rank))
         self._missed += lost.rank in membership.worker_id and not lost.had_left
         who, left = membership.describe(lost.rank), len(membership.workers) - self._missed
         has_batches = any(name.startswith(BATCHES) for name in self._topics)

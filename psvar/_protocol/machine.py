@@ -72,7 +72,7 @@ class Protocol:
             events.Submit: votes.on_submit,
             events.VoteLost: votes.on_lost,
             messages.Veto: votes.on_veto,
-            messages.Offer: exchanges.on_offer,
+            messages.Offer: self._on_offer,
             messages.Decision: self._on_decision,
             events.ExchangeDone: self._on_exchange_done,
             events.HeldBack: exchanges.on_held_back,
@@ -121,7 +121,6 @@ class Protocol:
 
             events.Died: self._on_died,
             messages.Lost: self._on_lost,
-            messages.Gone: self._on_gone,
 
             events.Tick: self._on_tick,
             events.SetTimeout: watch.on_set_timeout,
@@ -174,7 +173,7 @@ class Protocol:
                     self._handlers[type(message)](sender, message)
                     continue
             self.cuts.pass_on(bool(exchanges.running))
-            exchanges.pass_on(self.cuts.is_under_way)
+            exchanges.pass_on(self.cuts.is_under_way, self.failure)
             self.ending.pass_on()
             if not out.to_self:
                 self.passes.review()
@@ -219,8 +218,13 @@ class Protocol:
             return False
         return not refusal and rate is None and call.value is None
 
+    def _on_offer(self, branch: int, offer: messages.Offer) -> None:
+        if isinstance(offer.value, Failure):  # which is yet to come from where it began
+            self._on_failure(branch, offer.value)
+        self.exchanges.on_offer(branch, offer)
+
     def _on_decision(self, _parent: int, decision: messages.Decision) -> None:
-        if self.exchanges.has_failed:  # offers to leave may have replaced those that it is for
+        if self.failure:  # offers to leave may have replaced those that it is for
             return
         self.exchanges.on_decision(decision)
         call, value = decision.offer.call, decision.offer.value
@@ -262,29 +266,22 @@ class Protocol:
     def _on_died(self, rank: int, _event: events.Died) -> None:
         self._losses.on_died(rank, self.exchanges.has_left(rank))
 
-    def _on_lost(self, _sender: int, message: messages.Lost) -> None:
+    def _on_lost(self, sender: int, message: messages.Lost) -> None:
         """The news goes first, as it may complete what this rank passes on."""
-        if message.rank not in self.view.lost:
-            self._out.set_view(self.view.without(message.rank))
-            self._losses.on_lost(message)
-            self._directory.version += self._out.parent is None  # the others do on `Gone`
-            self._follow_view(message.rank)
-
-    def _on_gone(self, _parent: int, message: messages.Gone) -> None:
-        is_new = message.rank not in self.view.lost
-        # So a server drops a lost worker's late pushes before it serves one who knows of the loss.
-        self._directory.version += 1
-        self._out.set_view(self.view.without(message.rank))
-        self._out.send_down_to_all(message)
+        out, is_new = self._out, message.rank not in self.view.lost
+        out.set_view(self.view.without(message.rank))
+        if sender == out.parent or (is_new and out.parent is None):
+            # So a server drops the worker's late pushes before it serves one who knows of the loss.
+            self._directory.version += 1
+            out.send_down_to_all(message)
+        elif is_new and out.parent is not None:
+            out.send(out.parent, message)
         if is_new:
-            self._follow_view(message.rank)
-
-    def _follow_view(self, lost: int) -> None:
-        """For the parts that have to do more than stop waiting for a lost rank."""
-        self._out.actions.append(ChangeView(self.view, lost))
-        self.detector.has_news = True
-        for part in (self.declarations, self.passes, self.topics, self.tickets):
-            part.take_over_from(lost)
+            self._losses.on_lost(message)
+            out.actions.append(ChangeView(self.view, message.rank))
+            self.detector.has_news = True
+            for part in (self.declarations, self.passes, self.topics, self.tickets):
+                part.take_over_from(message.rank)
 
     def _on_resume(self, sender: int, message: messages.Resume) -> None:
         if message.ends_job:
@@ -338,6 +335,6 @@ class Protocol:
     def _on_failure(self, _sender: int, failure: Failure) -> None:
         if self.failure is None or (failure.error == "StallError" and not self.is_stalled):
             self.failure = PREEMPTION if failure == PREEMPTION else failure
-            self.votes.proposal, self.exchanges.has_failed = None, True
+            self.votes.proposal = None
             self.cuts.close()
             self._out.actions.append(Abort())

@@ -407,16 +407,10 @@ class Pace(NamedTuple):
 
 
 class Lost(NamedTuple):
-    """Up, from the parent of a rank that has died, or from one that gives up."""
+    """Up, from the parent of a rank that has died or from one that gives up, and then down."""
 
     rank: int
     had_left: bool = False
-
-
-class Gone(NamedTuple):
-    """Down: the same news."""
-
-    rank: int
 
 
 # Waits, warnings and failures

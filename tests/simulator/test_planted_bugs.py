@@ -225,9 +225,9 @@ def barrier_waits_for_an_observers_snapshot(patch):
 def barrier_overtakes_average(patch):
     """Both the worker and the tree would have to let it."""
 
-    def pass_on(shipped, own, is_held):
+    def pass_on(shipped, own, *arguments):
         running, own.running = own.running, deque()
-        shipped(own, is_held)
+        shipped(own, *arguments)
         own.running = running
 
     patch.setattr(Worker, "finish_averages", lambda worker: (_ for _ in ()))

@@ -48,10 +48,11 @@ def run_all(world, but=()):
 
 
 def failure_at_a_coordinator_that_hears_of_one_last():
-    world = world_of("declare W; barrier", "declare W 1; barrier", "barrier", catches_errors=True)
+    programs = "declare W; barrier", "declare W 1; barrier", "barrier"
+    world = world_of(*programs, hosts=(1, 2), sharing=(False, False), catches_errors=True)
     run_all(world, but=[("run", 1)])  # W is declared, and workers 0 and 2 wait in the barrier
     world.apply(("run", 1))
-    # Worker 1 finds its mismatch and fails the job. Worker 2 hears of it, and leaves.
+    # Worker 1 finds its mismatch and fails the job. Worker 2, below it, hears of it and leaves.
     run_all(world, but=[("receive", 0, 1), ("run", 0)])
     return world.ranks[0].rank.protocol.failure
 
