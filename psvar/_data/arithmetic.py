@@ -78,18 +78,34 @@ def rebase(value: Array, old: Array, new: Array) -> None:
 
 
 def add(first: Array, second: Array, out: Array) -> Array:
-    """numpy lets integers wrap. For int32 that raises FloatingPointError here."""
-    if out.dtype == np.int32 and out.size:
-        lowest, highest = (int(end(first)) + int(end(second)) for end in (np.min, np.max))
-        if lowest < -(2**31) or highest >= 2**31:
-            refuse_wrap(first.astype(np.int64) + second)
+    """numpy lets integers wrap. That raises FloatingPointError here."""
+    if out.dtype.kind == "i":
+        refuse_wrap(first, second)
     np.add(first, second, out, casting="unsafe")
     return out
 
 
-def refuse_wrap(exact: Array) -> None:
-    if (exact != exact.astype(np.int32)).any():
+def subtract(value: Array, last: Array, out: Array) -> None:
+    """`write_change`, with the same for integers."""
+    if out.dtype.kind == "i":
+        for new, old in blocks(value, last):
+            refuse_wrap(~new, old)  # whose sum is ~(new - old)
+    write_change(out, value, last)
+
+
+def refuse_wrap(first: Array, second: Array) -> None:
+    """If their sum does not fit the dtype of the first."""
+    limit = 1 << 8 * first.itemsize - 1
+    if not first.size or largest(first) + largest(second) < limit:
+        return
+    total = np.add(first, second, dtype=np.int64)
+    if (((first ^ total) & (second ^ total) < 0) | (total != total.astype(first.dtype))).any():
         raise FloatingPointError
+
+
+def largest(integers: Array) -> int:
+    """In magnitude."""
+    return max(int(integers.max(initial=0)), -int(integers.min(initial=0)))
 
 
 def differ(a: Array, b: Array) -> bool:
@@ -134,4 +150,4 @@ def apply_integer_mean(values: Array, total: Array, divisor: float, carry: Array
         raise FloatingPointError
     carry -= whole
     carry[carry < _CARRY_TOLERANCE] = 0
-    add(values, quotient + whole.astype(np.int64), values)
+    add(values, add(quotient, whole.astype(np.int64), quotient), values)

@@ -9,6 +9,7 @@ import numpy as np
 from psvar._data import arithmetic, kernels
 from psvar._data.codecs import codec_for
 from psvar._data.dtypes import Array, as_real, dtype_named
+from psvar._data.errors import undefined_sum
 from psvar._data.feedback import Feedback
 from psvar._data.memory import Allocator, private
 from psvar._data.updates import Update, state_dtypes
@@ -90,13 +91,21 @@ class FlatBuffer:
         if self.extreme:
             out[...] = value
             np.copyto(out, self.identity, where=value == last)
-        else:
-            arithmetic.write_change(out, value, last)
+            return
+        try:
+            arithmetic.subtract(value, last, out)
+        except FloatingPointError:
+            raise undefined_sum("a variable's change", self.dtype.name) from None
 
-    def join(self, pushed: Array, delta: Array) -> None:
+    def join(self, pushed: Array, delta: Array, label: str) -> None:
         """Of one worker. Rounds the delta first, as a push that stands alone does."""
-        for total, part in arithmetic.blocks(pushed, delta):
-            (self.extreme or np.add)(total, part.astype(total.dtype, copy=False), out=total)
+        try:
+            for total, part in arithmetic.blocks(pushed, delta):
+                (self.extreme or arithmetic.add)(
+                    total, part.astype(total.dtype, copy=False), out=total
+                )
+        except FloatingPointError:
+            raise undefined_sum(label, self.dtype.name) from None
 
     def rebase(self, value: Array, old: Array, new: Array) -> None:
         """Makes of `new` what the worker has made of `old`."""

@@ -1,9 +1,10 @@
 """The executor's inner loops, in numpy. The compiled core must give the bits that these give.
 
-Arrays are flat and contiguous. A kernel that would make a NaN of infinities, or let an int32 wrap,
-raises FloatingPointError.
+Arrays are flat and contiguous. A kernel that would make a NaN of infinities, or let a variable
+wrap, raises FloatingPointError.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -20,16 +21,20 @@ def add_changes(out: Array, terms: Sequence[Term], base: Array) -> Array:
     settings = float_errors.current()
     try:
         float_errors.raise_if_invalid()
-        try:
-            return add_terms(out, terms, base)
-        except FloatingPointError:  # as for an infinity that has stayed, which is no change
-            return add_terms(out, terms, base, _careful_subtract)
+        if base.dtype.kind != "i":
+            with contextlib.suppress(FloatingPointError):  # as for an infinity that has stayed
+                return add_terms(out, terms, base)
+        return add_terms(out, terms, base, arithmetic.subtract, arithmetic.add)
     finally:
         float_errors.restore(settings)
 
 
 def add_terms(
-    out: Array, terms: Sequence[Term], base: Array, subtract: Callable[..., object] = np.subtract
+    out: Array,
+    terms: Sequence[Term],
+    base: Array,
+    subtract: Callable[..., object] = np.subtract,
+    add: Callable[..., Array] = np.add,
 ) -> Array:
     """Adds weighted changes from left to right. A value's change is value - base.
 
@@ -47,7 +52,7 @@ def add_terms(
                 subtract(term, base, term := room)
             if weight != 1:
                 np.multiply(as_real(term), weight, as_real(term := room))
-        total = term if total is None else arithmetic.add(total, term, out)
+        total = term if total is None else add(total, term, out)
     assert total is not None
     return total
 
@@ -61,7 +66,3 @@ def add(values: Array, total: Array, divisor: float = 1) -> None:
         arithmetic.add(values, total, values)
     finally:
         float_errors.restore(settings)
-
-
-def _careful_subtract(value: Array, base: Array, out: Array) -> None:
-    arithmetic.write_change(out, value, base)

@@ -25,7 +25,7 @@ class SyncWorker(Worker):
         if self._transfers.busy >> copy.number & 1:
             yield from self._flush()
         if self.has_pushed(copy.number):
-            copy.buffer.join(copy.outgoing, delta)
+            copy.buffer.join(copy.outgoing, delta, copy.spec.label)
         else:
             copy.outgoing[...] = delta
             if copy.buffer.replaces_infinities and not arithmetic.is_finite(now := copy.shared):
@@ -166,7 +166,7 @@ class SyncWorker(Worker):
             else:
                 for new, old, buffered in arithmetic.blocks(value, last, copy.outgoing):
                     copy.buffer.write_change(change := np.empty_like(old), new, old)
-                    copy.buffer.join(buffered, change)
+                    copy.buffer.join(buffered, change, copy.spec.label)
         self.state.pushed |= selection.mask
 
     def _has_infinity(self, copy: LocalCopy) -> bool:

@@ -7,7 +7,7 @@
 #define KEEP(comparison, x) \
     total[i] = total[i] comparison(x) || total[i] != total[i] ? total[i] : (x)
 
-// With a base, the term is a worker's value. Returns whether a sum has wrapped.
+// With a base, the term is a worker's value. Returns whether an integer has wrapped.
 VECTORIZED static int NAME(fold)(number *restrict total, const number *term, const number *base,
                                  int flags, size_t size) {
     if (flags & IS_MIN && base) EACH(KEEP(<, term[i] == base[i] ? HIGHEST : term[i]));
@@ -20,15 +20,16 @@ VECTORIZED static int NAME(fold)(number *restrict total, const number *term, con
     for (size_t i = 0; i < size && !(flags & (IS_MIN | IS_MAX | IS_OR)); i++) {
         bits change = (bits)term[i] - (base ? (bits)base[i] : 0), sum = (bits)total[i] + change;
         wrapped |= (number)(((bits)total[i] ^ sum) & (change ^ sum));
+        wrapped |= base ? (term[i] ^ base[i]) & (term[i] ^ (number)change) : 0;
         total[i] = (number)sum;
     }
-    return wrapped < 0 && sizeof(number) == 4;
+    return wrapped < 0 && flags & IS_VARIABLE;
 #else
     return 0;
 #endif
 }
 
-// Returns 0, or -1 if an int32 would wrap.
+// Returns 0, or -1 if a variable would wrap.
 static int NAME(fold_piece)(const Piece *piece) {
     enum { TILE = TILE_BYTES / sizeof(number) };
     _Alignas(64) number total[TILE], values[TILE];

@@ -11,31 +11,30 @@ INLINE void copy_row(char *to, const char *from, size_t bytes) {
         memmove(to, from, bytes);
 }
 
-// Integers add as unsigned ones, which wrap around as numpy's do.
 #define ADD_AS(type) \
     for (size_t i = 0; i < bytes / sizeof(type); i++) ((type *)to)[i] += ((const type *)from)[i]
-
-INLINE uint32_t add_int32(any_u32 *restrict to, const any_u32 *restrict from, size_t count) {
-    uint32_t signs = 0;
-    for (size_t i = 0; i < count; i++) {
-        uint32_t sum = to[i] + from[i];
-        signs |= (to[i] ^ sum) & (from[i] ^ sum);
-        to[i] = sum;
+// Integers add as unsigned ones, and the signs tell whether one has wrapped.
+#define ADD_CHECKED(type, signs)                                            \
+    for (size_t i = 0; i < bytes / sizeof(type); i++) {                     \
+        type old = ((type *)to)[i], change = ((const type *)from)[i];       \
+        ((type *)to)[i] = old + change;                                     \
+        signs |= (old ^ (old + change)) & (change ^ (old + change));        \
     }
-    return signs >> 31;
-}
 
-// Returns whether an int32 has wrapped.
+// Returns whether an integer has wrapped.
 INLINE uint32_t add_row(char *restrict to, const char *restrict from, size_t bytes,
                         enum number number) {
-    if (number == I32) return add_int32((any_u32 *)to, (const any_u32 *)from, bytes / 4);
+    uint32_t narrow = 0;
+    uint64_t wide = 0;
     if (number == F32)
         ADD_AS(any_f32);
     else if (number == F64)
         ADD_AS(any_f64);
+    else if (number == I32)
+        ADD_CHECKED(any_u32, narrow)
     else
-        ADD_AS(any_u64);
-    return 0;
+        ADD_CHECKED(any_u64, wide)
+    return narrow >> 31 | (uint32_t)(wide >> 63);
 }
 
 static void refuse_wrap(Call *call, uint32_t has_wrapped) {

@@ -131,13 +131,35 @@ def test_a_push_that_would_become_infinite_in_float16():
 
 @pytest.mark.parametrize("fast", ["0", "1"])
 @pytest.mark.parametrize("rows", [[[0, 0]], [[0], [0]], [[0], None, [0]]])
-def test_rows_of_int32_raise_before_they_wrap(monkeypatch, fast, rows):
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("bits", [32, 64])
+def test_rows_of_integers_raise_before_they_wrap(monkeypatch, fast, rows, mode, bits):
     monkeypatch.setenv("PSVAR_FAST", fast)
-    psvar.init()
-    table = psvar.table("n", (1,), "int32")
+    psvar.init(mode)
+    table = psvar.table("n", (1,), f"int{bits}")
     with pytest.raises(psvar.Error, match="'n' would wrap"):
         for some in [*rows, None]:
-            table.push(some, [2**30] * len(some)) if some else psvar.step()
+            table.push(some, [2 ** (bits - 2)] * len(some)) if some else psvar.step()
+
+
+@pytest.mark.parametrize("fast", ["0", "1"])
+@pytest.mark.parametrize("mode", ["sync", "async"])
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize("how", ["pushes", "push and change", "change", "closing change"])
+def test_a_variable_of_int64_raises_before_it_wraps(monkeypatch, fast, mode, reduce, how):
+    monkeypatch.setenv("PSVAR_FAST", fast)
+    psvar.init(mode)
+    count = psvar.shared(np.array([0, 1, -(2**63)]), "n", reduce=reduce)
+    count += [2**63 - 1, 0, 1]
+    psvar.sync()
+    count -= [2**62 - 1, 0, 1]
+    psvar.sync()
+    assert count.value.tolist() == [2**62, 1, -(2**63)]
+    with pytest.raises(psvar.Error, match=r"would wrap.*int64"):
+        for _ in range({"pushes": 4, "push and change": 1}.get(how, 0)):
+            count.push([2**62, 0, 0])
+        count += [2**62 * (how != "pushes"), 0, 0]
+        psvar.sync(barrier=how == "closing change")
 
 
 @pytest.mark.parametrize("init", [[123456789], 123456789, [1e-50], [1e300]])

@@ -137,11 +137,12 @@ def test_weights_go_with_sums_beside_a_mean_and_with_steps_that_pulls_end(job):
 
 
 @pytest.mark.parametrize("size", [SMALL, LARGE])
-def test_an_int32_sum_of_the_workers_raises_before_it_wraps(setup, size):
+@pytest.mark.parametrize("bits", [32, 64])
+def test_an_integer_sum_of_the_workers_raises_before_it_wraps(setup, size, bits):
     def main(declare_and_push):
         with pytest.raises(psvar.Error, match=r"'n' would wrap.*int64"):
-            declare_and_push(np.full(size, 2**30, np.int32))
+            declare_and_push(np.full(size, 2 ** (bits - 2), f"int{bits}"))
             psvar.sync(barrier=True)
 
     setup.run(lambda: main(lambda d: psvar.shared(0 * d, "n").push(d)))
-    setup.run(lambda: main(lambda d: psvar.table("n", d.shape, "int32").push(range(size), d)))
+    setup.run(lambda: main(lambda d: psvar.table("n", d.shape, d.dtype).push(range(size), d)))

@@ -14,7 +14,7 @@ def random_rows(rng, count, width, dtype, special=None):
     rows = np.empty((count, width), dtype)
     if rows.dtype.kind == "i":
         limits = np.iinfo(dtype)
-        spare_bits = 16 if rows.itemsize == 4 else 0  # as a sum of int32 must not wrap
+        spare_bits = 16  # as a sum must not wrap
         return rng.integers(limits.min, limits.max, rows.shape, dtype, endpoint=True) >> spare_bits
     real = as_real(rows)
     real[...] = rng.standard_normal(real.shape) * 10.0 ** rng.integers(-4, 4, real.shape)

@@ -78,8 +78,8 @@ class CompiledRows:
         self._core.add_rows(table, slots, *totals)
 
     def add(self, first: Array, second: Array, out: Array) -> Array:
-        """numpy needs four more passes to see whether an int32 wraps."""
-        if out.dtype != np.int32 or not (out.size and out.flags.c_contiguous):
+        """numpy needs four more passes to see whether an integer wraps."""
+        if out.dtype.kind != "i" or not (out.size and out.flags.c_contiguous):
             return row_kernels.add(first, second, out)
         if out is not first:
             out[...] = first

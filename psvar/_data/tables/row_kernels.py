@@ -154,11 +154,13 @@ def add_at(sums: Array, places: Array, rows: Array, by: Any) -> None:
         places = (places * width).repeat(width).reshape(rows.shape)
         places += np.arange(width)
     sums, places, rows = sums.reshape(-1), places.reshape(-1), rows.reshape(-1)
-    if by is np.add and sums.dtype == np.int32 and rows.size:
-        largest = max(int(rows.max()), -int(rows.min()))
-        if max(int(sums.max()), -int(sums.min())) + largest * len(rows) >= 2**31:
-            np.add.at(exact := sums.astype(np.int64), places, rows.astype(np.int64))
-            arithmetic.refuse_wrap(exact)
+    if by is np.add and sums.dtype.kind == "i":
+        limit = 1 << 8 * sums.itemsize - 1
+        if arithmetic.largest(sums) + arithmetic.largest(rows) * len(rows) >= limit:
+            wider = np.int64 if sums.itemsize < 8 else object
+            np.add.at(exact := sums.astype(wider), places, rows.astype(wider))
+            if not -limit <= exact.min() <= exact.max() < limit:
+                raise FloatingPointError
     by.at(sums, places, rows)
 
 
