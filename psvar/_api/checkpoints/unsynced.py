@@ -78,7 +78,7 @@ def restore(context: Context, saved: dict[str, Any], growth: float | None) -> No
         # A mean stays what it was.
         scale = growth if item.spec.reduce == "mean" and "int" not in item.spec.dtype else None
         if growth and "value" in own and (copy := declared.copies[name]).buffer.extreme:
-            copy.buffer.join(copy.value, own["value"])
+            copy.buffer.join(copy.value, own["value"], copy.spec.label)
         elif growth and "value" in own:
             value, last = own["value"], own.get("sent", own.get("last"))
             change = np.subtract(value, last, out=np.zeros_like(value), where=value != last)
