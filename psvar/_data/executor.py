@@ -161,7 +161,8 @@ class Executor:
         """Before the worker asks for a sum. Returns what is left for it to bring."""
         if not (self._store.membership.min_workers and operands.sources):
             return operands
-        self._transport.send(self._store.group[0], Deposit(), list(operands.sources.values()))
+        sources = operands.sources
+        self._transport.send(self._store.group[0], Deposit(tuple(sources)), list(sources.values()))
         return Operands({}, operands.destinations)
 
     def forget(self, rank: int) -> None:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from psvar._data.dtypes import Array, dtype_named
 from psvar._data.messages import Deposit
 from psvar._data.network import Buffer
 from psvar._data.tasks import Copy, Run, Task
@@ -20,21 +19,19 @@ from psvar._protocol.messages import Decision
 
 class Deposits:
     def __init__(self) -> None:
-        self._by_worker: dict[int, deque[Sequence[Buffer]]] = {}
+        self._by_worker: dict[int, deque[dict[int, Buffer]]] = {}
 
-    def on_deposit(self, worker: int, _message: Deposit, arrays: Sequence[Buffer]) -> None:
-        self._by_worker.setdefault(worker, deque()).append(arrays)
+    def on_deposit(self, worker: int, message: Deposit, arrays: Sequence[Buffer]) -> None:
+        by_number = dict(zip(message.numbers, arrays, strict=True))
+        self._by_worker.setdefault(worker, deque()).append(by_number)
 
-    def take(self, decision: Decision) -> dict[int, list[Array]]:
+    def take(self, decision: Decision) -> dict[int, dict[int, Buffer]]:
         """The oldest of each worker that counts in it."""
         offer, queues = decision.offer, self._by_worker
         if offer.kind is Kind.STEP or not (queues and offer.arrays):
             return {}
         taken = {rank: queues[rank].popleft() for rank, *_ in decision.shares if queues.get(rank)}
-        if not decision.moves_arrays:
-            return {}
-        dtypes = [dtype_named(spec.dtype) for spec in offer.arrays]
-        return {rank: list(map(np.frombuffer, each, dtypes)) for rank, each in taken.items()}
+        return taken if decision.moves_arrays else {}
 
 
 @dataclass
@@ -43,5 +40,5 @@ class StageDeposits(Task):
 
     def perform(self, run: Run) -> None:
         for worker, (slot, number, part) in self.copies:
-            if worker in run.deposits:
-                slot[...] = run.deposits[worker][number][part]
+            if number in run.deposits.get(worker, ()):
+                slot[...] = np.frombuffer(run.deposits[worker][number], slot.dtype)[part]

@@ -51,6 +51,8 @@ class RowReply(NamedTuple):
 class Deposit(NamedTuple):
     """Worker to its group's leader. Arrays: its part in its next collective call or average."""
 
+    numbers: tuple[int, ...]  # of those, among the call's
+
 
 class Wrapped(NamedTuple):
     """Arrays: a message that is too long for one frame, and then that one's own."""

@@ -37,7 +37,7 @@ from psvar._data.tasks import Task
 from psvar._data.tree_round import TreeRound
 from psvar._data.workspace import HEADER_BYTES, Workspace
 from psvar._protocol.calls import ArraySpec, Call
-from psvar._protocol.chunks import Chunks, Extents, Span, aligned
+from psvar._protocol.chunks import Chunks, Extents, OwnedSpan, Span, aligned
 
 _Own = tuple[int, int, slice] | None
 
@@ -68,8 +68,8 @@ class _Work(NamedTuple):
 class _Subject(abc.ABC):
     """The arrays that a plan moves."""
 
-    root: int | None = None  # the only rank that contributes, in a broadcast
     arrays: Sequence[ArraySpec] = ()  # of a collective call
+    roots: Sequence[int | None] = ()  # for each of its segments: the only rank that contributes
 
     @abc.abstractmethod
     def dtype(self, segment: int) -> DType: ...
@@ -106,14 +106,14 @@ class _Variables(_Subject):
 
 
 class _CollectiveArrays(_Subject):
-    """The arrays of each dtype, end to end, make a segment."""
+    """The arrays of each dtype and giver, end to end, make a segment."""
 
     def __init__(self, store: Store, call: Call, arrays: Sequence[ArraySpec]) -> None:
-        self.root = None if call.root is None else store.membership.workers[call.root]
         self._op = call.op or "copy"
-        self.arrays, by_dtype = arrays, buckets.end_to_end(arrays)
-        self._dtypes = list(map(dtype_named, by_dtype))
-        self._extents = list(by_dtype.values())
+        self.arrays, by_kind = arrays, buckets.end_to_end(arrays)
+        self.roots = [None if n is None else store.membership.workers[n] for _, n in by_kind]
+        self._dtypes = [dtype_named(dtype) for dtype, _ in by_kind]
+        self._extents = list(by_kind.values())
 
     def wholes(self) -> list[tuple[int, Span]]:
         """Each segment that is not empty, with its itemsize."""
@@ -132,7 +132,7 @@ class _CollectiveArrays(_Subject):
     def piece(
         self, push_set: int, span: Span, slots: dict[int, Array], own: _Own, result: Array
     ) -> Piece:
-        return CollectivePiece(self._op, slots, own, result, self.root)
+        return CollectivePiece(self._op, slots, own, result, self.roots[span[0]])
 
 
 class Planner:
@@ -171,7 +171,7 @@ class Planner:
         plan: Plan | None = plans.get(key)
         if plan:
             return plan
-        if not (plan := plans.get(work := (call.op, call.root, arrays, style))):
+        if not (plan := plans.get(work := (call.op, arrays, style))):
             plan = self._plan_collective(call, arrays, style)
             plans.keep(work, plan, len(plan.tasks) + len(arrays))
         signed = plan._replace(signature=_signature(tuple(call), arrays))
@@ -219,15 +219,17 @@ class Planner:
         nbytes = sum(aligned(itemsize * span[2]) for itemsize, span in wholes)
         if nbytes <= cutter.sizes.tree and not self._membership.is_one_group:
             return self._plan(subject, _Work([(0, span) for _, span in wholes], {}), style)
-        runs = []
-        if subject.root in servers and len(self._membership.worker_groups) <= 2:
-            servers = [subject.root]  # which saves a copy, but would make it a hub among more
+        runs: dict[int | None, list[OwnedSpan]] = {}  # by root, as a chunk has one route
         for itemsize, span in wholes:
-            owners = servers[: max(itemsize * span[2] // cutter.least_shard, 1)]
-            runs += [
-                (owner, itemsize, part) for owner, part in cutter.shards(span, itemsize, owners)
-            ]
-        _extend(by_owner := dict[int, list[_Chunk]](), cutter.pack(runs), 0, False)
+            root, size = subject.roots[span[0]], itemsize * span[2]
+            owners = servers[: max(size // cutter.least_shard, 1)]
+            if root in servers and size * len(self._membership.worker_groups) <= 2 * nbytes:
+                owners = [root]  # which saves a copy, but with a larger share would make it a hub
+            shards = cutter.shards(span, itemsize, owners)
+            runs.setdefault(root, []).extend((owner, itemsize, part) for owner, part in shards)
+        by_owner: dict[int, list[_Chunk]] = {}
+        for each in runs.values():
+            _extend(by_owner, cutter.pack(each), 0, False)
         return self._plan(subject, _Work([], by_owner), style)
 
     def _plan(self, subject: _Subject, work: _Work, style: Style) -> Plan:
@@ -240,7 +242,7 @@ class Planner:
             reducers.add(group[0])
             pieces = self._bind(rounds[0], 0, subject, _Chunk(work.on_tree), None, group[0])
             if self._tree:
-                on_tree = [*self._tree.tasks(pieces, subject.root, style.is_vote and work.can_swap)]
+                on_tree = [*self._tree.tasks(pieces, style.is_vote and work.can_swap)]
         # Each group starts with another server, so that they do not all crowd the same link.
         for owner in sorted(
             work.by_owner, key=lambda owner: (owner - self._rank) % membership.size
@@ -333,7 +335,7 @@ class Planner:
         is_compressed: bool,
         style: Style,
     ) -> ChunkSum:
-        route = self._route(owner, subject.root)
+        route = self._route(owner, pieces[0].root)
         rooms = {rank: self._room(rank, owner, number) for rank in (OWN_GROUP, *route.children)}
         result = self._room("result", owner, number)
         if is_compressed:

@@ -11,7 +11,7 @@ from typing import Any
 from psvar._data.barrier import REDUCED, STAGED, Barrier, Contribution
 from psvar._data.chunk_sums import ChunkSum, Inputs
 from psvar._data.dtypes import Array
-from psvar._data.network import Pending, Transport
+from psvar._data.network import Buffer, Pending, Transport
 from psvar._data.pieces import Arrays
 
 # A place in shared memory, and the part of one of the caller's arrays that it stands for.
@@ -50,7 +50,7 @@ class Run:
     is_over: bool = False
     is_lost: bool = False  # the vote
     is_prelude: bool = False  # to another run of the same exchange
-    deposits: dict[int, list[Array]] = field(default_factory=dict)  # by worker
+    deposits: dict[int, dict[int, Buffer]] = field(default_factory=dict)  # by worker and number
     lost_workers: int = 0  # with a bit for each rank whose rows count in no step any more
     sends: deque[Pending] = field(default_factory=deque)
 

@@ -53,7 +53,9 @@ class TreeRound:
         senders = (senders | {rank if self._parent is None else self._parent}) - {rank}
         self.links = TreeLinks(transport, {sender: self._room(sender) for sender in senders})
 
-    def tasks(self, pieces: Sequence[Piece], root: int | None, may_swap: bool) -> Iterator[Task]:
+    def tasks(self, pieces: Sequence[Piece], may_swap: bool) -> Iterator[Task]:
+        roots = {piece.root for piece in pieces}
+        root = roots.pop() if len(roots) == 1 else None  # the others' sums are then zeros
         membership, links, rank = self._membership, self.links, self._rank
         leaders = self._leaders if may_swap else []
         stages, parent = (self._stages, None) if leaders else ([], self._parent)

@@ -4,8 +4,11 @@
 
 #include <float.h>
 #include <math.h>
+#if defined(__x86_64__) && defined(__GLIBC__)
+#include <emmintrin.h>
+#endif
 
-enum { TILE_BYTES = HALVES_IN_A_TILE * sizeof(float) };
+enum { TILE_BYTES = HALVES_IN_A_TILE * sizeof(float), LEAST_BYTES_PAST_CACHE = 16 << 10 };
 
 #define real float
 #define NAME(name) name##_32
@@ -47,6 +50,25 @@ enum { TILE_BYTES = HALVES_IN_A_TILE * sizeof(float) };
 #define HIGHEST 0
 #include "folds.h"
 
+// Returns how many bytes it has copied. AMD's cores get a line from memory three times as fast as
+// from the cache of another die, so a ring is written with non-temporal stores. Sums stay in the
+// cache, as they would lose as much within a die as they gain between two.
+static size_t copy_past_cache(const Piece *piece, const char *from) {
+    size_t at = 0;
+#if defined(__x86_64__) && defined(__GLIBC__)
+    int is_worth = piece->has_readers && piece->size >= LEAST_BYTES_PAST_CACHE;
+    if (!is_worth || (uintptr_t)piece->outs[0] % 16 || !__builtin_cpu_is("amd")) return 0;
+    for (; at + TILE_BYTES <= piece->size; at += TILE_BYTES) {
+        for (size_t i = at; i < at + TILE_BYTES; i += 16)
+            _mm_stream_si128((void *)(piece->outs[0] + i), _mm_loadu_si128((void *)(from + i)));
+        for (int out = 1; out < piece->out_count; out++)
+            memmove(piece->outs[out] + at, from + at, TILE_BYTES);
+    }
+    _mm_sfence();  // as a counter's store may overtake these
+#endif
+    return at;
+}
+
 int sum_piece(const Piece *piece) {
     int is_extreme = piece->flags & (IS_MIN | IS_MAX);
     if (piece->carry) return mean_of_integers(piece);
@@ -57,6 +79,8 @@ int sum_piece(const Piece *piece) {
     int is_lone = piece->order_count == 1 && (piece->order[0] || piece->term_count == 1);
     if (!is_lone) return fold_piece_bytes(piece);
     const char *from = piece->order[0] ? ADDRESS(piece->order[0]) : piece->terms[0].data;
-    for (int out = 0; out < piece->out_count; out++) memmove(piece->outs[out], from, piece->size);
+    size_t done = copy_past_cache(piece, from);
+    for (int out = 0; out < piece->out_count; out++)
+        memmove(piece->outs[out] + done, from + done, piece->size - done);
     return 0;
 }

@@ -17,6 +17,7 @@ typedef struct {
     enum kind kind;
     size_t size;
     int flags, is_final, term_count, out_count;
+    int has_readers;  // whether `outs[0]` is for other cores alone
     double divisor;
     const char *result, *base;  // a value's change counts from `base`, and is added to `result`
     double *carry;              // of a mean of integers

@@ -143,6 +143,7 @@ static const word *read_piece(Reduction *self, const word *words, Piece *piece) 
     piece->result = piece->base = ADDRESS(words[3]);
     piece->carry = (double *)(void *)ADDRESS(words[8]);
     piece->divisor = piece->is_final && piece->flags & IS_MEAN ? total_weight(self) : 1;
+    piece->has_readers = piece->is_final && self->is_whole_job && self->worker_count > 1;
     piece->terms = self->terms;
     piece->term_count = piece->out_count = 0;
     for (Py_ssize_t i = 0; i < self->worker_count; i++) {

@@ -13,6 +13,7 @@ class ArraySpec(NamedTuple):
 
     size: int
     dtype: str
+    giver: int | None = None  # the one worker that brings it, if it is only copied
 
 
 class Kind(enum.IntEnum):

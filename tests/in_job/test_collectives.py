@@ -152,6 +152,19 @@ def test_allgather_of_unequal_lengths(job):
     assert psvar.allgather(psvar.worker_id() or None) == [None, *range(1, job.workers)]
 
 
+@pytest.mark.every_setup
+@pytest.mark.parametrize("size", [4097, 20_001, 600_001])
+def test_allgather_of_several_large_parts_from_some(job, size):
+    def parts(worker):
+        rng = np.random.default_rng(worker)
+        return [rng.integers(256, size=size + n, dtype=np.uint8) for n in range((worker + 2) % 3)]
+
+    for _ in range(2):  # the second is a replay
+        gathered = psvar.allgather(parts(psvar.worker_id()))
+        for worker, arrays in zip(range(job.workers), gathered, strict=True):
+            assert list(map(bytes, arrays)) == list(map(bytes, parts(worker)))
+
+
 def test_calls_on_different_lines_match_by_name(job):
     if psvar.worker_id() == 0:
         total = psvar.allreduce(10, name="total")

@@ -86,8 +86,9 @@ for worker, row in enumerate(values):
 assert (values[survivors] == STEPS).all()
 counts = done.pull()
 assert 1 <= counts.min() <= counts.max() <= 1 + repeats, counts
-digests = psvar.allgather(hashlib.sha1(values.tobytes()).hexdigest())
-assert len({digests[worker] for worker in survivors}) == 1, digests
+heard = psvar.allgather((hashlib.sha1(values.tobytes()).hexdigest(), np.arange(9000) + me))
+assert len({heard[worker][0] for worker in survivors}) == 1, heard
+assert all((heard[worker][1] == np.arange(9000) + worker).all() for worker in survivors)
 if me in victims:
     os.kill(os.getpid(), signal.SIGKILL)
 (folder / f"exact{me}").touch()

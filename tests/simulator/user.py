@@ -272,15 +272,16 @@ class User:
             raise Violation(f"allreduce gave worker {self._id} {total}")
 
     def _broadcast(self, op):
-        news = [self._ramp() * (op.root + 1), np.float32([op.root])]
-        specs = tuple(ArraySpec(len(array), array.dtype.name) for array in news)
+        """Every other one is an allgather's last exchange, in which a second worker gives too."""
+        gathers = self._oracle.phase(self._id) % 2
+        givers = op.root, (op.root + gathers) % len(self._rank.membership.workers), op.root
+        news = [self._ramp() * (op.root + 1), self._ramp()[::-1] * 7, np.float32([op.root])]
+        specs = tuple(map(ArraySpec, map(len, news), (each.dtype.name for each in news), givers))
         heard = {number: np.empty_like(array) for number, array in enumerate(news)}
-        operands = Operands(dict(enumerate(news)) if op.root == self._id else {}, heard)
-        call = Call("broadcast", "news", root=op.root)
-        outcome = yield from self._collective(call, specs, operands)
-        if op.root not in self._present(outcome):
-            return
-        if [array.tolist() for array in heard.values()] != [array.tolist() for array in news]:
+        own = {number: news[number] for number in heard if givers[number] == self._id}
+        call = Call("broadcast", "news", root=None if gathers else op.root)
+        present = self._present((yield from self._collective(call, specs, Operands(own, heard))))
+        if any((heard[n] != news[n]).any() for n in heard if givers[n] in present):
             raise Violation(f"broadcast gave worker {self._id} {heard}, not {news}")
 
     def _assign(self, op):

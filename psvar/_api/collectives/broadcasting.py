@@ -1,7 +1,7 @@
 """`barrier`, and `broadcast` and `allgather`, which take pickled values through one.
 
 Each giver writes a message into its slot of an array of zeros, and the exchange joins the arrays.
-A longer message goes through a second one, with larger slots. Large parts then follow on their own.
+A longer message goes through a second one, with larger slots. One more brings all large parts.
 """
 
 import itertools
@@ -39,7 +39,9 @@ def broadcast(context: Context, x: Any, root: int, name: str) -> Any:
         refuse(context, "broadcast", name, error)
     (received,) = _gather(context, ("broadcast", name, root, 0), message)
     if received and received[0]:
-        parts = _fetch(context, name, root, parts, _room_for(received[0]))
+        parts = _fetch(context, Call("broadcast", name, root=root), {root: received[0]}, parts)[
+            root
+        ]
     if not received or (received[0] and not parts):
         raise session.worker.root_is_lost(root, f"given the value of broadcast(name={name!r})")
     return pickling.unpack(received, parts, root)
@@ -52,11 +54,10 @@ def allgather(context: Context, x: Any, name: str) -> list[Any]:
         refuse(context, "allgather", name, error)
     # All exchanges come first, as unpickling may fail on one worker alone.
     messages, fetched, values = _gather(context, ("allgather", name, None, 0), message), {}, []
-    if large := [(giver, each[0]) for giver, each in enumerate(messages) if each and each[0]]:
-        rooms = iter(_room_for([size for _, sizes in large for size in sizes]))
-        for giver, sizes in large:
-            fetched[giver] = _fetch(context, name, giver, own, [next(rooms) for _ in sizes])
-            messages[giver] = fetched[giver] and messages[giver]
+    if large := {giver: each[0] for giver, each in enumerate(messages) if each and each[0]}:
+        fetched = _fetch(context, Call("allgather", name), large, own)
+        for giver, parts in fetched.items():
+            messages[giver] = parts and messages[giver]
     for giver, each in enumerate(messages):
         values.append(pickling.unpack(each, fetched.get(giver, ()), giver) if each else None)
     return values
@@ -90,7 +91,7 @@ class _Slots:
         self.own = source.data[place * size :][:size]
         self.received = [result.data[giver * size :][:size] for giver in range(givers)]
         self.operands = Operands({0: source} if root in (None, me) else {}, {0: result})
-        specs = (ArraySpec(givers * size, "uint8"),)
+        specs = (ArraySpec(givers * size, "uint8", root),)
         self.exchange = collective(context, Call(kind, name, root=root), specs)
 
 
@@ -104,11 +105,16 @@ def _room_for(sizes: list[int]) -> list[Array]:
 
 
 def _fetch(
-    context: Context, name: str, root: int, own: list[Array], copies: list[Array]
-) -> list[Any]:
-    """Fills `copies` with the root's large parts and returns them, or none if it is lost."""
-    session, specs = context.session, tuple(ArraySpec(len(each), "uint8") for each in copies)
-    sources = dict(enumerate(own)) if root == session.worker.id else {}
-    exchange = collective(context, Call("broadcast", name, root=root), specs)
-    present = exchange.run(Operands(sources, dict(enumerate(copies)))).present
-    return copies if present >> session.membership.workers[root] & 1 else []
+    context: Context, call: Call, sizes: dict[int, list[int]], own: list[Array]
+) -> dict[int, list[Array]]:
+    """Copies of the large parts of each giver, or none if it is lost."""
+    me, ranks = context.session.worker.id, context.session.membership.workers
+    specs = tuple(ArraySpec(size, "uint8", giver) for giver in sizes for size in sizes[giver])
+    copies = dict(enumerate(_room_for([each.size for each in specs])))
+    sources = dict(zip((n for n in copies if specs[n].giver == me), own, strict=True))
+    present = collective(context, call, specs).run(Operands(sources, copies)).present
+    fetched: dict[int, list[Array]] = {giver: [] for giver in sizes}
+    for number, (_, _, giver) in enumerate(specs):
+        if giver is not None and present >> ranks[giver] & 1:
+            fetched[giver].append(copies[number])
+    return fetched

@@ -19,22 +19,22 @@ class Bucket(NamedTuple):
 def as_sums(arrays: Sequence[ArraySpec]) -> tuple[ArraySpec, ...]:
     """A group's sum of half floats travels as float32."""
     names = {name: sum_dtype(dtype_named(name), False).name for name in {a.dtype for a in arrays}}
-    return tuple(ArraySpec(size, names[dtype]) for size, dtype in arrays)
+    return tuple(ArraySpec(each.size, names[each.dtype]) for each in arrays)
 
 
-def end_to_end(arrays: Sequence[ArraySpec]) -> dict[str, Extents]:
-    """By dtype."""
-    by_dtype: dict[str, Extents] = {}
-    for number, (size, dtype) in enumerate(arrays):
-        extents = by_dtype.setdefault(dtype, Extents())
+def end_to_end(arrays: Sequence[ArraySpec]) -> dict[tuple[str, int | None], Extents]:
+    """By dtype and giver."""
+    by_kind: dict[tuple[str, int | None], Extents] = {}
+    for number, (size, dtype, giver) in enumerate(arrays):
+        extents = by_kind.setdefault((dtype, giver), Extents())
         start = extents.stops[-1] if extents.stops else 0
         extents.add(number, start, start + size)
-    return by_dtype
+    return by_kind
 
 
 def cut(arrays: Sequence[ArraySpec], nbytes: int) -> list[Bucket]:
     buckets = []
-    for dtype, extents in end_to_end(arrays).items():
+    for (dtype, _), extents in end_to_end(arrays).items():
         itemsize, end = dtype_named(dtype).itemsize, extents.stops[-1]
         for start in range(0, end, nbytes // itemsize):
             stop = min(start + nbytes // itemsize, end)

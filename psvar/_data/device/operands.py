@@ -47,7 +47,7 @@ class DeviceOperands:
 
     def make_room_on_host(self, arrays: Sequence[ArraySpec]) -> dict[int, Array]:
         views: dict[int, Array] = {}
-        for name, extents in end_to_end(arrays).items():
+        for (name, _), extents in end_to_end(arrays).items():
             dtype = dtype_named(name)
             whole = self._backend.pinned(extents.stops[-1] * dtype.itemsize).view(dtype)
             places = zip(extents.numbers, extents.starts, extents.stops, strict=True)
