@@ -117,7 +117,7 @@ class AsyncWorker(Worker):
             yield from self._get(selection, selection.arrays)
 
     def _may_read(self, clock: int) -> bool:
-        return not self._stale or self._stale.lowest() >= clock - self._staleness
+        return not self._stale or self._stale.may_read(clock)
 
     def _wait_to_read(self) -> Block:
         clock, in_memory = self.state.clock, self._rank.membership.is_one_group

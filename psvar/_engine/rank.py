@@ -61,7 +61,9 @@ class Rank:
         self.stale_clock: StaleClock | None = None
         if self.options.mode == "stale" and not self.membership.is_observer(self.number):
             is_leader = self.number == store.group[0]
-            self.stale_clock = StaleClock(self.protocol, self.executor.barrier, is_leader)
+            self.stale_clock = StaleClock(
+                self.protocol, self.executor.barrier, is_leader, self.options.staleness or 0
+            )
         # A `break` out of a resumable loop, and when. An exception looks the same at first, and no
         # save may hold that worker. So the others hear of it only at a further call, or in a while.
         self.quit: tuple[messages.Quit, float] | None = None
@@ -144,7 +146,7 @@ class Rank:
                 if not (is_served or self._receive()):
                     break
                 has_moved = True
-            has_moved |= self._pass_on_clock()
+            self._pass_on_clock()  # which is no sign that anybody waits for this rank
             if self.open_step.tables and self.open_step.can_advance():
                 self.open_step.advance()
                 self._pass_on_outcomes()
@@ -174,13 +176,12 @@ class Rank:
         """In stale mode, once the servers have the worker's pushes."""
         assert self.stale_clock
         self.stale_clock.announce(self.worker.clock)
-        if self.stale_clock.is_awaited:
+        if not self.membership.is_one_group:
             self._pass_on_clock()
 
-    def _pass_on_clock(self) -> bool:
+    def _pass_on_clock(self) -> None:
         if news := self.stale_clock and self.stale_clock.take_news():
             self.tell(news)
-        return bool(news)
 
     def tick(self) -> None:
         if self.is_finished:

@@ -21,6 +21,7 @@ from psvar._protocol.calls import POLL, Block, Operation, WaitKind
 from psvar._protocol.events import Contribute, Enter, Proposal
 
 ALL_TASKS = 1 << 10
+_LOOKS = 48  # at the clocks in shared memory, which cost less than a call that waits
 
 # The same call, made in the usual way. It must propose before it first yields.
 Usual = Callable[[Operands, float], Operation[Any]]
@@ -167,7 +168,7 @@ class AsyncReplay(Replay):
         if is_held or is_open or not rank.executor.is_idle:
             return False
         stale = rank.stale_clock
-        return not stale or stale.reaches(rank.worker.clock + 1 - (rank.options.staleness or 0))
+        return not stale or stale.may_read(rank.worker.clock + 1, _LOOKS)
 
     def start(
         self, operands: Operands | None, weight: float, spin: float, most_tasks: int = ALL_TASKS
