@@ -90,7 +90,9 @@ class _Slots:
         source, result = np.zeros((2, givers * size), np.uint8)
         self.own = source.data[place * size :][:size]
         self.received = [result.data[giver * size :][:size] for giver in range(givers)]
-        self.operands = Operands({0: source} if root in (None, me) else {}, {0: result})
+        self.operands = Operands(
+            {0: source} if root in (None, me) else {}, {0: result}, are_lasting=True
+        )
         specs = (ArraySpec(givers * size, "uint8", root),)
         self.exchange = collective(context, Call(kind, name, root=root), specs)
 
