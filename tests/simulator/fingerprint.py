@@ -57,6 +57,9 @@ class _Walker:
     def _add_all(self, things):
         append, seen = self.words.append, self._seen
         append(len(things))
+        if _PLAIN.issuperset(map(type, things)):
+            self.words += things
+            return
         for thing in things:
             if (kind := type(thing)) in _PLAIN:
                 append(thing)
@@ -77,6 +80,12 @@ def _method(method):
 
 def _dtype(dtype):
     return (dtype.num,)
+
+
+def _dict(items):
+    """A table of handlers by type never changes, and would be much of the walk."""
+    is_table = type(next(iter(items), None)) is type and all(map(callable, items.values()))
+    return () if is_table else (*items, *items.values())
 
 
 def _generator(generator):
@@ -100,7 +109,7 @@ _PARTS = [
     (np.dtype, _dtype),
     (list | deque, list),
     (np.ndarray | np.generic | bytearray | memoryview, lambda raw: (memoryview(raw).tobytes(),)),
-    (dict, lambda items: (*items, *items.values())),
+    (dict, _dict),
     (set | frozenset, sorted),
     (types.GeneratorType, _generator),
     (types.FunctionType, _function),
