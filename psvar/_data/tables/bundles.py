@@ -174,7 +174,7 @@ class BundledShards:
 
     def rows_at(self, sizes: Sequence[int], keys: Array, slots: Array) -> tuple[Any, Array]:
         """Arrays that hold the rows of those slots, and where, if they are laid end to end."""
-        parts, sources = self._column(0), self._joined(sizes, slots)
+        parts, sources = self._values(), self._joined(sizes, slots)
         if not self._like.is_open or slots.min(initial=0) != EMPTY:
             return parts, sources
         for shard, new in self._missing(sizes, slots):
@@ -242,7 +242,7 @@ class BundledShards:
 
     def _joined(self, sizes: Sequence[int], slots: Array) -> Array:
         """The slots in the shards laid end to end."""
-        starts = np.array([0, *itertools.accumulate(map(len, self._column(0)[:-1]))])
+        starts = np.array([0, *itertools.accumulate(map(len, self._values()[:-1]))])
         joined: Array = slots + starts.repeat(sizes)
         return joined
 
@@ -251,8 +251,8 @@ class BundledShards:
         columns = MarkedRows.changing_together([shard.rows for shard in self._shards], slots)
         return columns[: len(self._like.columns)]
 
-    def _column(self, column: int) -> tuple[Array, ...]:
-        return tuple([shard.arrays[column] for shard in self._shards])
+    def _values(self) -> tuple[Array, ...]:
+        return tuple([shard.arrays[0] for shard in self._shards])
 
 
 def _cut(pushes: Array | None, part: slice) -> Array | int:

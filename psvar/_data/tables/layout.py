@@ -88,18 +88,8 @@ class TableLayout:
         """In a fixed table."""
         return row_kernels.slots_of(keys, self.servers, self.ranges.shift)
 
-    def sum_rows(self, parts: Sequence[Array], first: Array, places: Array) -> row_kernels.Totals:
-        """For "min" and "max", their extremes."""
-        if extreme := self.update.extreme:
-            return row_kernels.sum_rows(parts, first, places, extreme)
-        try:
-            totals: row_kernels.Totals = self.kernels.sum_rows(parts, first, places)
-        except FloatingPointError:
-            raise undefined_sum(self.spec.label, self.spec.dtype) from None
-        return totals
-
     def sum_arrays(self, parts: Sequence[Array]) -> Array:
-        """The same for several pushes to the same rows."""
+        """Of several pushes to the same rows. For "min" and "max", their extremes."""
         total, combine = np.empty_like(parts[0]), self.update.extreme or self.kernels.add
         try:
             for out, first, *others in arithmetic.blocks(total, *parts):

@@ -223,11 +223,17 @@ class StoredTable(TableLayout):
         return np.concatenate([self.ranges.rows_at(place, share.slots) for place, share in shares])
 
     def totals(self, route: Route, parts: Sequence[Array]) -> Totals:
-        """Sums the rows of a call with no span by key, from first to last.
+        """Combines the rows of a call with no span by key, from first to last.
 
         The totals may refer to those rows, until `kernels.joined` has made an array of them.
         """
-        return self.sum_rows(parts, route.first, route.places)
+        if extreme := self.update.extreme:
+            return row_kernels.sum_rows(parts, route.first, route.places, extreme)
+        try:
+            totals: Totals = self.kernels.sum_rows(parts, route.first, route.places)
+        except FloatingPointError:
+            raise undefined_sum(self.spec.label, self.spec.dtype) from None
+        return totals
 
     def last_of(self, parts: Sequence[Array], route: Route, room: Array | None = None) -> Array:
         """The rows of a call in the route's order, in other memory. Of repeats, the last counts."""
