@@ -1,16 +1,16 @@
 """The hosts that a job may start again on: they are listed, answer, and don't keep failing."""
 
 import math
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from psvar._cli.display import say
 from psvar._cli.hosts.placement import Host
 from psvar._cli.launch.preflight import ANSWER_SECONDS
+from psvar._cli.probing.remote import Askers
 
 # For a host that is out. A try that hangs would not see it come back, so most are short.
 _TRY_SECONDS = (ANSWER_SECONDS, *[4] * 9)
@@ -45,8 +45,8 @@ class HostPool:
         self.listed = listed
         self._check, self._trouble_of = check, trouble_of
         self._records: dict[str, _Record] = defaultdict(_Record)
-        self._threads = ThreadPoolExecutor(64)
-        self._is_closed = threading.Event()
+        self._pool = Askers()
+        self.close = self._pool.close
 
     @property
     def ready(self) -> list[Host]:
@@ -115,7 +115,7 @@ class HostPool:
             is_due = not record.answer and now >= max(record.try_at, record.paused_until)
             if is_due and (host in doubted or not record.is_ready):
                 record.try_at = now
-                record.answer = self._threads.submit(self._trouble_of, host, limit, self._stop)
+                record.answer = self._pool.submit(self._trouble_of, host, limit, self._pool.on_tick)
             elif record.answer and record.answer.done():
                 if (trouble := record.answer.result()) is None:
                     self.admit([host])
@@ -126,11 +126,3 @@ class HostPool:
                 record.is_ready, record.is_silent = False, now - record.try_at >= limit
                 record.trouble, record.tries, record.answer = trouble, record.tries + 1, None
                 record.try_at = now + min(record.tries / 4, _LONGEST_REST)
-
-    def close(self) -> None:
-        self._is_closed.set()
-        self._threads.shutdown(cancel_futures=True)
-
-    def _stop(self, _seconds: float) -> None:
-        if self._is_closed.is_set():
-            raise CancelledError

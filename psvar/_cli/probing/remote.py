@@ -1,12 +1,12 @@
 """Puts the probe's questions to hosts, by the way in that the launcher would take."""
 
+import contextlib
 import json
 import os
 import shlex
 import socket
 import sys
 import tempfile
-import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -25,26 +25,29 @@ _HOSTS_AT_ONCE = 64
 _QUIET_SECONDS = 4
 
 
-def ask_each(questions: Mapping[Host, Questions], limit: float) -> dict[Host, Answers]:
-    abandoned = threading.Event()
+class Askers(ThreadPoolExecutor):
+    """Closing them abandons the questions under way, which Ctrl-C does not reach."""
 
-    def stop_if_abandoned(_: float) -> None:
-        if abandoned.is_set():
+    def __init__(self) -> None:
+        super().__init__(_HOSTS_AT_ONCE)
+        self._is_closed = False
+
+    def on_tick(self, _seconds: float) -> None:
+        if self._is_closed:
             raise CancelledError
 
-    pool = ThreadPoolExecutor(_HOSTS_AT_ONCE)
-    try:
-        asked = {
-            host: pool.submit(ask, host, questions[host], limit, stop_if_abandoned)
-            for host in questions
-        }
+    def close(self) -> None:
+        self._is_closed = True
+        self.shutdown(cancel_futures=True)
+
+
+def ask_each(questions: Mapping[Host, Questions], limit: float) -> dict[Host, Answers]:
+    with contextlib.closing(Askers()) as pool:
+        asked = {h: pool.submit(ask, h, questions[h], limit, pool.on_tick) for h in questions}
         if late := wait(asked.values(), _QUIET_SECONDS).not_done:
             names = name_some(host.name for host in asked if asked[host] in late)
             say(f"psvar: waiting up to {limit:g} s for an answer from {names}")
         return {host: answer.result() for host, answer in asked.items()}
-    finally:
-        abandoned.set()  # Ctrl-C reaches only this thread
-        pool.shutdown(cancel_futures=True)
 
 
 def ask(
