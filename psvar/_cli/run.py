@@ -121,17 +121,17 @@ def execute(args: argparse.Namespace) -> int:
         return 0
 
     def usable(hosts: list[Host]) -> list[Host]:
-        return check_hosts(hosts, launch.launcher, args.interface, script, args.min_hosts or 1)
+        return check_hosts(hosts, launch, args.min_hosts or 1)
 
     def check_listed(hosts: list[Host]) -> None:
         replace(launch, layout=place_on_fewer(hosts, args.ranks, args.npernode)).as_shell_text()
 
-    pool = HostPool(hosts, usable, functools.partial(trouble_of, args.interface, script))
+    pool = HostPool(hosts, usable, functools.partial(trouble_of, launch))
     # Unless the user allows for it, a host that is missing from the start may be a typing mistake.
     if args.min_hosts or args.elastic:
         launch = replace(launch, layout=_place_on(args, pool.choose(hosts)))
     else:
-        check_hosts(list(layout), launch.launcher, args.interface, script)
+        check_hosts(list(layout), launch)
         pool.admit(hosts)
     if not may_restart:
         return run_once(launch)

@@ -1,5 +1,6 @@
 """What other hosts get of the environment, and that they run the same program."""
 
+import os
 import shlex
 
 import pytest
@@ -92,6 +93,18 @@ def test_a_stale_copy_on_another_host_stops_the_launch(tmp_path):
     assert "node2: the copy of /dev/shm/train.py differs" in script
     assert "node2: the copy of /dev/shm/model.py differs" in module
     assert (script[0], module[0], same) == ("2", "2", "2\nstarted\nstarted\n")
+
+
+@pytest.mark.one_mpi
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="the hosts must differ in their cores")
+def test_threads_follow_the_cores_of_the_host_that_has_the_rank(tmp_path):
+    ssh, core = tmp_path / "ssh", min(os.sched_getaffinity(0))
+    ssh.write_text(f'#!/bin/sh\nexec taskset -c {core} "$CLUSTER_DIR/bin/ssh" "$@"\n')
+    ssh.chmod(0o755)
+    (hostfile := tmp_path / "hosts").write_text("node2\n")
+    script = write_script(tmp_path, "import os; print(os.environ['OMP_NUM_THREADS'])")
+    command = f"OMP_NUM_THREADS= PATH={tmp_path}:$PATH {PSVAR} run --hostfile {hostfile} {script}"
+    assert run_in_cluster(command, hosts=2).check().stdout == "1\n"
 
 
 @pytest.mark.parametrize("line", ["train.py", "-m train"])

@@ -40,6 +40,7 @@ class Launch:
     interface: str | None = None
     sent: Sequence[str] = ()  # the variables that -x names
     as_torchrun: bool = False
+    cores: dict[str, int] = field(default_factory=dict)  # of the hosts that have been asked
 
     @property
     def ranks(self) -> int:
@@ -118,7 +119,10 @@ class Launch:
         return "".join(self.launcher.hostfile_line(*item) + "\n" for item in self.layout.items())
 
     def _variables(self) -> dict[str, str]:
-        cores = min((host.cores or local_cores()) // ranks for host, ranks in self.layout.items())
+        cores = min(
+            (host.cores or self.cores.get(host.name) or local_cores()) // ranks
+            for host, ranks in self.layout.items()
+        )
         # OpenBLAS, MKL and BLIS all follow this one, unless their own variable is set.
         defaults = {"OMP_NUM_THREADS": str(max(1, cores)), **self.launcher.variables}
         if cores == 0 and isinstance(self.launcher, OpenMpi):

@@ -8,7 +8,8 @@ from psvar._cli.display import name_some, say
 from psvar._cli.errors import CommandError
 from psvar._cli.hosts import environment
 from psvar._cli.hosts.placement import Host
-from psvar._cli.launch.launcher import Launcher, OpenMpi
+from psvar._cli.launch.command_line import Launch
+from psvar._cli.launch.launcher import OpenMpi
 from psvar._cli.launch.sources import program_files
 from psvar._cli.probing import network, probe
 from psvar._cli.probing.remote import Answers, Questions, ask, ask_each, is_this_machine
@@ -40,16 +41,10 @@ def _others(hosts: Sequence[Host]) -> list[Host]:
     return [host for host in hosts if not is_this_machine(host.name)]
 
 
-def check_hosts(
-    hosts: Sequence[Host],
-    launcher: Launcher,
-    interface: str | None,
-    script: Sequence[str],
-    min_hosts: int | None = None,
-) -> list[Host]:
+def check_hosts(hosts: Sequence[Host], launch: Launch, min_hosts: int | None = None) -> list[Host]:
     """Returns the hosts that can run this script: all of them, or at least `min_hosts`."""
     others = _others(hosts)
-    files = program_files(script) if script and others else []
+    files = program_files(launch.script) if launch.script and others else []
     questions, here = _questions(files), probe.digests(files)
     if other_way_in():
         # Only a stale copy counts: the launcher may reach a host that ssh does not.
@@ -60,10 +55,7 @@ def check_hosts(
             raise CommandError("\n".join(stale))
         return list(hosts)
     answers = ask_each(dict.fromkeys(hosts, questions), ANSWER_SECONDS)
-    troubles = {
-        host: _trouble(answer, interface) or _staleness(answer, here)
-        for host, answer in answers.items()
-    }
+    troubles = {host: _examine(launch, host, answers[host], here) for host in answers}
     problems = _by_trouble(troubles)
     if problems and min_hosts is None:
         raise CommandError("\n".join(problems))
@@ -75,22 +67,25 @@ def check_hosts(
         raise CommandError("\n".join([shortage, *problems]))
     for problem in problems:
         say(f"psvar run: leaving out {problem}")
-    chosen = interface or any(name.startswith("OMPI_MCA_btl") for name in os.environ)
-    if isinstance(launcher, OpenMpi) and not chosen:
+    chosen = launch.interface or any(name.startswith("OMPI_MCA_btl") for name in os.environ)
+    if isinstance(launch.launcher, OpenMpi) and not chosen:
         _warn_of_repeated_addresses(interfaces_of(sound))
     return list(sound)
 
 
 def trouble_of(
-    interface: str | None,
-    script: Sequence[str],
-    host: Host,
-    limit: float,
-    on_tick: Callable[[float], None],
+    launch: Launch, host: Host, limit: float, on_tick: Callable[[float], None]
 ) -> str | None:
     """The same check of one host, without a word."""
-    answer = ask(host, _questions(files := program_files(script)), limit, on_tick)
-    return _trouble(answer, interface) or _staleness(answer, probe.digests(files))
+    answer = ask(host, _questions(files := program_files(launch.script)), limit, on_tick)
+    return _examine(launch, host, answer, probe.digests(files))
+
+
+def _examine(launch: Launch, host: Host, answer: Answers, here: Mapping[str, str]) -> str | None:
+    """Notes the host's cores, and returns its trouble."""
+    if "machine" in answer:
+        launch.cores[host.name] = answer["machine"]["cores"]
+    return _trouble(answer, launch.interface) or _staleness(answer, here)
 
 
 def _questions(files: list[str]) -> Questions:

@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from psvar._cli import options
@@ -53,15 +53,15 @@ def execute(args: argparse.Namespace) -> int:
     layouts = [place(hosts, npernode=npernode) for npernode in args.npernode]
     _check_settings(args, layouts, is_built_in=not script)
     _check_outputs(args)
-    launcher = find_launcher()
-    name_secrets(hosts, sent, "scale")
-    check_hosts(hosts, launcher, args.interface, script)
     settings = {**options.job_settings(args), "PSVAR_PRINT_STATS": "1"}
+    launch = Launch(find_launcher(), {}, script, settings, args.interface, sent)
+    name_secrets(hosts, sent, "scale")
+    check_hosts(hosts, launch)
     built_in = ["-m", workload.__name__, *(["--fixed-work"] if args.fixed_work else [])]
     rows: list[Row] = []
     try:
         for npernode, layout in zip(args.npernode, layouts, strict=True):
-            launch = Launch(launcher, layout, script or built_in, settings, args.interface, sent)
+            launch = replace(launch, layout=layout, script=script or built_in)
             task = f"npernode {npernode}, {launch.ranks} in all"
             with progress(task, len(rows), len(layouts), args.time_limit) as on_tick:
                 ending = launch.run(args.time_limit, on_tick, _show)
