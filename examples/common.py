@@ -123,6 +123,7 @@ def prepare(
     read: Callable[[], Item], inputs: Sequence[Path], save: Path | None, plot: Path | None = None
 ) -> Item:
     """Returns `read()`. Bad input, even on one host only, ends the job with a single message."""
+    sys.stdout.reconfigure(errors="backslashreplace")  # for words that the locale cannot show
     me, workers = psvar.worker_id(), psvar.num_workers()
     problem = None
     try:

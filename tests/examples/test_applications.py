@@ -177,6 +177,14 @@ def alone_and_on_three(folder, script, *arguments):
 
 
 @pytest.mark.one_mpi
+def test_names_that_the_locale_cannot_show_are_printed_as_escapes(tmp_path):
+    (links := tmp_path / "links.csv").write_bytes("from,to\nBern,Zürich\n".encode())
+    job = [sys.executable, path_of("pagerank.py"), links]
+    outcome = run(job, env={"LC_ALL": "C", "PYTHONUTF8": "0"}).check()
+    assert "Z\\xfcrich" in outcome.stdout
+
+
+@pytest.mark.one_mpi
 def test_lda_finds_the_topics_of_news_stories_as_one_process_does(tmp_path):
     from gensim.test.utils import datapath
 
