@@ -49,6 +49,7 @@ class AsyncWorker(Worker):
         self._count_step()
 
     def sync(self, selection: Selection, weight: float | None, barrier: bool) -> Operation[None]:
+        self.refuse_open_local()
         if self.state.has_new_task:
             yield from self.announce(0, selection)
         if self._transfers.busy & selection.mask:

@@ -52,7 +52,7 @@ class LocalWalk:
     def begin(self) -> Stages[None]:
         table, membership = self._table, self._rank.membership
         present = yield from self._meet()
-        self._tables.freeze(table)
+        yield self._tables.freeze(table)
         if table.is_open:
             sizes = [int(each[0]) for each in (yield self._tables.ask_servers(table, CENSUS))]
         else:
@@ -120,7 +120,9 @@ class LocalWalk:
             if is_wide or sum(map(len, kept.values())) + len(keys) <= _KEYS_ALWAYS_KEPT:
                 kept[table.ranges, block] = keys
         keys.flags.writeable = False
-        self._lent = (block, rows) if self._writes else None
+        if self._writes:
+            self._lent = block, rows
+            self._tables.defer(table.number)
         self._rank.progress.writes.count += 1  # each block is progress, which no checksum need show
         return keys, rows
 

@@ -99,7 +99,7 @@ class VoteReplay(Replay):
             return False
         else:
             self._run.signature = self._plan.signature ^ state.clock
-        if state.pushed or state.is_overlapping or not executor.is_idle:
+        if state.pushed or state.in_local or state.is_overlapping or not executor.is_idle:
             return False
         return self._protocol.can_vote_at_once()
 
@@ -164,7 +164,7 @@ class AsyncReplay(Replay):
     def applies(self) -> bool:
         rank, protocol = self._rank, self._rank.protocol
         is_held = protocol.failure or protocol.cuts.current or rank.quit
-        is_open = rank.worker.pushed or rank.worker.is_overlapping
+        is_open = rank.worker.pushed or rank.worker.in_local or rank.worker.is_overlapping
         if is_held or is_open or not rank.executor.is_idle:
             return False
         stale = rank.stale_clock

@@ -39,6 +39,7 @@ class WorkerState:
     put: int = 0  # those of them that it has overwritten, and
     only_put: int = 0  # done nothing else to
     declared: int = 0
+    in_local: int = 0  # the tables whose writes wait for the end of a loop over `local`
     has_new_task: bool = False  # which would be handed out again, as if it had pushed nothing
     passes_begun: int = 0  # of its resumable loop, or 0 once it has no further gap
     version_waits: int = 0  # how many have begun

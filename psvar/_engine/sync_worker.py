@@ -47,6 +47,7 @@ class SyncWorker(Worker):
             yield from self._close_step(self._step_without_sync(), NO_VARIABLES)
 
     def sync(self, selection: Selection, weight: float | None, barrier: bool) -> Operation[None]:
+        self.refuse_open_local()
         state, step = self.state, self._step_of(selection, weight, barrier)
         if state.has_new_task:
             yield from self.announce(state.weighed, selection)

@@ -220,8 +220,7 @@ class TableWorker:
         self, table: StoredTable, keys: Keys, rows: Array, columns: Columns = None
     ) -> Operation[None]:
         if table.number in self._deferred:
-            later = self.put(table, copy.copy(keys), rows.copy(), columns)
-            self._deferred[table.number].append(later)
+            self.defer(table.number, self.put(table, copy.copy(keys), rows.copy(), columns))
             return
         route = table.route(keys, [], columns)
         rows = table.last_of([rows], route)
@@ -235,7 +234,7 @@ class TableWorker:
     def delete(self, table: StoredTable, keys: Array) -> Operation[None]:
         """In every mode it waits for the step's end, and so comes after the step's pushes."""
         if table.number in self._deferred:
-            self._deferred[table.number].append(self.delete(table, keys.copy()))
+            self.defer(table.number, self.delete(table, keys.copy()))
             return
         self._worker.note_push(table.number, 0)
         self._rows.held.delete(table.number, keys)
@@ -250,10 +249,17 @@ class TableWorker:
         checksum = zlib.crc32(np.unique(keys).data) if keys is not None and len(keys) else None
         return self._worker.set_by_root(call, write, checksum)
 
-    def freeze(self, table: StoredTable) -> None:
+    def freeze(self, table: StoredTable) -> Operation[None]:
         """Until `thaw`, this worker's writes to it wait, and its pulls make no rows."""
+        self._worker.refuse_open_local(1 << table.number)
         self._walks[table.number] += 1
         self._deferred.setdefault(table.number, [])
+        yield from ()
+
+    def defer(self, number: int, *writes: Operation[None]) -> None:
+        """With none, it notes that the worker may write to a block."""
+        self._worker.state.in_local |= 1 << number
+        self._deferred[number] += writes
 
     def widest_frozen(self) -> int:
         return max(self._rank.store.tables[number].width for number in self._deferred)
@@ -261,13 +267,16 @@ class TableWorker:
     def thaw(self, table: StoredTable) -> list[Operation[None]]:
         """Returns the writes that are now due."""
         self._walks[table.number] -= 1
-        return [] if self._walks[table.number] else self._deferred.pop(table.number)
+        if self._walks[table.number]:
+            return []
+        self._worker.state.in_local &= ~(1 << table.number)
+        return self._deferred.pop(table.number)
 
     def _begin_pulls(self, pulls: Sequence[_Keys], create: bool) -> Operation[bool]:
         """Returns whether they are still to make rows."""
         self._rank.open_step.is_hurried = False  # this read would have ended the step anyway
         for table, _ in pulls:
-            if self._worker.state.pushed:
+            if self._worker.state.pushed or self._deferred:
                 yield from self._end_step_to_read(table)
         create = create and not self._rank.membership.is_observer(self._rank.number)
         if create and self._deferred and any(table.number in self._deferred for table, _ in pulls):
@@ -277,6 +286,7 @@ class TableWorker:
         return create
 
     def _end_step_to_read(self, table: StoredTable) -> Operation[None]:
+        self._worker.refuse_open_local(1 << table.number)
         open_step = self._rank.open_step
         open_step.awaited = self._worker.state.pushed & open_step.tables
         open_step.is_ended |= bool(open_step.awaited) and self._worker.has_pushed(table.number)
@@ -288,7 +298,7 @@ class TableWorker:
     ) -> Operation[None]:
         if len(bundle.tables) == 1:
             later = self.push_routed([(bundle, route, Totals((rows,)))], rate)
-            self._deferred[bundle.like.number].append(later)
+            self.defer(bundle.like.number, later)
             return
         for table, keys, own in bundle.split(route.sizes, route.keys, rows):
             totals = table.totals(its_route := table.route(keys), [own])

@@ -147,6 +147,7 @@ class Worker(abc.ABC):
 
     def start_sync(self, selection: Selection, weight: float) -> Operation[None]:
         """No call on shared values, and no collective one, may come before `finish_sync`."""
+        self.refuse_open_local()
         yield from self.announce(0, selection)
         self.state.is_overlapping = True
         yield from self._start_overlap(selection, weight)
@@ -178,6 +179,8 @@ class Worker(abc.ABC):
         operands: Operands = NO_OPERANDS,
     ) -> Operation[Outcome]:
         """`arrays` describes the `operands`."""
+        if call.kind != "local":
+            self.refuse_open_local()
         yield from self.finish_averages()
         yield from self._send_last_pushes()
         if self.state.pushed:
@@ -331,6 +334,17 @@ class Worker(abc.ABC):
         state.bytes_pushed += nbytes
         self._rank.open_step.note_push()
         self._rank.progress.writes.count += 1
+
+    def refuse_open_local(self, mask: int = -1) -> None:
+        """Nothing tells a loop that goes on from one that was left while its iterator lives."""
+        if mask := mask & self.state.in_local:
+            label = self._directory.variables[mask.bit_length() - 1].spec.label
+            raise DataError(
+                f"{self._rank.membership.describe(self._rank.number)} has written to {label} while "
+                "a loop over its local() is open, so no read of it, sync or barrier may come "
+                "before its end. Move the call behind the loop. If a break has left the loop, its "
+                "iterator, zip or enumerate is kept in a name: write it into the for statement."
+            )
 
     def announce(self, mask: int, selection: Selection = NO_VARIABLES) -> Operation[None]:
         """Before changes leave the worker. To repeat its tasks may then count them twice."""

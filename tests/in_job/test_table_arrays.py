@@ -190,17 +190,38 @@ def test_local_gives_each_row_once_and_keeps_writes(job):
 def test_a_table_stands_still_in_local_and_a_break_ends_it(job):
     me, table = psvar.worker_id(), psvar.table("E", (None,), init=1)
     table.pull(range(100))
+    for _ in table.local():
+        assert table.pull(-1 - me) == 1
     for keys, values in table.local(write=True):
         lag_behind(0)
         table.delete(keys[keys % 2 == 1])
         table.push(keys, 10)
         table.put(keys + 1000, 3)
-        assert table.pull(-1 - me) == 1
         values += 1
         if me == 1:
             break
     assert table.keys().tolist() == [*range(0, 100, 2), *range(1000, 1100)]
     assert table.pull().tolist() == [12] * 50 + [3] * 100
+
+
+@pytest.mark.every_setup
+@pytest.mark.parametrize("call", ["pull", "sync", "overlap", "barrier", "local"])
+def test_no_call_misses_the_writes_of_a_loop_that_a_break_has_left_open(setup, call):
+    def main():
+        table = psvar.table("E", (LONG,))
+        calls = {"pull": table.pull, "sync": psvar.sync, "barrier": psvar.barrier}
+        calls |= {"overlap": lambda: psvar.sync(wait=False).wait()}
+        calls |= {"local": lambda: list(table.local())}
+        calls[call]()  # so that it has a plan
+        with pytest.raises(psvar.Error, match=r"written to table 'E'.*kept in a name"):
+            blocks = enumerate(table.local(write=call == "pull"))
+            for _ in blocks:
+                break
+            if call != "pull":
+                table.push(0, 1)
+            calls[call]()
+
+    setup.run(main)
 
 
 @pytest.mark.only(mode="sync", servers=None)

@@ -217,7 +217,8 @@ class Table:
         A worker may get none or several, and a fixed table's rows come in scattered ranges.
         The loop begins and ends with a barrier. Where the host holds those rows, `values` is their
         own memory, so use it only until the next block. With `write=True`, writes to it are kept.
-        The loop's pushes, puts and deletes to this table apply when it ends.
+        The loop's pushes, puts and deletes to this table apply when it ends. After any write to
+        it, a pull of it, a sync or a barrier within the loop is an error.
 
         >>> E = psvar.table("E", (3, 2), init=2)
         >>> psvar.allreduce(sum(float((values**2).sum()) for _, values in E.local()))
