@@ -37,7 +37,7 @@ from psvar._data.tasks import Task
 from psvar._data.tree_round import TreeRound
 from psvar._data.workspace import HEADER_BYTES, Workspace
 from psvar._protocol.calls import ArraySpec, Call
-from psvar._protocol.chunks import Chunks, Extents, OwnedSpan, Span, aligned
+from psvar._protocol.chunks import Chunks, Cutter, Extents, OwnedSpan, Span, aligned
 
 _Own = tuple[int, int, slice] | None
 
@@ -228,8 +228,11 @@ class Planner:
             shards = cutter.shards(span, itemsize, owners)
             runs.setdefault(root, []).extend((owner, itemsize, part) for owner, part in shards)
         by_owner: dict[int, list[_Chunk]] = {}
-        for each in runs.values():
-            _extend(by_owner, cutter.pack(each), 0, False)
+        # Between hosts 256 KiB are five messages and 252 KiB four. Their number bounds a copy.
+        shorter = cutter.sizes._replace(chunk=cutter.sizes.chunk * 63 // 64)
+        of_copies = Cutter(self._membership, shorter)
+        for root, each in runs.items():
+            _extend(by_owner, (cutter if root is None else of_copies).pack(each), 0, False)
         return self._plan(subject, _Work([], by_owner), style)
 
     def _plan(self, subject: _Subject, work: _Work, style: Style) -> Plan:

@@ -45,7 +45,8 @@ def test_trees_of_any_arrays_are_replayed_traced_or_not(library, summary, monkey
             result = call(tree)
             assert type(result["pair"].a) is type(ones(2)) and result["pair"].b[1] == 3
             assert type(result["ordered"]) is collections.OrderedDict
-        assert psvar.allgather(ones(9000))[0].sum() == 9000
+        (large,) = psvar.allgather(ones((90, 100)).T)
+        assert (type(large), large.shape, large.sum()) == (type(ones(2)), (100, 90), 9000)
 
     pytest.importorskip(library)
     ones = importlib.import_module(library).ones

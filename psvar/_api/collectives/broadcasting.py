@@ -23,6 +23,8 @@ from psvar._protocol.chunks import CACHE_LINE
 _LEAST_SLOT, _USUAL_SLOT, _ALL_SLOTS = 64, 1152, 16 << 10  # bytes, in the first exchange
 _LARGEST_BLOCK = 32 << 20  # that glibc keeps
 
+_Sizes = tuple[tuple[int, tuple[int, ...]], ...]  # each giver of large parts, with their bytes
+
 
 def barrier(context: Context) -> None:
     plans = context.plans
@@ -39,9 +41,7 @@ def broadcast(context: Context, x: Any, root: int, name: str) -> Any:
         refuse(context, "broadcast", name, error)
     (received,) = _gather(context, ("broadcast", name, root, 0), message)
     if received and received[0]:
-        parts = _fetch(context, Call("broadcast", name, root=root), {root: received[0]}, parts)[
-            root
-        ]
+        parts = _fetch(context, ("broadcast", name, root, ((root, received[0]),)), parts)[root]
     if not received or (received[0] and not parts):
         raise session.worker.root_is_lost(root, f"given the value of broadcast(name={name!r})")
     return pickling.unpack(received, parts, root)
@@ -54,8 +54,8 @@ def allgather(context: Context, x: Any, name: str) -> list[Any]:
         refuse(context, "allgather", name, error)
     # All exchanges come first, as unpickling may fail on one worker alone.
     messages, fetched, values = _gather(context, ("allgather", name, None, 0), message), {}, []
-    if large := {giver: each[0] for giver, each in enumerate(messages) if each and each[0]}:
-        fetched = _fetch(context, Call("allgather", name), large, own)
+    if large := [(giver, each[0]) for giver, each in enumerate(messages) if each and each[0]]:
+        fetched = _fetch(context, ("allgather", name, None, tuple(large)), own)
         for giver, parts in fetched.items():
             messages[giver] = parts and messages[giver]
     for giver, each in enumerate(messages):
@@ -97,26 +97,37 @@ class _Slots:
         self.exchange = collective(context, Call(kind, name, root=root), specs)
 
 
-def _room_for(sizes: list[int]) -> list[Array]:
-    """malloc keeps one block for the next call. It gives several back, and new pages are slow."""
-    starts = list(itertools.accumulate((size + -size % CACHE_LINE for size in sizes), initial=0))
-    if starts[-1] > _LARGEST_BLOCK:
-        return [np.empty(size, np.uint8) for size in sizes]
-    block = np.empty(starts[-1], np.uint8)
-    return [block[start : start + size] for start, size in zip(starts, sizes, strict=False)]
-
-
 def _fetch(
-    context: Context, call: Call, sizes: dict[int, list[int]], own: list[Array]
+    context: Context, key: tuple[str, str, int | None, _Sizes], own: list[Array]
 ) -> dict[int, list[Array]]:
     """Copies of the large parts of each giver, or none if it is lost."""
-    me, ranks = context.session.worker.id, context.session.membership.workers
-    specs = tuple(ArraySpec(size, "uint8", giver) for giver in sizes for size in sizes[giver])
-    copies = dict(enumerate(_room_for([each.size for each in specs])))
-    sources = dict(zip((n for n in copies if specs[n].giver == me), own, strict=True))
-    present = collective(context, call, specs).run(Operands(sources, copies)).present
-    fetched: dict[int, list[Array]] = {giver: [] for giver in sizes}
-    for number, (_, _, giver) in enumerate(specs):
-        if giver is not None and present >> ranks[giver] & 1:
-            fetched[giver].append(copies[number])
-    return fetched
+    if not (parts := context.plans.get(key)):
+        parts = _Parts(context, *key)
+        context.plans.keep(key, parts, len(parts.sizes))
+    # malloc keeps one block for the next call. It gives several back, and new pages are slow.
+    if parts.nbytes <= _LARGEST_BLOCK:
+        copies = list(map(np.empty(parts.nbytes, np.uint8).__getitem__, parts.places))
+    else:
+        copies = [np.empty(size, np.uint8) for size in parts.sizes]
+    operands = Operands(dict(enumerate(own, parts.first_own)), dict(enumerate(copies)))
+    present = parts.exchange.run(operands).present
+    return {giver: copies[its] if present >> rank & 1 else [] for giver, rank, its in parts.givers}
+
+
+class _Parts:
+    def __init__(
+        self, context: Context, kind: str, name: str, root: int | None, sizes: _Sizes
+    ) -> None:
+        session, specs, self.first_own = context.session, list[ArraySpec](), 0
+        self.givers = []  # each with its rank, and its share of the parts
+        for giver, own in sizes:
+            its = slice(len(specs), len(specs) + len(own))
+            self.givers.append((giver, session.membership.workers[giver], its))
+            specs += [ArraySpec(size, "uint8", giver) for size in own]
+            if giver == session.worker.id:
+                self.first_own = its.start
+        self.sizes = [each.size for each in specs]
+        rooms = (size + -size % CACHE_LINE for size in self.sizes)
+        *starts, self.nbytes = itertools.accumulate(rooms, initial=0)
+        self.places = [slice(at, at + size) for at, size in zip(starts, self.sizes, strict=True)]
+        self.exchange = collective(context, Call(kind, name, root=root), tuple(specs))

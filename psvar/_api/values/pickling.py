@@ -26,9 +26,13 @@ def pack(x: Any, detaches: bool = False) -> tuple[bytes, list[Array]]:
         if _is_plain(x) and not x.requires_grad:
             with contextlib.suppress(TypeError):  # numpy lacks its dtype
                 lone = x.numpy(force=True)
-    if type(lone) is np.ndarray and lone.nbytes <= _SMALL and lone.dtype in _PLAIN_DTYPES:
-        form = lone.dtype.char, lone.shape, lone is not x
-        return pickle.dumps(((), bytearray(lone.data), form), 5), []
+    if type(lone) is np.ndarray and (dtype := lone.dtype) in _PLAIN_DTYPES:
+        form = dtype.char, lone.shape, lone is not x
+        if lone.nbytes <= _SMALL:
+            return pickle.dumps(((), bytearray(lone.data), form), 5), []
+        return pickle.dumps(((lone.nbytes,), None, form), 5), [lone.ravel().view(np.uint8)]
+    if type(x) in (bool, int, float):  # as making a pickler takes longer than their exchange
+        return pickle.dumps(((), pickle.dumps(x), None), 5), []
     file, parts = io.BytesIO(), list[Array]()
 
     def is_kept_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -43,7 +47,7 @@ def pack(x: Any, detaches: bool = False) -> tuple[bytes, list[Array]]:
             f"x cannot be sent, as it does not pickle: {error}. Pass the data that it is made of."
         ) from None
     is_inside = is_kept_inside(pickle.PickleBuffer(file.getbuffer()))
-    sizes = [len(part) for part in parts]
+    sizes = tuple(map(len, parts))
     return pickle.dumps((sizes, file.getvalue() if is_inside else None, None), 5), parts
 
 
@@ -52,7 +56,7 @@ def unpack(message: tuple[Any, ...], parts: Sequence[Array], sender: int) -> Any
     _, data, form = message
     if form:
         dtype, shape, is_tensor = form
-        array = np.ndarray(shape, dtype, data)
+        array = np.ndarray(shape, dtype, parts[0] if parts else data)
         return importlib.import_module("torch").from_numpy(array) if is_tensor else array
     try:
         return pickle.loads(data or parts[-1].data, buffers=parts)
