@@ -27,14 +27,7 @@ selective_contexts = torch.utils.checkpoint.create_selective_checkpoint_contexts
 share, LocalSGD = psvar.torch.share, psvar.torch.LocalSGD
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-
-
-@pytest.fixture(autouse=True)
-def job(_no_settings_from_the_shell):
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    with psvar.init() as started:
-        yield started
+pytestmark = pytest.mark.usefixtures("job")
 
 
 @pytest.fixture(params=["staged on the CPU", pytest.param("cuda", marks=needs_gpu)])

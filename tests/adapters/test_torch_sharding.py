@@ -17,15 +17,10 @@ importlib.import_module("psvar.torch")
 nn, assert_close, schedulers = torch.nn, torch.testing.assert_close, torch.optim.lr_scheduler
 shard, unshard = psvar.torch.shard, psvar.torch.unshard
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
-
-
-@pytest.fixture(autouse=True)
-def job(_no_settings_from_the_shell):
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    with psvar.init() as started:
-        yield started
+pytestmark = [
+    pytest.mark.usefixtures("job"),
+    pytest.mark.filterwarnings("ignore:Sparse invariant checks"),
+]
 
 
 def refused(text):

@@ -18,13 +18,7 @@ nn, assert_close = torch.nn, torch.testing.assert_close
 Embedding, EmbeddingBag = psvar.torch.Embedding, psvar.torch.EmbeddingBag
 EmbeddingCollection = psvar.torch.EmbeddingCollection
 
-
-@pytest.fixture(autouse=True)
-def job(_no_settings_from_the_shell):
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    with psvar.init() as started:
-        yield started
+pytestmark = pytest.mark.usefixtures("job")
 
 
 def refused(text):
