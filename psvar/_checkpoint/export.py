@@ -1,10 +1,9 @@
 """Writes a checkpoint's arrays, block by block, to one file that other tools read."""
 
-import operator
 import os
 import zipfile
 from collections.abc import Iterator, Sequence
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import BinaryIO, NamedTuple
 
@@ -47,20 +46,19 @@ def by_name(reader: Reader, names: Sequence[str]) -> list[Chosen]:
 
 def in_state(reader: Reader, entry: str) -> list[Chosen]:
     """The arrays and tables within one entry of the state, named by their paths in it."""
-    node, plain = reader.state.get(entry), partial(nodes.plain, read=lambda _: np.empty(0))
-    outline = plain(node)  # with no arrays
-    chosen: dict[str, Chosen] = {}
-    for key_nodes, leaf in nodes.leaves(node):
-        path = list(map(plain, key_nodes))
-        name = "/".join(map(str, path)) or entry
+    found = [
+        ("/".join(str(nodes.plain(key, reader.array)) for key in path) or entry, leaf)
+        for path, leaf in nodes.leaves(reader.state.get(entry))
+    ]
+    by_path, chosen = dict(found), dict[str, Chosen]()
+    for name, leaf in (pair for pair in found if nodes.is_named(pair[1])):
         while name in chosen:  # as for the keys 1 and "1"
             name += "'"
         chosen[name] = Chosen(leaf["name"], name, f"{name}.keys")
-        if leaf["type"] == "table" and path and str(path[-1]).endswith("weight"):
+        if leaf["type"] == "table" and (module := name.removesuffix("weight")) != name:
             # A torch table module has its keys and its padding_idx beside its weight.
-            beside = reduce(operator.getitem, path[:-1], outline)
-            padding = beside.get(path[-1].removesuffix("weight") + "padding_idx")
-            chosen[name] = Chosen(leaf["name"], name, name.removesuffix("weight") + "keys", padding)
+            padding = by_path.get(f"{module}padding_idx")
+            chosen[name] = Chosen(leaf["name"], name, f"{module}keys", padding)
     if not chosen:
         has = wording.names(list(reader.state), like=entry)
         raise CheckpointError(f"the state has no entry {entry!r} with arrays in it. It has {has}.")

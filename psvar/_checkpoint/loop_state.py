@@ -35,11 +35,9 @@ class Section(NamedTuple):
 
     def without(self, names: set[str]) -> "Section":
         rest = {name: node for name, node in self.nodes.items() if name not in names}
-        kept = {leaf["name"] for node in rest.values() for _, leaf in nodes.leaves(node)}
-        is_list = {
-            tensor.name for tensor in self.tensors if tensor.name.endswith(nodes.LIST_SUFFIX)
-        }
-        return Section(rest, [tensor for tensor in self.tensors if tensor.name in kept | is_list])
+        found = (leaf for node in rest.values() for _, leaf in nodes.leaves(node))
+        kept = {leaf.get("name") for leaf in found if isinstance(leaf, dict)}
+        return Section(rest, [tensor for tensor in self.tensors if tensor.name in kept])
 
     def with_nan(self, names: Iterable[str]) -> set[str]:
         """Those among these whose arrays have one."""
@@ -48,7 +46,7 @@ class Section(NamedTuple):
             name
             for name in names
             for _, leaf in nodes.leaves(self.nodes.get(name))
-            if leaf["type"] == "array" and arrays[leaf["name"]].has_nan()
+            if nodes.is_named(leaf) and leaf["type"] == "array" and arrays[leaf["name"]].has_nan()
         }
 
     def checksums(self) -> list[dict[str, Any]]:

@@ -25,7 +25,7 @@ def of_number(number: complex) -> Any:
 # By type: what is made from a node's items alone.
 ATOMS: dict[str, Callable[..., Any]] = {"float": float, "complex": complex, "strings": np.array}
 # By what an array is restored as, where that needs no framework.
-OF_ARRAY: dict[str, Callable[[Array], Any]] = {
+_OF_ARRAY: dict[str, Callable[[Array], Any]] = {
     "bytes": lambda array: array.tobytes(),
     "numpy scalar": lambda array: array[()],
     "list": lambda array: array.tolist(),
@@ -33,28 +33,31 @@ OF_ARRAY: dict[str, Callable[[Array], Any]] = {
 }
 
 
-def plain(node: Any, read: Callable[[str], Array]) -> Any:
+def plain(node: Any, read: Callable[[str], Array], is_key: bool = False) -> Any:
     """As dicts, lists, tuples and ndarrays. `read` gives an array or a table's rows by name."""
     if not isinstance(node, dict):
         return node
     if (kind := node["type"]) == "json":
         return node["value"]
     if kind in ("array", "table"):
-        return OF_ARRAY.get(node.get("as", ""), np.asarray)(read(node["name"]))
-    items = [plain(item, read) for item in node["items"]]
-    if "keys" in node:
-        return dict(zip((plain(key, read) for key in node["keys"]), items, strict=True))
+        return _OF_ARRAY.get(node.get("as", ""), np.asarray)(read(node["name"]))
+    items = [plain(item, read, is_key) for item in node["items"]]
+    if "keys" in node and not is_key:
+        return dict(zip((plain(key, read, True) for key in node["keys"]), items, strict=True))
     if kind in ATOMS:
         return ATOMS[kind](*items)
-    return tuple(items) if kind in ("tuple", "frozenset") else items
+    return tuple(items) if is_key or kind in ("tuple", "frozenset") else items
 
 
 def leaves(node: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """The nodes of the arrays and tables within it, each with the nodes of its keys."""
-    if not isinstance(node, dict):
-        return
-    if "name" in node and node.get("as") not in ("list", "tuple"):
+    """The nodes within it that have no items, each with the nodes of its keys."""
+    if not (isinstance(node, dict) and "items" in node):
         yield path, node
-    items = node.get("items", ())
-    for key, item in zip(node.get("keys", range(len(items))), items, strict=True):
+        return
+    for key, item in zip(node.get("keys", range(len(node["items"]))), node["items"], strict=True):
         yield from leaves(item, (*path, key))
+
+
+def is_named(node: Any) -> bool:
+    """Whether it was an array or a table."""
+    return isinstance(node, dict) and "name" in node and node.get("as") not in ("list", "tuple")

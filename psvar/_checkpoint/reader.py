@@ -1,13 +1,16 @@
 """Reads a checkpoint's arrays with no job and no MPI, also while a job saves there."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from psvar._checkpoint import source, tensors
 from psvar._checkpoint.manifest import VALUES, Entry, Piece, is_listed, itemsize
-from psvar._data.dtypes import Array
+from psvar._data.dtypes import Array, DType, dtype_named
 from psvar._errors import CheckpointError, UsageError
 from psvar._protocol import wording
 
@@ -34,6 +37,13 @@ def open_newest(path: PathLike) -> "Reader":
             failures.append(str(error))
             if failures[-_SAME_FAILURES:] == [str(error)] * _SAME_FAILURES:
                 raise
+
+
+def dtype_of(entry: Entry) -> DType:
+    try:
+        return dtype_named(entry.dtype)
+    except ImportError:
+        raise CheckpointError(f"{entry.label} is bfloat16: pip install ml_dtypes") from None
 
 
 class Reader:
@@ -74,14 +84,14 @@ class Reader:
         for piece in entry.pieces:
             yield from self.rows(entry, piece, role)
 
-    def read_into(self, entry: Entry, out: Array) -> Array:
-        """A variable or array, flat."""
-        start = 0
+    def array(self, name: str) -> Array:
+        """Any but a table."""
+        entry = self.entry(name)
+        flat = np.empty(math.prod(entry.shape), dtype_of(entry))
         for piece in entry.pieces:
             with self.source.shard(piece.file) as shard:
-                shard.check(piece.arrays[VALUES], entry.label, out[start : start + piece.size])
-            start += piece.size
-        return out
+                shard.check(piece.arrays[VALUES], entry.label, flat[piece.start :][: piece.size])
+        return flat.reshape(entry.shape)
 
     def check_once(self, entry: Entry) -> None:
         """Before reading some of its values, as a checksum covers a whole piece."""

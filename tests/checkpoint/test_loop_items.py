@@ -1,5 +1,6 @@
 """A resumed loop sees the items of an unbroken one, or raises. A `break` stands for a kill."""
 
+import dataclasses
 import functools
 import itertools
 import random
@@ -9,6 +10,8 @@ import pytest
 
 import psvar
 from psvar._api.checkpoints import generators
+
+Batch = dataclasses.make_dataclass("Batch", ["rows"])
 
 
 @pytest.fixture(autouse=True)
@@ -104,6 +107,17 @@ def test_other_items_raise_unless_that_is_allowed(tmp_path, first, second, cause
     with pytest.raises(psvar.CheckpointError, match=f"skip or repeat.*{cause}"):
         take(second, tmp_path)
     assert take(second, tmp_path, strict=False)[:5] == seen
+
+
+def test_batches_that_are_dataclasses_are_compared_too(tmp_path):
+    def train(rows):
+        psvar.init()
+        loop = psvar.resumable(map(Batch, rows), tmp_path, every=1)
+        return [batch.rows.argmax() for batch in itertools.islice(loop, 3)]
+
+    assert [train(np.eye(9)), train(np.eye(9))] == [[0, 1, 2], [2, 3, 4]]
+    with pytest.raises(psvar.CheckpointError, match="items differ"):
+        train(np.eye(9)[::-1])
 
 
 def test_a_long_loop_is_compared_by_a_sample_that_leaves_out_rates(tmp_path):

@@ -57,7 +57,7 @@ class Stream(Counter):
 def test_every_kind_of_value_comes_back_as_it_was(tmp_path):
     saved = {
         "plain": [None, True, 2**80, -0.0, float("inf"), "naïve\n", 1j, b"\0\xff", (1, [2])],
-        "keys": {1: np.ones(1), "1": np.zeros(1), (2, "b"): 3, None: 4},
+        "keys": {1: np.ones(1), "1": np.zeros(1), (2, "b"): 3, None: 4, Point(1, 2): 5},
         "containers": [
             {1, 2},
             frozenset("a"),
@@ -170,7 +170,13 @@ def test_an_entry_that_the_loop_has_replaced_in_its_variable_is_refused(tmp_path
         for _ in psvar.resumable(range(9), tmp_path, state=state):
             weights = weights + 1
 
+    def in_a_tuple():
+        run = {"moments": (moments := Point(np.zeros(2), None))}
+        for _ in psvar.resumable(range(9), tmp_path, state={"run": run}):
+            moments = Point(moments.x + 1, {})
+
     for train, path in (
+        (in_a_tuple, "state['run']['moments']"),
         (under_another_name, "state['w']"),
         (out_of_reach, "state['a']"),
         (under_its_name, "state['model']['w']"),
@@ -421,6 +427,32 @@ def test_what_was_one_thing_at_two_places_is_so_again(tmp_path):
         assert weight is None or loaded["in"] is weight
         assert loaded["in"] is loaded["out"] is not loaded["best"]
         assert loaded["logs"][0] is loaded["logs"][1]
+
+
+def test_a_named_tuple_gets_its_fields_by_name(tmp_path):
+    run_loop(tmp_path, state={"d": {"at": Point(1, 2)}})
+    run_loop(
+        tmp_path, state={"d": (loaded := {"at": collections.namedtuple("Point", "y x")(0, 0)})}
+    )
+    assert (loaded["at"].x, loaded["at"].y) == (1, 2)
+
+
+def test_arrays_of_text_and_sparse_tensors_are_restored_in_place(tmp_path):
+    run_loop(tmp_path, state={"names": np.array(["a", "bc"], "U9"), "one": [np.array("x")] * 2})
+    run_loop(tmp_path, state={"names": (names := np.zeros(2, "U9")), "one": (one := [])})
+    assert (names.tolist(), one) == (["a", "bc"], ["x", "x"])
+    torch = pytest.importorskip("torch")
+    psvar.save(tmp_path / "sparse", state={"edges": torch.eye(2).to_sparse()})
+    psvar.load(tmp_path / "sparse", state={"edges": (edges := torch.zeros(2, 2).to_sparse())})
+    assert edges.to_dense().tolist() == [[1, 0], [0, 1]]
+
+
+def test_numpy_keys_get_short_names_and_can_be_exported(tmp_path):
+    psvar.save(tmp_path, state={"centres": {key: np.full(1, key) for key in np.arange(50)}})
+    assert max(map(len, psvar.read_checkpoint(tmp_path))) == len("state:centres/49'")
+    words = "export", tmp_path, tmp_path / "out.npz", "--state", "centres"
+    run([sys.executable, "-m", "psvar", *words]).check()
+    assert_equal(dict(np.load(tmp_path / "out.npz")), {str(key): [key] for key in range(50)})
 
 
 def test_sets_and_deques_within_an_entry_are_restored_in_place(tmp_path):

@@ -1,5 +1,6 @@
 """Refuses a resumable loop whose checkpoints would lack part of its training."""
 
+import contextlib
 import gc
 import itertools
 import sys
@@ -13,11 +14,11 @@ import numpy as np
 from psvar._api.checkpoints.entries import Entries
 from psvar._api.checkpoints.loop_items import mark
 from psvar._api.values import leaves
-from psvar._api.values.structure import is_jax_array
+from psvar._api.values.structure import is_jax_array, sample, split_by_jax
 from psvar._errors import UsageError
 from psvar._runtime import sites
 
-_MOST_KEYS = 256
+_MOST_KEYS, _MOST_CHILDREN, _DEEPEST = 256, 4096, 12
 
 
 class ReboundEntries:
@@ -83,20 +84,22 @@ class ReboundEntries:
 
 
 def _is_data(item: Any) -> bool:
-    return (
-        isinstance(item, np.ndarray | dict | list) or leaves.is_tensor(item) or is_jax_array(item)
-    )
+    is_array = isinstance(item, np.ndarray) or leaves.is_tensor(item) or is_jax_array(item)
+    return is_array or isinstance(item, dict | list | tuple) or bool(split_by_jax(item))
 
 
 def _differ(first: Any, second: Any) -> bool:
     """Unless the script has written its new value back into the entry."""
-    if isinstance(first, dict):
-        return first.keys() != second.keys() or any(_differ(first[k], second[k]) for k in first)
-    if isinstance(first, list | tuple):
-        return len(first) != len(second) or any(map(_differ, first, second))
-    if hasattr(first, "shape") and first is not second:
-        return mark(leaves.read(first, "")) != mark(leaves.read(second, ""))
-    return mark(first) != mark(second)
+    old, new = sample(first, _DEEPEST), sample(second, _DEEPEST)
+    return old.keys() != new.keys() or any(
+        old[path] is not new[path] and _mark(old[path]) != _mark(new[path]) for path in old
+    )
+
+
+def _mark(leaf: Any) -> int:
+    with contextlib.suppress(UsageError):  # a random key, or an array that was donated
+        return mark(leaves.read(leaf, "") if hasattr(leaf, "shape") else leaf)
+    return -1
 
 
 def _refusal(path: str) -> UsageError:
@@ -147,7 +150,8 @@ class StrayOptimizers:
     def check(self, entries: Entries) -> None:
         for scheduler in [each for each, at in self._epochs.items() if each.last_epoch != at]:
             del self._epochs[scheduler]
-            if not _has_key(entries.values(), "last_epoch"):
+            saved = sample(entries.values(), _DEEPEST, _MOST_CHILDREN)
+            if not any("last_epoch" in path for path in saved):
                 raise UsageError(
                     f"the loop steps a scheduler ({type(scheduler).__name__}) that is no entry, so "
                     'a restart would begin its schedule anew. Add "scheduler": scheduler to state.'
@@ -180,12 +184,3 @@ def _schedulers_of(optimizer: Any) -> Iterator[Any]:
         is_its = is_scheduler and vars(item).get("optimizer") is optimizer
         if is_its and type(item) is not module.ExponentialLR and hasattr(item, "last_epoch"):
             yield item
-
-
-def _has_key(value: Any, key: str, depth: int = 6) -> bool:
-    if not (depth and isinstance(value, dict | list | tuple)):
-        return False
-    if isinstance(value, dict) and key in value:
-        return True
-    children = value.values() if isinstance(value, dict) else value[:_MOST_KEYS]
-    return any(_has_key(child, key, depth - 1) for child in children)

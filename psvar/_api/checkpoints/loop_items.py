@@ -5,14 +5,14 @@ import contextlib
 import functools
 import itertools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from psvar._api.checkpoints import batches, entries
 from psvar._api.checkpoints.generators import Draws, Generator
-from psvar._api.values import leaves
+from psvar._api.values import leaves, structure
 from psvar._errors import CheckpointError, UsageError
 
 END = object()
@@ -207,18 +207,13 @@ class Items:
         return item
 
 
-def _parts(item: Any, depth: int = 3) -> Iterator[Any]:
-    if depth and isinstance(item, list | tuple | Mapping):
-        children = item.values() if isinstance(item, Mapping) else item
-        for child in itertools.islice(children, _SAMPLES):
-            yield from _parts(child, depth - 1)
-    else:
-        yield item
+def _parts(item: Any) -> Collection[Any]:
+    return structure.sample(item, 3, _SAMPLES).values()
 
 
 def mark(item: Any) -> int:
     """A checksum of a sample of it. Floats count with 3 digits, as another CPU may round apart."""
-    crc, parts = 0, list(_parts(item))
+    crc, parts = 0, _parts(item)
     for part in parts:
         if isinstance(part, float) and not all(isinstance(each, float) for each in parts):
             continue  # a rate, say, that comes from an entry

@@ -1,6 +1,5 @@
 """A checkpoint as a mapping of names to arrays, with no job and no MPI."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,8 +9,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from psvar._api.tables import table_arguments
 from psvar._checkpoint import nodes, table_rows
 from psvar._checkpoint.manifest import OPEN_TABLE, Entry, itemsize
-from psvar._checkpoint.reader import PathLike, Reader, open_newest
-from psvar._data.dtypes import Array, DType, check_key_dtype, dtype_named
+from psvar._checkpoint.reader import PathLike, Reader, dtype_of, open_newest
+from psvar._data.dtypes import Array, check_key_dtype
 from psvar._data.tables import starting_rows
 from psvar._errors import CheckpointError, UsageError
 from psvar._protocol import wording
@@ -105,18 +104,16 @@ class Checkpoint(Mapping[str, Array]):
         given = table_arguments.keys(rows, spec._replace(open=entry.kind == OPEN_TABLE))
         keys, places = np.unique(given.reshape(-1), return_inverse=True)
         found, is_missing = table_rows.look_up(self._reader, entry, keys)
-        values = found.view(_dtype_of(entry))
+        values = found.view(dtype_of(entry))
         if is_missing.any():
             values[is_missing] = _starting_rows(entry, keys[is_missing])
         return values[places].reshape(given.shape + entry.shape[1:])
 
     def __getitem__(self, name: str) -> Array:
-        entry = self._reader.entry(name)
-        dtype = _dtype_of(entry)
-        if entry.is_table:
-            return table_rows.read_all(self._reader, entry).view(dtype).reshape(entry.shape)
-        flat = np.empty(math.prod(entry.shape), dtype)
-        return self._reader.read_into(entry, flat).reshape(entry.shape)
+        if not (entry := self._reader.entry(name)).is_table:
+            return self._reader.array(name)
+        dtype = dtype_of(entry)
+        return table_rows.read_all(self._reader, entry).view(dtype).reshape(entry.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self._reader.listed
@@ -144,13 +141,6 @@ def _starting_rows(entry: Entry, keys: Array) -> Array:
             "earlier does not say how rows start. Pull only those in row_keys, or load it in a job "
             "and save it again."
         )
-    rows = np.empty((len(keys), entry.width), _dtype_of(entry))
+    rows = np.empty((len(keys), entry.width), dtype_of(entry))
     starting_rows.fill(rows, keys, entry.init)
     return rows
-
-
-def _dtype_of(entry: Entry) -> DType:
-    try:
-        return dtype_named(entry.dtype)
-    except ImportError:
-        raise CheckpointError(f"{entry.label} is bfloat16: pip install ml_dtypes") from None

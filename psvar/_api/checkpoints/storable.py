@@ -4,19 +4,18 @@
 """
 
 import collections
-import contextlib
 import copy
 import importlib
 import itertools
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from psvar._api.tables.table import Table
-from psvar._api.values import leaves
-from psvar._api.values.structure import imported_jax, is_jax_array, is_leaf, split_by_jax
+from psvar._api.values import leaves, structure
+from psvar._api.values.structure import SEQUENCES, Path, Split, imported_jax, is_jax_array, is_leaf
 from psvar._checkpoint import nodes
 from psvar._checkpoint.loop_state import EXTRA_PREFIX, Section
 from psvar._checkpoint.manifest import ARRAY_DTYPES, Entry
@@ -26,14 +25,13 @@ from psvar._errors import CheckpointError, UsageError
 
 _DEEPEST = 100  # well within what pickle and json can recurse through
 _LEAST_IN_ARRAY = 64  # a list of so many floats or ints is stored as an array
-_SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
 _MUTABLE = np.ndarray, dict, list, set, collections.deque
 _DICTS = {kind.__name__: kind for kind in (dict, collections.OrderedDict, collections.Counter)}
 
 
 def section(prefix: str, values: Mapping[str, Any]) -> Section:
     encoder = Encoder(prefix)
-    made = {name: encoder.encode(value, name) for name, value in values.items()}
+    made = {name: encoder.encode(value, (name,)) for name, value in values.items()}
     return Section(made, list(encoder.tensors.values()))
 
 
@@ -49,18 +47,25 @@ class Encoder:
         self._ties = itertools.count()
         self._seen: dict[int, tuple[Any, dict[str, Any]]] = {}  # held, so that no id is reused
 
-    def encode(self, value: Any, path: str, depth: int = 0) -> Any:
+    def encode(self, value: Any, path: Path) -> Any:
+        return structure.fold(value, _split_to_store, self._node, path)
+
+    def _node(self, value: Any, path: Path, parts: Split | None, items: list[Any]) -> Any:
         """The nodes of one thing that can change, and is at several places, get the same "tie"."""
-        node = self._node(value, path, depth)
-        if isinstance(value, _MUTABLE) or leaves.is_tensor(value):
+        node = self._container(value, path, parts, items) if parts else self._leaf(value, path)
+        if isinstance(node, dict) and (isinstance(value, _MUTABLE) or leaves.is_tensor(value)):
             _, first = self._seen.setdefault(id(value), (value, node))
             if first is not node:
                 node["tie"] = first.setdefault("tie", next(self._ties))
         return node
 
-    def _node(self, value: Any, path: str, depth: int) -> Any:
-        if depth > _DEEPEST:
-            raise UsageError(f"{path[:80]!r} contains itself, or is nested over {_DEEPEST} deep.")
+    def _container(self, value: Any, path: Path, parts: Split, items: list[Any]) -> Any:
+        node = {"type": parts.kind, "class": type(value).__name__, "items": items}
+        if parts.kind not in SEQUENCES:
+            node["keys"] = [self.encode(key, (*path, key)) for key in parts.keys]
+        return node | {"maxlen": value.maxlen} if parts.kind == "deque" else node
+
+    def _leaf(self, value: Any, path: Path) -> Any:
         if value is None or type(value) in (bool, int, str):
             return value
         if leaves.is_tensor(value) and hasattr(value, "_psvar_table"):  # stands for a table's rows
@@ -73,29 +78,15 @@ class Encoder:
         if type(value) in (float, complex):
             return nodes.of_number(value)
         if isinstance(value, np.ndarray | np.str_) and value.dtype.kind == "U":
-            return (
-                {"type": "strings", "items": [self.encode(value.tolist(), path, depth)]}
-                if value.ndim
-                else str(value)
-            )
-        if type(value) in (list, tuple) and (numbers := _as_numbers(value)) is not None:
-            return self._array(numbers, path, nodes.LIST_SUFFIX) | {"as": type(value).__name__}
+            items = self.encode(value.tolist(), path)
+            return {"type": "strings", "items": [items]} if value.ndim else items
         if leaves.is_tensor(value) and value.is_sparse:
             parts = value._indices(), value._values(), list(value.shape), value.is_coalesced()
-            return self.encode(parts, path, depth) | {"type": "sparse tensor"}
-        if is_leaf(value) or leaves.is_tensor(value) or type(value) is bytes:
-            return self._array(value, path)
-        kind, pairs = _taken_apart(value)
-        if not kind:
-            raise _refusal(value, path)
-        pairs = list(pairs)
-        items = [self.encode(child, f"{path}/{key}", depth + 1) for key, child in pairs]
-        node = {"type": kind, "class": type(value).__name__, "items": items}
-        if kind not in _SEQUENCES:
-            node["keys"] = [self.encode(key, path, depth + 1) for key, _ in pairs]
-        if kind == "deque":
-            node["maxlen"] = value.maxlen
-        return node
+            return self.encode(parts, path) | {"type": "sparse tensor"}
+        if type(value) in (list, tuple):  # of numbers
+            node = self._array(np.array(value), _text(path), nodes.LIST_SUFFIX)
+            return node | {"as": type(value).__name__}
+        return self._array(value, _text(path))
 
     def _array(self, value: Any, path: str, suffix: str = "") -> dict[str, Any]:
         name = self._prefix + path
@@ -112,11 +103,30 @@ class Encoder:
         return node
 
 
-def _as_numbers(items: Any) -> Array | None:
-    if len(items) >= _LEAST_IN_ARRAY and (kinds := set(map(type, items))) in ({float}, {int}):
-        with contextlib.suppress(OverflowError):
-            return np.array(items, np.float64 if float in kinds else np.int64)
-    return None
+def _text(path: Path) -> str:
+    return "/".join(map(format, path))
+
+
+def _split_to_store(value: Any, path: Path) -> Split | None:
+    if len(path) > _DEEPEST + 1:
+        raise UsageError(
+            f"{_text(path)[:80]!r} contains itself, or is nested over {_DEEPEST} deep."
+        )
+    if type(value) in (list, tuple) and len(value) >= _LEAST_IN_ARRAY:
+        kinds = set(map(type, value))
+        if kinds == {float} or (kinds == {int} and -(2**63) <= min(value) <= max(value) < 2**63):
+            return None
+    return _split(value)
+
+
+def _split(value: Any) -> Split | None:
+    """The containers that a checkpoint holds. Another subclass would come back as its base."""
+    if value is None or type(value) is str or is_leaf(value):
+        return None
+    parts, kind = structure.split(value), type(value)
+    is_plain = kind in SEQUENCES.values() or (kind.__module__, kind.__name__) == ("torch", "Size")
+    is_held = parts and (is_plain or parts.kind in ("dict", "namedtuple"))
+    return parts if is_held else structure.split_by_jax(value)
 
 
 def _as_array(value: Any, path: str) -> tuple[str, Array, str]:
@@ -134,34 +144,14 @@ def _as_array(value: Any, path: str) -> tuple[str, Array, str]:
         kind, value = "bytes", np.frombuffer(value, np.uint8)
     elif isinstance(value, np.ndarray | np.generic):
         kind = "numpy" if isinstance(value, np.ndarray) else "numpy scalar"
-    else:  # an enum, say
-        raise _refusal(value, path)
+    else:
+        raise UsageError(
+            f"{path!r} is a {type(value).__name__}, which a checkpoint cannot hold. It holds "
+            "arrays, tensors, numbers, strings, bytes and None, in dicts, lists, tuples, sets and "
+            "JAX pytrees. A generator, or an object with a state_dict, must be an entry of its own."
+        )
     array = np.asarray(leaves.read(value, path))
     return kind, array, array.dtype.name
-
-
-def _taken_apart(value: Any) -> tuple[str, Iterable[tuple[Any, Any]]]:
-    """Its type of node, which is empty for what is no container, and its items by key or place."""
-    kind = type(value)
-    if isinstance(value, dict):
-        return "dict", value.items()
-    if isinstance(value, tuple) and hasattr(kind, "_fields"):
-        return "namedtuple", zip(kind._fields, value, strict=True)
-    if kind in _SEQUENCES.values():
-        return kind.__name__, enumerate(value)
-    if value is not None and (registered := split_by_jax(value)):
-        return "pytree", zip(registered.keys, registered.children, strict=True)
-    if (kind.__module__, kind.__name__) == ("torch", "Size"):
-        return "tuple", enumerate(value)
-    return "", ()
-
-
-def _refusal(value: Any, path: str) -> UsageError:
-    return UsageError(
-        f"{path!r} is a {type(value).__name__}, which a checkpoint cannot hold. It holds arrays, "
-        "tensors, numbers, strings, bytes and None, in dicts, lists, tuples, sets and JAX pytrees. "
-        "A generator, or an object with a state_dict, must be an entry of its own."
-    )
 
 
 def _torch() -> Any:
@@ -190,47 +180,31 @@ class Decoder:
     def _value(self, node: dict[str, Any], like: Any) -> Any:
         kind = node["type"]
         if kind == "array":
-            value = self._array(node, like)
-            return self._list(value, like) if node["as"] == "list" else value
-        if kind == "json":
-            return node["value"]
+            return self._kept(self._array(node, like), like)
         if kind == "table":  # whose rows are loaded as any table's
             return like
-        keys = [self.decode(key) for key in node["keys"]] if "keys" in node else None
-        places = range(len(node["items"])) if keys is None else keys
-        likes = {} if kind.endswith("set") else dict(_taken_apart(like)[1])
-        items = [self.decode(i, likes.get(k)) for k, i in zip(places, node["items"], strict=True)]
-        if kind in nodes.ATOMS:
-            return nodes.ATOMS[kind](*items)
+        if kind == "json" or kind in nodes.ATOMS:
+            return self._kept(nodes.plain(node, np.array), like)
+        keys = list(map(self.decode, node.get("keys", range(len(node["items"])))))
+        own = None if kind.endswith("set") else _split(like)
+        likes = dict(zip(own.keys, own.children, strict=True)) if own else {}
+        items = [self.decode(i, likes.get(k)) for k, i in zip(keys, node["items"], strict=True)]
         if kind == "sparse tensor":
-            return _torch().sparse_coo_tensor(
-                *items[:3], is_coalesced=items[3], check_invariants=True
-            )
-        is_alike = type(like).__name__ == node["class"]
+            make = _torch().sparse_coo_tensor
+            return self._kept(make(*items[:3], is_coalesced=items[3], check_invariants=True), like)
+        if kind in SEQUENCES:
+            more = [node["maxlen"]] if kind == "deque" else []
+            return self._kept(SEQUENCES[kind](items, *more), like)
+        by_key, is_alike = dict(zip(keys, items, strict=True)), type(like).__name__ == node["class"]
         if kind == "dict":
-            return self._dict(node, dict(zip(places, items, strict=True)), like)
-        if kind == "list":
-            return self._list(items, like)
-        fits = is_alike and getattr(like, "maxlen", None) == node.get("maxlen")
-        if kind in ("set", "deque") and fits and self._may_fill(like):
-            like.clear()
-            (like.update if kind == "set" else like.extend)(items)
-            return like
+            return self._dict(node, by_key, like)
         if kind == "namedtuple":
-            return (type(like) if is_alike else collections.namedtuple(node["class"], keys or []))(
-                *items
+            return (type(like) if is_alike else collections.namedtuple(node["class"], keys))(
+                **by_key
             )
-        if kind != "pytree":
-            return _SEQUENCES[kind](items, *[node["maxlen"]] if kind == "deque" else [])
-        if not (is_alike and (split := split_by_jax(like)) and list(split.keys) == keys):
+        if not (is_alike and own and own.form and list(own.keys) == keys):
             raise CheckpointError(f"it holds a {node['class']}, and the script has none like it.")
-        return split.join(items)
-
-    def _list(self, items: list[Any], like: Any) -> list[Any]:
-        if isinstance(like, list) and self._may_fill(like):
-            like[:] = items
-            return like
-        return items
+        return own.form.unflatten(items)
 
     def _dict(self, node: dict[str, Any], items: dict[Any, Any], like: Any) -> Any:
         if isinstance(like, dict) and self._may_fill(like):
@@ -242,6 +216,21 @@ class Decoder:
             made[key] = item
         return made
 
+    def _kept(self, value: Any, like: Any) -> Any:
+        """In place, `like` takes the value if it can hold that."""
+        if not (self._in_place and _can_hold(like, value) and self._may_fill(like)):
+            is_moved = self._in_place and leaves.is_tensor(like) and leaves.is_tensor(value)
+            return value.to(like.device) if is_moved else value
+        if leaves.is_tensor(like):
+            with _torch().no_grad():  # not detach(), through which a sparse tensor stays as it is
+                like.copy_(value)
+        elif isinstance(like, np.ndarray):
+            like[...] = value
+        else:
+            like.clear()
+            (like.update if isinstance(like, set) else like.extend)(value)
+        return like
+
     def _may_fill(self, like: Any) -> bool:
         """What the script has at two places may have been two things when it was saved."""
         is_first = id(like) not in self._filled
@@ -251,16 +240,10 @@ class Decoder:
     def _array(self, node: dict[str, Any], like: Any) -> Any:
         (entry, raw), kind = self._arrays[node["name"]], node["as"]
         if kind == "tensor":
-            return self._tensor(entry, raw, like)
+            return leaves.tensor_on(raw, getattr(_torch(), entry.dtype), entry.shape)
         array = raw.view(dtype_named(entry.dtype)).reshape(entry.shape)
-        if kind == "numpy":
-            fits = isinstance(like, np.ndarray) and like.flags.writeable
-            if fits and (like.shape, like.dtype.name) == entry[2:4] and self._may_fill(like):
-                like[...] = array
-                return like
-            return array
-        if kind in nodes.OF_ARRAY:
-            return nodes.OF_ARRAY[kind](array)
+        if "jax" not in kind:
+            return nodes.plain(node, lambda _: array)
         jax = importlib.import_module("jax")
         if kind == "jax key":
             array = jax.random.wrap_key_data(array, impl=node["impl"])
@@ -270,11 +253,13 @@ class Decoder:
             array, like.sharding if is_jax_array(like) and like.committed else None
         )
 
-    def _tensor(self, entry: Entry, raw: Array, like: Any) -> Any:
-        tensor = leaves.tensor_on(raw, getattr(_torch(), entry.dtype), entry.shape)
-        if not (self._in_place and leaves.is_tensor(like)):
-            return tensor
-        if (like.shape, like.dtype) == (tensor.shape, tensor.dtype) and self._may_fill(like):
-            like.detach().copy_(tensor)
-            return like
-        return tensor.to(like.device)
+
+def _can_hold(like: Any, value: Any) -> bool:
+    if leaves.is_tensor(like) and leaves.is_tensor(value):
+        return all(getattr(like, n) == getattr(value, n) for n in ("shape", "dtype", "layout"))
+    if isinstance(like, np.ndarray) and isinstance(value, np.ndarray):
+        has_room = like.dtype.kind == value.dtype.kind == "U" and like.itemsize >= value.itemsize
+        is_alike = like.shape == value.shape and (has_room or like.dtype.name == value.dtype.name)
+        return is_alike and like.flags.writeable
+    is_alike = isinstance(value, list | set | collections.deque) and isinstance(like, type(value))
+    return is_alike and getattr(like, "maxlen", None) == getattr(value, "maxlen", None)

@@ -4,20 +4,18 @@ Data must be equal. Any other object may hold what is its process's own, such as
 file, so each of its attributes is a trait with checksums of its own, which the coordinator weighs.
 """
 
-import argparse
 import array
 import contextlib
-import dataclasses
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable
 from pathlib import PurePath
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from psvar._api.values import leaves
+from psvar._api.values.structure import Path, Split, fold, split
 from psvar._errors import UsageError
 from psvar._protocol.messages import Trait
 
@@ -31,8 +29,8 @@ def of(items: Any) -> tuple[int, tuple[Trait, ...]]:
     """The checksum of the data, and the traits in which these items differ from each other."""
     walk = _Walk()
     if not (isinstance(items, list | tuple | deque) or getattr(items, "dtype", None) == np.object_):
-        return walk.sums(items, _DEEPEST)[0], ()
-    found = [walk.sums(item, _DEEPEST) for item in items]
+        return walk.sums(items)[0], ()
+    found = [walk.sums(item) for item in items]
     columns = defaultdict(list)
     for _, attributes in found:
         for name, checksum in attributes.items():
@@ -50,48 +48,47 @@ class _Walk:
         # Many items may hold one large array. Each is kept, so that its id is not used again.
         self._seen: dict[tuple[int, int], tuple[Any, _Sums]] = {}
 
-    def sums(self, item: Any, depth: int) -> _Sums:
+    def sums(self, item: Any) -> _Sums:
+        return fold(item, self._split, self._sums)
+
+    def _split(self, item: Any, path: Path) -> Split | None:
+        if isinstance(item, _PLAIN) or len(path) == _DEEPEST or (id(item), len(path)) in self._seen:
+            return None
+        if isinstance(item, np.ndarray):
+            return Split("list", range(item.size), item.flat) if item.dtype.hasobject else None
+        if leaves.is_tensor(item) and leaves.is_dense(item):
+            return None
+        if not (parts := split(item)):
+            return Split("object", attributes := _attributes(item), attributes.values())
+        if parts.kind in ("dict", "mapping"):  # whose keys count too, and in any order
+            return Split("set", parts.keys, zip(parts.keys, parts.children, strict=True))
+        return parts
+
+    def _sums(self, item: Any, path: Path, parts: Split | None, found: list[_Sums]) -> _Sums:
         if isinstance(item, _PLAIN):
-            return zlib.crc32(
-                b"%x" % int(item)
-                if isinstance(item, int | np.integer)
-                else ascii(str(item)).encode()
-            ), {}
-        if (key := (id(item), depth)) not in self._seen:
-            self._seen[key] = item, self._of_new(item, depth)
+            text = hex(int(item)) if isinstance(item, (int, np.integer)) else ascii(str(item))
+            return zlib.crc32(text.encode()), {}
+        if (key := (id(item), len(path))) not in self._seen:
+            self._seen[key] = item, _of_new(item, parts, found)
         return self._seen[key][1]
 
-    def _of_new(self, item: Any, depth: int) -> _Sums:
-        if leaves.is_tensor(item):
-            with contextlib.suppress(UsageError):  # a sparse one counts as any object
-                item = leaves.read(item, "items")
-        if isinstance(item, np.ndarray) and not item.dtype.hasobject:
-            return zlib.crc32(item.tobytes()), {}
-        kind = zlib.crc32(ascii(type(item).__name__).encode())
-        if not depth:
-            return kind, {}
-        if (parts := _parts_of_data(item)) is None:
-            named = ((name, self.sums(part, depth - 1)) for name, part in _attributes(item).items())
-            return kind, {name: _joined([data, *rest.values()]) for name, (data, rest) in named}
-        found = [self.sums(part, depth - 1) for part in parts]
-        if isinstance(item, Mapping | Set | SimpleNamespace | argparse.Namespace):
-            found.sort(key=lambda sums: (sums[0], sorted(sums[1].items())))
-        attributes: dict[str, int] = {}
-        for name, checksum in (pair for _, some in found for pair in some.items()):
-            attributes[name] = _joined([attributes.get(name, 0), checksum])
-        return _joined(data for data, _ in found), attributes
 
-
-def _parts_of_data(item: Any) -> Iterable[Any] | None:
-    if isinstance(item, list | tuple | deque | Set):
-        return item
-    if isinstance(item, np.ndarray):
-        return item.flat
-    if dataclasses.is_dataclass(item) and not isinstance(item, type):
-        return [getattr(item, field.name) for field in dataclasses.fields(item) if field.compare]
-    if isinstance(item, SimpleNamespace | argparse.Namespace):
-        return vars(item).items()
-    return item.items() if isinstance(item, Mapping) else None
+def _of_new(item: Any, parts: Split | None, found: list[_Sums]) -> _Sums:
+    if leaves.is_tensor(item) and not parts:
+        with contextlib.suppress(UsageError):
+            item = leaves.read(item, "items")
+    if isinstance(item, np.ndarray) and not item.dtype.hasobject:
+        return zlib.crc32(item.tobytes()), {}
+    if not parts or parts.kind == "object":
+        named = zip(parts.keys if parts else (), found, strict=True)
+        traits = {name: _joined([data, *rest.values()]) for name, (data, rest) in named}
+        return zlib.crc32(ascii(type(item).__name__).encode()), traits
+    if parts.kind.endswith("set"):
+        found.sort(key=lambda sums: (sums[0], sorted(sums[1].items())))
+    attributes: dict[str, int] = {}
+    for name, checksum in (pair for _, some in found for pair in some.items()):
+        attributes[name] = _joined([attributes.get(name, 0), checksum])
+    return _joined(data for data, _ in found), attributes
 
 
 def _attributes(item: Any) -> dict[str, Any]:

@@ -1,18 +1,24 @@
-"""The one walk over trees: takes them apart into leaves, names those, and builds them again.
+"""The one codec of nested values: takes them apart into leaves, names those, and builds them again.
 
-A tree's form is hashable, and has all that the plan of a call depends on: its containers with their
-keys, and each leaf's type, dtype and shape. It keeps no leaf alive.
+`split` and `split_by_jax` say what a container is, and `fold` walks by them, for checkpoints and
+checksums. `walk` does so for the calls that carry trees, where each microsecond counts. It gives a
+tree's form, which is hashable, and has all that the plan of a call depends on: its containers with
+their keys, and each leaf's type, dtype and shape. It keeps no leaf alive.
 """
 
+import argparse
 import collections
 import contextlib
 import copy
+import dataclasses
 import enum
 import functools
+import itertools
 import numbers
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from types import NoneType, SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,8 +27,12 @@ from psvar._errors import UsageError
 
 Rebuild = Callable[[dict[str, Any]], Any]  # makes a tree of leaves that are given by path
 IsLeaf = Callable[[Any], bool]
+Path = tuple[Any, ...]  # the keys that lead to a node
+Join = Callable[[list[Any]], Any]  # makes a container like another from new children
+Result = TypeVar("Result")
 
-_STANDARD = (dict, list, tuple, collections.OrderedDict, collections.defaultdict)
+SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
+_STANDARD = {dict, list, tuple, collections.OrderedDict, collections.defaultdict, NoneType}
 _NUMBERS = {float, int}
 _UNFIT, _CYCLE = object(), object()  # forms, for which `paths` raises
 
@@ -30,15 +40,15 @@ _UNFIT, _CYCLE = object(), object()  # forms, for which `paths` raises
 class _Node(tuple[type, Sequence[Any], tuple[Any, ...]]):
     """The form of a container: its type, its keys and its children's forms."""
 
-    join: Callable[[list[Any]], Any] | None = None  # unless the type makes one of its children
+    join: Join | None = None  # unless the type makes one of its children
 
 
-class _Split(NamedTuple):
+class Split(NamedTuple):
     """One container."""
 
-    keys: Sequence[Any]
-    children: list[Any]
-    join: Callable[[list[Any]], Any]  # makes one like it from new children
+    kind: str  # of `SEQUENCES`, or "dict", "namedtuple", "pytree", "mapping" or "record"
+    keys: Iterable[Any]
+    children: Iterable[Any]
     form: Any = None  # JAX's account of it, which includes its static data
 
 
@@ -60,9 +70,69 @@ def is_leaf(node: Any) -> bool:
     return isinstance(node, np.ndarray | np.generic | int | float | complex) or is_jax_array(node)
 
 
+def split(node: Any) -> Split | None:
+    """By its own items or fields, or None if it has none. It copies nothing that may be long."""
+    kind = type(node)
+    if kind is list or kind is tuple:
+        return Split(kind.__name__, range(len(node)), node)
+    if isinstance(node, tuple) and hasattr(kind, "_fields"):
+        return Split("namedtuple", kind._fields, node)
+    if isinstance(node, (dict, Mapping)):
+        return Split("dict" if isinstance(node, dict) else "mapping", node.keys(), node.values())
+    if isinstance(node, (list, tuple, collections.deque, Set)):
+        names = (name for name, base in SEQUENCES.items() if isinstance(node, base))
+        return Split(next(names, "set"), range(len(node)), node)
+    if dataclasses.is_dataclass(kind):
+        fields = [field.name for field in dataclasses.fields(node) if field.compare]
+        return Split("record", fields, [getattr(node, name, None) for name in fields])
+    if isinstance(node, SimpleNamespace | argparse.Namespace):
+        return Split("mapping", vars(node).keys(), vars(node).values())
+    return None
+
+
+def split_by_jax(node: Any) -> Split | None:
+    """None unless the node's class is registered with JAX."""
+    if type(node) in _STANDARD or not (jax := imported_jax()):
+        return None
+    found, form = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
+    if not all(keys for keys, _ in found):  # what JAX takes for a leaf has no key
+        return None
+    keys = [_plain_key(key) for (key,), _ in found]
+    return Split("pytree", keys, [child for _, child in found], form)
+
+
+def fold(
+    node: Any,
+    take_apart: Callable[[Any, Path], Split | None],
+    combine: Callable[[Any, Path, Split | None, list[Result]], Result],
+    path: Path = (),
+) -> Result:
+    """What `combine` makes of the node, given what it has made of each child."""
+    if not (parts := take_apart(node, path)):
+        return combine(node, path, None, [])
+    pairs = zip(parts.keys, parts.children, strict=False)
+    made = [fold(child, take_apart, combine, (*path, key)) for key, child in pairs]
+    return combine(node, path, parts, made)
+
+
+def sample(value: Any, depth: int, most: int | None = None) -> dict[Path, Any]:
+    """Its leaves down to that depth, among the first `most` children of each container."""
+    found: dict[Path, Any] = {}
+
+    def take_apart(node: Any, path: Path) -> Split | None:
+        is_end = len(path) == depth or is_leaf(node) or isinstance(node, str | Set)  # has no order
+        if not is_end and (parts := split(node) or split_by_jax(node)):
+            return parts._replace(keys=itertools.islice(parts.keys, most))
+        found[path] = node
+        return None
+
+    fold(value, take_apart, lambda *_: None)
+    return found
+
+
 def walk(node: Any, found: list[Any], ends: IsLeaf, ancestors: tuple[int, ...] = ()) -> Any:
     """Returns the tree's form, and adds its leaves to `found`."""
-    kind, split = type(node), None
+    kind, join = type(node), None
     if kind in _NUMBERS:
         found.append(node)
         return kind
@@ -79,8 +149,8 @@ def walk(node: Any, found: list[Any], ends: IsLeaf, ancestors: tuple[int, ...] =
         return _form_of_leaf(node)
     elif kind is list or kind is tuple:
         keys, children = range(len(node)), node
-    elif split := _split(node):
-        keys, children = tuple(split.keys), split.children
+    elif parts := _split_to_join(node):
+        keys, children, join = tuple(parts.keys), parts.children, _joiner(node, parts)
     else:
         found.append(node)
         return _UNFIT
@@ -88,8 +158,8 @@ def walk(node: Any, found: list[Any], ends: IsLeaf, ancestors: tuple[int, ...] =
         return _CYCLE
     ancestors += (id(node),)
     form = _Node((kind, keys, tuple([walk(child, found, ends, ancestors) for child in children])))
-    if split:
-        form.join = split.join
+    if join:
+        form.join = join
     return form
 
 
@@ -147,13 +217,13 @@ def flatten(tree: Any, name: str, ends: IsLeaf = is_leaf) -> tuple[dict[str, Any
     return dict(zip(named, found, strict=True)), lambda new: build(form, [new[p] for p in named])
 
 
-def _split(node: Any) -> _Split | None:
+def _split_to_join(node: Any) -> Split | None:
+    """None unless it can be built again."""
     registered = split_by_jax(node)
-    if isinstance(node, dict | list | tuple):
+    if isinstance(node, dict | list | tuple) and (plain := split(node)):
         # Its own keys name the leaves wherever they can, whether or not JAX knows the class.
         with contextlib.suppress(Exception):  # a subclass's own methods may raise anything
-            plain = _split_plainly(node)
-            if type(node) in _STANDARD or _loses_nothing(plain, registered):
+            if type(node) in _STANDARD or _loses_nothing(node, plain, registered):
                 return plain
     return registered
 
@@ -171,31 +241,18 @@ def _refusal(node: Any, path: str) -> UsageError:
     )
 
 
-def _split_plainly(node: Any) -> _Split:
-    kind = type(node)
-    if isinstance(node, dict):
-        blank = _refilled(node, [None] * len(node))
-        return _Split(list(node), list(node.values()), functools.partial(_refilled, blank))
-    if isinstance(node, tuple) and hasattr(kind, "_fields"):
-        return _Split(kind._fields, list(node), kind._make)
-    return _Split(range(len(node)), list(node), kind)
+def _joiner(node: Any, parts: Split) -> Join:
+    if parts.kind == "dict":
+        return functools.partial(_refilled, _refilled(node, [None] * len(node)))
+    kind = type(node)._make if parts.kind == "namedtuple" else type(node)
+    join: Join = parts.form.unflatten if parts.kind == "pytree" else kind
+    return join
 
 
-def split_by_jax(node: Any) -> _Split | None:
-    """None unless the node's class is registered with JAX."""
-    if type(node) in _STANDARD or not (jax := imported_jax()):
-        return None
-    found, form = jax.tree_util.tree_flatten_with_path(node, lambda child: child is not node)
-    if not all(keys for keys, _ in found):  # what JAX takes for a leaf has no key
-        return None
-    keys = [_plain_key(key) for (key,), _ in found]
-    return _Split(keys, [child for _, child in found], form.unflatten, form)
-
-
-def _loses_nothing(plain: _Split, registered: _Split | None) -> bool:
+def _loses_nothing(node: Any, plain: Split, registered: Split | None) -> bool:
     """Whether a subclass is no more than its items. Its constructor may take anything."""
-    twin = plain.join(plain.children)
-    if list(map(type, _split_plainly(twin).children)) != list(map(type, plain.children)):
+    again = split(twin := _joiner(node, plain)(list(plain.children)))
+    if not again or list(map(type, again.children)) != list(map(type, plain.children)):
         return False
     if registered is None:
         return True
