@@ -15,6 +15,7 @@ from psvar._adapting import (
     UsageError,
     checked_name,
     current,
+    fitting,
     flatten,
     imported_jax,
     is_jax_array,
@@ -27,14 +28,6 @@ from psvar._adapting import (
 from psvar._adapting.storage import Attachment
 
 Tree = TypeVar("Tree")
-
-# A leaf may be replaced by one of the same or a lower level, in any width.
-_NUMBER_LEVELS = {
-    name: level
-    for level, family in enumerate(["int", "float", "complex"])
-    for name in SUPPORTED
-    if family in name
-}
 
 
 def share(
@@ -199,22 +192,17 @@ class SharedTree(Generic[Tree]):
         variable, array = self._variables[path], _as_array(leaf, path)
         if array is variable.value:
             return array
-        fits = array.dtype == variable.dtype or _level(array) <= _level(variable.value)
-        if array.shape != variable.shape or not fits:
-            raise UsageError(
-                f"leaf {path!r} is {array.dtype} of shape {array.shape}, but was shared as "
-                f"{variable.dtype} of shape {variable.shape}. Keep its shape and kind of number."
-            )
+        array = fitting(array, variable.shape, variable.dtype, f"leaf {path!r}", "its variable")
         # As in {"now": new, "before": tree["now"]}, where one write would spoil the next.
         return array.copy() if id(_owner(array)) in self._owners else array
 
 
 def _as_array(leaf: Any, path: str) -> Array:
     array = read(leaf, path)
-    if array.dtype.name not in _NUMBER_LEVELS:
+    if array.dtype.name not in SUPPORTED:
         raise UsageError(
             f"leaf {path!r} has dtype {array.dtype}, which cannot be shared. Leave it out of the "
-            f"tree, or convert it to one of {', '.join(_NUMBER_LEVELS)}."
+            f"tree, or convert it to one of {', '.join(SUPPORTED)}."
         )
     if array is not leaf:
         array = array.view()
@@ -231,10 +219,6 @@ def _options_for(array: Array, path: str, options: dict[str, Any]) -> dict[str, 
             "integers as a tree of their own."
         )
     return options | {"compress": None}
-
-
-def _level(array: Array) -> int:
-    return _NUMBER_LEVELS[array.dtype.name]
 
 
 def _owner(array: Array) -> object:

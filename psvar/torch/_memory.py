@@ -1,15 +1,11 @@
 """Brings tensors, on any device, within reach of numpy."""
 
-import importlib
-from typing import Any
-
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 import psvar
-
-Array = NDArray[Any]
+from psvar._adapting import Array as Array
+from psvar._adapting import dtype_named
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # The dtype of a variable for each dtype of a tensor. psvar has no narrow integers.
@@ -43,7 +39,7 @@ def as_array(tensor: torch.Tensor) -> Array:
     if tensor.dtype != torch.bfloat16:
         return np.asarray(tensor.detach().numpy())
     try:
-        bfloat16 = importlib.import_module("ml_dtypes").bfloat16
+        bfloat16 = dtype_named("bfloat16")
     except ImportError:
         raise psvar.UsageError("bfloat16 tensors need ml_dtypes: pip install ml_dtypes") from None
     array: Array = tensor.detach().view(torch.int16).numpy().view(bfloat16)

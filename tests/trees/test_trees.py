@@ -181,12 +181,13 @@ def test_bad_arguments():
         ({}, "has changed: it lacks 'params/n'\\."),
         ({"n": None}, "it lacks 'params/n'\\."),
         ({"n": [1] * 5}, "lacks 'params/n' and has gained 'params/n/0', .* and 2 more"),
-        ({"n": np.array([1])}, r"'params/n' is int64 of shape \(1,\), but was shared as"),
-        ({"n": 0.5}, "'params/n' is float64 .* shared as int64"),
+        ({"n": np.array([1])}, r"'params/n' has shape \(1,\), but its variable needs shape"),
+        ({"n": 0.5}, "'params/n' has dtype float64, which does not fit .* int32"),
+        ({"n": 2**40}, "'params/n' holds numbers beyond the range"),
     ],
 )
 def test_a_changed_tree_is_refused_whole(rest, message):
-    handle = psvar.share({"w": 1.0, "n": 1})
+    handle = psvar.share({"w": 1.0, "n": np.int32(1)})
     with pytest.raises(psvar.UsageError, match=message):
         handle.sync({"w": 2.0, **rest})
     assert handle.sync() == {"w": 1, "n": 1}
