@@ -190,13 +190,10 @@ class Adagrad(Optimizer):
     weight_decay: float = 0
     initial_accumulator_value: float = 0
     eps: float = 1e-10
+    slots = 1
 
     def __post_init__(self) -> None:
         _check_all(self, "lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps")
-
-    @property
-    def slots(self) -> int:
-        return 1
 
     @property
     def _compiled_rule(self) -> CompiledRule | None:
@@ -236,13 +233,10 @@ class RowAdagrad(Optimizer):
 
     lr: _Rate
     eps: float = 1e-10
+    row_slots = 1
 
     def __post_init__(self) -> None:
         _check_all(self, "lr", "eps")
-
-    @property
-    def row_slots(self) -> int:
-        return 1
 
     @property
     def _compiled_rule(self) -> CompiledRule | None:
@@ -377,14 +371,11 @@ class FTRL(Optimizer):
     beta: float = 1
     l1: float = 0
     l2: float = 0
+    slots = 2
 
     def __post_init__(self) -> None:
         _check(self, "alpha", self.alpha, zero=False)
         _check_all(self, "beta", "l1", "l2")
-
-    @property
-    def slots(self) -> int:
-        return 2
 
     @property
     def _compiled_rule(self) -> CompiledRule | None:

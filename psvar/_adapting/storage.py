@@ -17,6 +17,7 @@ from psvar._api.variables.syncing import merge_now
 from psvar._api.variables.variable import SharedVariable
 from psvar._data.dtypes import Array
 from psvar._engine.local_copy import NO_VARIABLES
+from psvar._engine.state import Average
 
 state_forms, read_state, write_state = table_state.forms, table_state.read, table_state.write
 
@@ -74,22 +75,15 @@ def end_steps(table: Table, count: int) -> None:
     session.rank.worker.missed_weight = 0
 
 
-def average_of_present(
-    tree: Any, weight: float, name: str, inplace: bool = False
-) -> tuple[Any, int]:
-    """An average that goes on without absent workers, and how many have taken part."""
-    mean, average = _average(functions.current, tree, weight, name, inplace, True, True)
-    return mean, average.present
-
-
-def average_of_all(tree: Any, weight: float, name: str) -> tuple[Any, bool]:
-    """An ordinary average, and whether any worker has counted in it."""
-    mean, average = _average(functions.current, tree, weight, name, False, True)
-    return mean, average.has_weight
+def average(
+    tree: Any, weight: float, name: str, inplace: bool = False, needs_all: bool = False
+) -> tuple[Any, Average]:
+    """The mean, and who was in it. Unless it `needs_all`, it goes on without absent workers."""
+    return _average(functions.current, tree, weight, name, inplace, True, not needs_all)
 
 
 @beside_overlap
-def _average(owner: OfJob, /, *arguments: Any) -> Any:
+def _average(owner: OfJob, /, *arguments: Any) -> tuple[Any, Average]:
     return averaging.average(owner._context, *arguments)
 
 

@@ -44,7 +44,7 @@ class Load:
         self._servers = servers
         self._shards = shards
 
-    def run(self, path: Path, strict: bool, more_misfits: Misfits = lambda _: ()) -> Manifest:
+    def run(self, path: Path, strict: bool, more_misfits: Misfits) -> Manifest:
         io = self._io
         io.task, io.serve = f"load the checkpoint at {path}", self.put
         source = Source(path, io.decide(lambda: self._fitting_manifest(path, strict, more_misfits)))

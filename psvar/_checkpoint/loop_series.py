@@ -81,7 +81,7 @@ class LoopSeries:
 
     def open(self) -> list[Path]:
         """Takes the folder for this job, and returns its checkpoints, the newest first."""
-        if series.is_member(self.path):
+        if series.MEMBER.fullmatch(self.path.name):
             raise CheckpointError(
                 f"{self.path} is one checkpoint of a series. Resume from {self.path.parent}."
             )

@@ -42,7 +42,6 @@ class CheckpointManager(Checkpoints):
         self._io = IoGroup(store.rank, store.membership, self.outbox)
         self._thread: threading.Thread | None = None
         self._crash: Exception | None = None
-        self._ends_job = False
         self._signals = StopSignals(saves=not store.membership.is_observer(store.rank))
         self.listen_for_signal = self._signals.listen
         self._is_released = False  # whether the job goes on, although the thread may not have ended
@@ -97,10 +96,6 @@ class CheckpointManager(Checkpoints):
         if self._crash:
             raise self._crash
         return True
-
-    @property
-    def ends_job(self) -> bool:
-        return self._ends_job
 
     def close(self) -> None:
         if self._thread and self._is_released and self._store.membership.size == 1:
@@ -185,11 +180,11 @@ class CheckpointManager(Checkpoints):
             else:
                 self._say(f"step {task.step} was NOT saved, and the job goes on: {error}")
         else:
-            loop.saved_position, loop.failures, self._ends_job = task.positions[own], 0, stops
+            loop.saved_position, loop.failures, self.ends_job = task.positions[own], 0, stops
             if stops:
                 self._say(f"saved {path}, as asked. Exiting with status {PREEMPTED_STATUS}.")
         loop.saved_at = time.monotonic()
-        if not task.running or self._ends_job:
+        if not task.running or self.ends_job:
             loop.has_saved_end = True
             loop.close()
 

@@ -168,7 +168,7 @@ class Save:
         try:
             furthest, may_patch, sizes, whole = io.stage(prepare, plan)
             if not may_patch:
-                shards.write_no_patch()
+                shards.patches.clear()
             if behind and whole >= _LEAST_BYTES_BEHIND and behind.has_room(sizes):
                 shards.copy()
                 self._sections = {name: each.copied() for name, each in self._sections.items()}

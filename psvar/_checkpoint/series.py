@@ -7,7 +7,7 @@ from pathlib import Path
 from psvar._checkpoint import folder, manifest
 from psvar._errors import CheckpointError
 
-_STEP = re.compile(r"step-([0-9]{9,})")
+MEMBER = re.compile(r"step-([0-9]{9,})")
 
 
 def path_of(series: Path, step: int) -> Path:
@@ -16,11 +16,7 @@ def path_of(series: Path, step: int) -> Path:
 
 def step_of(path: Path) -> int:
     """By its name, and 0 for a checkpoint that is no member."""
-    return int(match[1]) if (match := _STEP.fullmatch(path.name)) else 0
-
-
-def is_member(path: Path) -> bool:
-    return bool(_STEP.fullmatch(path.name))
+    return int(match[1]) if (match := MEMBER.fullmatch(path.name)) else 0
 
 
 def finished(series: Path) -> list[tuple[int, Path]]:
@@ -43,7 +39,7 @@ def clear_unfinished(series: Path) -> dict[int, Path]:
 
 
 def _steps(series: Path) -> list[tuple[int, Path]]:
-    found = ((_STEP.fullmatch(path.name), path) for path in series.iterdir())
+    found = ((MEMBER.fullmatch(path.name), path) for path in series.iterdir())
     steps = [(int(match[1]), path) for match, path in found if match and path.is_dir()]
     return sorted(steps, reverse=True)
 

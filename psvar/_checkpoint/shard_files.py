@@ -62,11 +62,11 @@ class ShardFiles:
             self._apart = {}
         self.whole_bytes = _nbytes(self._whole.values())
         self._last = last or Written()
-        self._patches: dict[Key, dict[str, Tensor]] = {}
+        self.patches: dict[Key, dict[str, Tensor]] = {}
 
     @property
     def nbytes(self) -> int:
-        return _nbytes((self._whole | self._patches).values())
+        return _nbytes((self._whole | self.patches).values())
 
     def find_changes(self) -> None:
         """It clears the rows' marks, so a save that fails from here on leaves nothing to patch."""
@@ -75,26 +75,23 @@ class ShardFiles:
             patch, earlier = rows.tensors(rows.take_changed()), self._last.pieces.get(key)
             is_small = 2 * _nbytes([patch]) <= _nbytes([self._whole[key]])
             if earlier and earlier.file < len(linkable) and is_small:
-                self._patches[key] = patch
-        new = _nbytes(self._patches.get(key, self._whole[key]) for key in self._apart)
+                self.patches[key] = patch
+        new = _nbytes(self.patches.get(key, self._whole[key]) for key in self._apart)
         room = MOST_GROWTH * _nbytes(map(self._whole.__getitem__, self._apart))
         if len(linkable) >= _MOST_FILES or new + sum(file.nbytes for file in linkable) > room:
-            self.write_no_patch()
-
-    def write_no_patch(self) -> None:
-        self._patches.clear()
+            self.patches.clear()
 
     def copy(self) -> None:
-        for by_role in (self._whole | self._patches).values():
+        for by_role in (self._whole | self.patches).values():
             by_role.update({role: tensor.copied() for role, tensor in by_role.items()})
 
     def write(self, write: Write) -> Written:
-        files = list(self._last.files if self._patches else ())
-        with_nan = {name for name, _ in self._patches} & self._last.with_nan
-        pieces = {key: self._last.pieces[key] for key in self._patches}
+        files = list(self._last.files if self.patches else ())
+        with_nan = {name for name, _ in self.patches} & self._last.with_nan
+        pieces = {key: self._last.pieces[key] for key in self.patches}
         chosen = {
             key: by_role
-            for key, by_role in (self._whole | self._patches).items()
+            for key, by_role in (self._whole | self.patches).items()
             if key not in pieces or _nbytes([by_role]) or pieces[key].rows != self._places[key][1]
         }
         for is_apart in True, False:

@@ -31,6 +31,7 @@ class Checkpoints:
 
     first_step = 0  # the step that clock 0 stands for
     held_back = 0  # the variables for which a load has just restored what compression held back
+    ends_job = False  # whether the task that is done was a save for a signal
 
     def __init__(self) -> None:
         self.outbox: deque[Any] = deque()  # arguments for `Rank.post`
@@ -38,11 +39,6 @@ class Checkpoints:
     @property
     def stop_is_wanted(self) -> bool:
         """Whether the job is to end after the next save of its loop."""
-        return False
-
-    @property
-    def ends_job(self) -> bool:
-        """Whether the task that is done was that save."""
         return False
 
     @property

@@ -102,7 +102,7 @@ def _agree_on_gradients(
     """The parameters of which a worker has a dense gradient, and those with only sparse rows."""
     kinds = [_kind(parameter.grad) if weight else None for parameter in named.values()]
     marks = np.array([[kind == "dense", kind == "rows"] for kind in kinds])
-    shares, has_weight = storage.average_of_all(marks, weight, "average_gradients")
+    shares, average = storage.average(marks, weight, "average_gradients", needs_all=True)
     dense, sparse = {}, {}
     for (name, parameter), (has_dense, has_rows) in zip(
         named.items(), shares.tolist(), strict=True
@@ -111,7 +111,7 @@ def _agree_on_gradients(
             dense[name] = parameter
         elif has_rows:
             sparse[name] = parameter
-        elif has_weight:  # or this worker alone would step on a gradient that did not count
+        elif average.has_weight:  # or this worker alone would step on a gradient that did not count
             parameter.grad = None
     return dense, sparse
 

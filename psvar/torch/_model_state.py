@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, repeat
 from operator import attrgetter
 
 import torch
@@ -55,11 +54,9 @@ class ModelState:
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor, bool]]:
         """Each name and tensor that does not stay local, and whether it is a parameter."""
-        parameters = self._model.named_parameters(remove_duplicate=False)
-        buffers = self._model.named_buffers(remove_duplicate=False)
-        for (name, tensor), is_parameter in chain(
-            zip(parameters, repeat(True)), zip(buffers, repeat(False))
-        ):
+        parameters = dict(self._model.named_parameters(remove_duplicate=False))
+        for name, tensor in *parameters.items(), *self._model.named_buffers(remove_duplicate=False):
+            is_parameter = name in parameters
             if f"{name}.".startswith(self._excluded):
                 continue
             if nn.parameter.is_lazy(tensor) or (

@@ -132,7 +132,7 @@ def count_steps(tables: Sequence[Any]) -> None:
     if counted := [each for each in tables if each.is_sharded and each.rate.counts_steps]:
         are_used = np.array([bool(each.stepped) for each in counted], float)
         if psvar.num_workers() > 1 and counted[0].is_in_lockstep:
-            are_used = storage.average_of_present(are_used, 1, "a step of sharded rows")[0]
+            are_used = storage.average(are_used, 1, "a step of sharded rows")[0]
         for place in np.flatnonzero(are_used):
             counted[place].rate.count_step()
 

@@ -33,7 +33,7 @@ def average_waiting(
             rows[torch.from_numpy(places)] = part.rows
             shares[waiting][1][places] = present / holders[places]
         means[waiting.table.name] = rows
-    storage.average_of_present(means, weight, "gradients of rows", inplace=True)
+    storage.average(means, weight, "gradients of rows", inplace=True)
     for waiting, (union, share) in shares.items():
         waiting.factor = 1.0
         if len(union):
@@ -52,7 +52,7 @@ def _gathered(ids: list[Array], weight: float) -> tuple[list[Array], int]:
     me, workers = psvar.worker_id(), psvar.num_workers()
     counts = np.zeros((workers, 1 + len(ids)))
     counts[me] = 1, *map(len, ids)
-    counts, _ = storage.average_of_present(counts, weight, "rows' gradients, to average or clip")
+    counts, _ = storage.average(counts, weight, "rows' gradients, to average or clip")
     scales = np.where(counts[:, 0] > 0, counts[:, 0], 1)
     sizes = np.rint(counts[:, 1:].T / scales).astype(np.int64)  # by table, and then by worker
     owners = np.tile(np.arange(workers), len(ids)).repeat(sizes.ravel())
@@ -60,9 +60,9 @@ def _gathered(ids: list[Array], weight: float) -> tuple[list[Array], int]:
     places = np.zeros((len(owners), 3))
     places[owners == me, :2] = np.concatenate(ids).view(np.uint32).reshape(-1, 2)
     places[owners == me, 2] = 1
-    places, present = storage.average_of_present(places, weight, "ids of rows")
+    places, average = storage.average(places, weight, "ids of rows")
     by_table = np.split(places, sizes.sum(axis=1).cumsum()[:-1])
-    return [_ids_in(each[each[:, 2] > 0]) for each in by_table], present
+    return [_ids_in(each[each[:, 2] > 0]) for each in by_table], average.present
 
 
 def _ids_in(places: Array) -> Array:

@@ -512,7 +512,7 @@ def rows_keep_their_ids_if_a_worker_drops_out_within_the_average(me):
     )
     if me == 2:
         counts = np.array([[0, 0], [0, 0], [1, 2]], float)
-        storage.average_of_present(counts, 1, "rows' gradients, to average or clip")
+        storage.average(counts, 1, "rows' gradients, to average or clip")
     else:
         rows(torch.tensor([10, 20 + me])).sum().backward()
         psvar.torch.average_gradients(rows)

@@ -210,7 +210,7 @@ def test_sums_stay_right_after_a_weight_of_zero_and_after_a_loss(script, tmp_pat
         if me == 0:
             die()
         psvar.barrier()
-        _, present = storage.average_of_present(1.0, 1, "n")
+        present = storage.average(1.0, 1, "n")[1].present
         for _ in psvar.resumable(range(1), sys.argv[1]):
             W += 1
             psvar.sync()

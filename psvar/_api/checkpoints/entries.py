@@ -2,12 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from psvar._api.checkpoints import generators
+from psvar._api.checkpoints.generators import Access
 from psvar._api.checkpoints.storable import Decoder, section
 from psvar._api.context import Context
 from psvar._api.values import leaves
@@ -40,11 +41,6 @@ def _checkpointing() -> Iterator[None]:
         _thread.is_checkpointing = False
 
 
-class Access(NamedTuple):
-    get: Callable[[], Any]
-    set: Callable[[Any], object]
-
-
 class Entries:
     def __init__(self, state: Any, local: Any) -> None:
         self.given = {"state": _checked(state, "state"), "local": _checked(local, "local")}
@@ -54,7 +50,7 @@ class Entries:
         for argument, given in self.given.items():
             yield from ((f"{argument}[{name!r}]", item) for name, item in given.items())
 
-    def generators(self) -> dict[str, generators.Generator]:
+    def generators(self) -> dict[str, Access]:
         found = ((label, generators.of(x)) for label, x in self.labelled() if not of_object(x))
         return {label: generator for label, generator in found if generator}
 
@@ -167,7 +163,7 @@ def value_of(item: Any, name: str) -> Any:
 
 
 @contextlib.contextmanager
-def _restoring(name: str) -> Iterator[None]:
+def restoring(name: str) -> Iterator[None]:
     try:
         with _checkpointing():
             yield
@@ -175,13 +171,8 @@ def _restoring(name: str) -> Iterator[None]:
         raise CheckpointError(f"the entry {name!r} cannot be restored: {error}") from error
 
 
-def restore_from(access: Access, name: str, value: Any) -> None:
-    with _restoring(name):
-        access.set(value)
-
-
 def _restore(item: Any, name: str, node: Any, arrays: Any) -> None:
-    with _restoring(name):
+    with restoring(name):
         if access := of_object(item) or generators.of(item):
             access.set(Decoder(arrays, in_place=False).decode(node, access.get()))
         elif (value := Decoder(arrays, in_place=True).decode(node, item)) is not item:

@@ -18,28 +18,30 @@ _MOST_RECORDS = 1000
 _MT19937_BYTES = 2500
 
 
-class Generator(NamedTuple):
+class Access(NamedTuple):
+    """To the state of an entry. Only a generator has the last two."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
-    seed: Callable[[int], object] | None
-    glance: Callable[[], object]  # quick to compare, but blind to a cached normal number
+    seed: Callable[[int], object] | None = None
+    glance: Callable[[], object] = object  # quick to compare, but blind to a cached normal number
 
 
-def of(item: Any) -> Generator | None:
+def of(item: Any) -> Access | None:
     if isinstance(item, np.random.Generator | np.random.BitGenerator):
         bits: Any = getattr(item, "bit_generator", item)
 
         def put(state: Any) -> None:
             bits.state = state
 
-        return Generator(
+        return Access(
             lambda: bits.state, put, lambda n: put(type(bits)(n).state), lambda: _bytes(bits.state)
         )
     for names in (("get_state", "set_state"), ("getstate", "setstate")):
         if all(callable(getattr(item, name, None)) for name in names):
             get, set_ = (getattr(item, name) for name in names)
             seed = getattr(item, "manual_seed", None) or getattr(item, "seed", None)
-            return Generator(get, set_, seed, _glance(item, get))
+            return Access(get, set_, seed, _glance(item, get))
     return None
 
 
@@ -59,14 +61,14 @@ def _bytes(state: Any) -> bytes:
     return bytes(state.numpy().data) if leaves.is_tensor(state) else pickle.dumps(state)
 
 
-def checksum(generator: Generator) -> int:
+def checksum(generator: Access) -> int:
     """Equal in any process for equal states."""
     state = generator.get()
     with np.printoptions(threshold=sys.maxsize, legacy="1.21"):
         return zlib.crc32(_bytes(state) if leaves.is_tensor(state) else repr(state).encode())
 
 
-def global_ones() -> dict[str, Generator]:
+def global_ones() -> dict[str, Access]:
     items: dict[str, Any] = {"random": random, "numpy": np.random}
     if torch := sys.modules.get("torch"):
         items["torch"] = torch.default_generator
@@ -82,7 +84,7 @@ class Draws:
     they have. Once the records are many, the iterable gets a stream of its own, which needs none.
     """
 
-    def __init__(self, generators: Mapping[str, Generator]) -> None:
+    def __init__(self, generators: Mapping[str, Access]) -> None:
         # By the number of the item, with -1 for the making of the iterator: the states before it.
         self.records: dict[int, dict[str, Any]] = {}
         self._generators = generators
@@ -125,7 +127,7 @@ class Draws:
                 self._generators[name].set(state)
         return self.watch(number, fetch, names)
 
-    def _record(self, number: int, name: str, generator: Generator) -> None:
+    def _record(self, number: int, name: str, generator: Access) -> None:
         self.records.setdefault(number, {})[name] = self._seen[name][1]
         if len(self.records) >= _MOST_RECORDS and generator.seed:
             state = generator.get()

@@ -13,23 +13,24 @@ class HeldGradients:
     """Those of its last step are not saved, as the loop clears them before it needs any."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        self._spent: dict[int, tuple[weakref.ref[Any], int]] = {}  # each with its version then
-        own = weakref.ref(self)
-        hook = optimizer.register_step_post_hook(lambda *_: _note_step(own()))
-        weakref.finalize(self, hook.remove)
+        def note_step(stepped: Any, *_: object) -> None:
+            spent.update({n: (weakref.ref(g), g._version) for n, g in _gradients(stepped).items()})
+
+        spent: dict[int, tuple[weakref.ref[Any], int]] = {}  # each with its version then
+        self._optimizer, self._spent = optimizer, spent
+        weakref.finalize(self, optimizer.register_step_post_hook(note_step).remove)
 
     def capture(self) -> dict[int, Any]:
         """By the parameter's place in the optimizer. None stands for zeros."""
         held = {}
-        for place, gradient in self._gradients():
+        for place, gradient in _gradients(self._optimizer).items():
             spent = self._spent.get(place)
             if not (spent and spent[1] == gradient._version and spent[0]() is gradient):
                 held[place] = gradient if gradient.is_sparse or gradient.any() else None
         return held
 
     def restore(self, held: dict[int, Any]) -> None:
-        for place, parameter in enumerate(self._parameters()):
+        for place, parameter in enumerate(_parameters(self._optimizer)):
             if (gradient := held.get(place)) is not None and gradient.is_sparse:
                 parameter.grad = gradient.to(parameter.device)
             elif place in held:
@@ -37,20 +38,12 @@ class HeldGradients:
                 if gradient is not None:
                     parameter.grad.copy_(gradient)
 
-    def note_step(self) -> None:
-        self._spent = {
-            place: (weakref.ref(each), each._version) for place, each in self._gradients()
-        }
 
-    def _parameters(self) -> Iterator[Any]:
-        return (each for group in self._optimizer.param_groups for each in group["params"])
-
-    def _gradients(self) -> Iterator[tuple[int, Any]]:
-        # The gradients of a table's rows hang on an empty parameter, and are saved with the table.
-        found = enumerate(each.grad if each.numel() else None for each in self._parameters())
-        return ((place, gradient) for place, gradient in found if gradient is not None)
+def _parameters(optimizer: Any) -> Iterator[Any]:
+    return (each for group in optimizer.param_groups for each in group["params"])
 
 
-def _note_step(held: HeldGradients | None) -> None:
-    if held:
-        held.note_step()
+def _gradients(optimizer: Any) -> dict[int, Any]:
+    # The gradients of a table's rows hang on an empty parameter, and are saved with the table.
+    found = enumerate(each.grad if each.numel() else None for each in _parameters(optimizer))
+    return {place: gradient for place, gradient in found if gradient is not None}

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from psvar._api.checkpoints import batches, entries
-from psvar._api.checkpoints.generators import Draws, Generator
+from psvar._api.checkpoints.generators import Access, Draws
 from psvar._api.values import leaves, structure
 from psvar._errors import CheckpointError, UsageError
 
@@ -35,7 +35,7 @@ class Place(NamedTuple):
 
 
 class Items:
-    def __init__(self, iterable: Iterable[Any], generators: Mapping[str, Generator]) -> None:
+    def __init__(self, iterable: Iterable[Any], generators: Mapping[str, Access]) -> None:
         if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
             raise UsageError(f"a {type(iterable).__name__} is not iterable. Pass range(n), say.")
         self.runs_code = type(iterable) not in _RUN_NO_CODE
@@ -135,7 +135,8 @@ class Items:
 
     def _restore_state(self, place: Place) -> None:
         assert self._own_state
-        entries.restore_from(self._own_state, "the iterable", place.saved["state"])
+        with entries.restoring("the iterable"):
+            self._own_state.set(place.saved["state"])
         facts = place.saved.get("facts", {})
         self._marks.extend(facts.get("marks", ()))
         self._rows = facts.get("rows", 0)
