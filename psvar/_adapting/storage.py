@@ -50,6 +50,11 @@ def core(table: Table) -> Any:
     return table._context.session.rank.store.core
 
 
+def is_declared(name: str) -> bool:
+    declared = functions.current._context.declared
+    return name in declared.copies or name in declared.tables
+
+
 def sums(table: Table) -> bool:
     return table._spec.reduce == "sum"
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import psvar
 from psvar import optim
-from psvar._adapting import is_integer
+from psvar._adapting import is_integer, storage
 from psvar.torch import _row_state
 from psvar.torch._embedding import Embedding
 from psvar.torch._embedding_bag import EmbeddingBag
@@ -63,10 +63,14 @@ def shard(
     """
     if not isinstance(model, nn.Module) or not isinstance(optimizer, torch.optim.Optimizer):
         raise psvar.UsageError(
-            "shard takes a model, and then the torch optimizer that trains its embeddings."
+            "shard takes a model, and then the torch optimizer that trains its embeddings, not "
+            f"{type(model).__name__} and {type(optimizer).__name__}."
         )
     if not (is_integer(min_rows) and min_rows >= 0 and (name is None or isinstance(name, str))):
-        raise psvar.UsageError("shard takes a string as name, and an integer from 0 as min_rows.")
+        raise psvar.UsageError(
+            "shard takes a string as name, and an integer from 0 as min_rows, not "
+            f"name={name!r} and min_rows={min_rows!r}."
+        )
     places = {
         each: (group, place)
         for group, settings in enumerate(optimizer.param_groups)
@@ -75,6 +79,11 @@ def shard(
     plans = []
     for weight, (path, modules) in _embeddings(model, min_rows).items():
         label = f"{name}.{path}" if name else path
+        if storage.is_declared(label):
+            raise psvar.UsageError(
+                f"{label!r} is already declared. Shard a model before you share it, and give a "
+                "second model a name= of its own."
+            )
         group = optimizer.param_groups[places[weight][0]] if weight in places else None
         plans.append((weight, label, modules, _rule(optimizer, group, weight, label, lazy)))
     real = next((each.device for each in model.parameters() if not each.is_meta), "cpu")
@@ -110,25 +119,31 @@ def _embeddings(model: nn.Module, min_rows: int) -> dict[nn.Parameter, tuple[str
         if isinstance(module, nn.parallel.DistributedDataParallel):
             raise psvar.UsageError("shard the model before you wrap it in DistributedDataParallel.")
         if not (is_plain and module.num_embeddings >= min_rows):
-            others |= dict.fromkeys(module.parameters(recurse=False), prefix)
+            others |= {each: its for its, each in module.named_parameters(prefix, recurse=False)}
             continue
         weight = module._parameters.get("weight")
         if module.max_norm is not None or module.scale_grad_by_freq:
-            raise _unfit(path, "has max_norm or scale_grad_by_freq, which tables lack")
-        if type(weight) is not nn.Parameter or weight.dtype not in FLOATS:
-            raise _unfit(path, "is not a plain parameter of floats")
+            option = "scale_grad_by_freq" if module.max_norm is None else "max_norm"
+            raise _unfit(path, f"has {option}, which tables lack. Remove that")
+        if type(weight) is not nn.Parameter:
+            raise _unfit(
+                path, "is not a plain parameter. Undo any parametrization, pruning or FSDP"
+            )
+        if weight.dtype not in FLOATS:
+            raise _unfit(path, f"is of {weight.dtype}. Convert it to floats")
         if weight._backward_hooks or weight._post_accumulate_grad_hooks:
-            raise _unfit(path, "has a hook on its gradient, which the rows would pass by")
+            raise _unfit(
+                path, "has a hook on its gradient, which the rows would pass by. Remove it"
+            )
         found.setdefault(weight, (path, []))[1].append(module)
     for weight in found.keys() & others.keys():
-        raise _unfit(found[weight][0], f"is tied to {others[weight]!r}, which needs all its rows")
+        why = f"is tied to {others[weight]!r}, which needs all its rows. Untie them"
+        raise _unfit(found[weight][0], why)
     return found
 
 
 def _unfit(name: str, why: str) -> psvar.UsageError:
-    return psvar.UsageError(
-        f"{name!r} {why}. Change that, or leave it out: by min_rows, or shard only submodules."
-    )
+    return psvar.UsageError(f"{name!r} {why}, or leave it out: by min_rows, or shard submodules.")
 
 
 def _rule(
@@ -136,14 +151,19 @@ def _rule(
 ) -> optim.Optimizer | None:
     try:
         if group is None:
-            raise _unfit(name, "requires a gradient, but is not in this optimizer")
+            raise _unfit(
+                name,
+                "requires a gradient, but is not in this optimizer. Pass the one that trains it, "
+                "made after any deepcopy or to_empty of the model. Else freeze it",
+            )
         rule = rule_of(optimizer, group, name)
         has_momentum = type(rule) in (optim.Adam, optim.AdamW) or group.get("momentum")
         if (has_momentum or group.get("weight_decay")) and not lazy:
+            cause = "momentum" if has_momentum else "weight_decay"
             raise psvar.UsageError(
-                f"momentum, Adam and weight decay move all rows of {name!r} in every step, and the "
-                "servers move only those of a batch. Pass lazy=True to accept that. Plain SGD, "
-                "Adagrad and SparseAdam give the result of one process."
+                f"the {cause} of this {type(optimizer).__name__} moves all rows of {name!r} in "
+                "every step, and the servers move only those of a batch. Pass lazy=True to accept "
+                "that. Plain SGD, Adagrad and SparseAdam give the result of one process."
             )
     except psvar.UsageError:
         if weight.requires_grad:

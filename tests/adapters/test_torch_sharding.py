@@ -215,16 +215,17 @@ def with_a_masked_gradient():
         (
             Model,
             lambda given: torch.optim.SGD(list(given)[:1]),
-            "'tags.weight' requires a gradient",
+            "made after any deepcopy",
         ),
-        (Model, list, "and then the torch optimizer"),
-        (tied_to_a_head, torch.optim.SGD, "'0.weight' is tied to '1'"),
+        (Model, list, "its embeddings, not Model and list"),
+        (Model, functools.partial(torch.optim.Adagrad, weight_decay=1), "the weight_decay of this"),
+        (tied_to_a_head, torch.optim.SGD, "'0.weight' is tied to '1.weight'"),
         (with_a_masked_gradient, torch.optim.SGD, "has a hook on its gradient"),
-        (lambda: nn.Embedding(3, 2, max_norm=1), torch.optim.SGD, "has max_norm"),
+        (lambda: nn.Embedding(3, 2, max_norm=1), torch.optim.SGD, "has max_norm, which"),
         (
             lambda: nn.utils.parametrizations.weight_norm(nn.Embedding(3, 2)),
             torch.optim.SGD,
-            "not a plain parameter",
+            "not a plain parameter. Undo any parametrization",
         ),
     ],
 )
@@ -235,6 +236,12 @@ def test_a_model_that_is_refused_stays_as_it_was(make, rule, message):
         shard(model, rule(model.parameters()))
     assert [type(each) for each in model.modules()] == kinds
     assert not psvar.stats()["tables"]
+
+
+def test_a_model_that_is_shared_already_is_refused_with_the_right_order():
+    psvar.torch.share(model := nn.Embedding(3, 2))
+    with refused("Shard a model before you share it"):
+        shard(model, torch.optim.SGD(model.parameters()))
 
 
 def test_what_would_miss_the_rows_is_refused():
