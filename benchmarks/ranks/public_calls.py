@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib
 import itertools
+import operator
 import random
 import tempfile
 from collections.abc import Callable
@@ -204,6 +205,10 @@ def variables(_family: str, label: str, size: int) -> Cases:
     cases |= {
         "sync(wait=False), wait": (lambda: changed(w, wait=False).wait(), theirs),
         "sync(barrier=True)": (lambda: changed(w, barrier=True), theirs),
+        "W -= d": (
+            quiet(lambda: operator.isub(w, delta)),
+            quiet(lambda: operator.isub(plain, delta)),
+        ),
         "push, pull": (lambda: push_and_pull(delta=delta), theirs),
         "push(grad=), pull": (lambda: push_and_pull(grad=delta), theirs),
         "assign": (lambda: w.assign(delta), lambda: WORLD.Bcast(plain)),

@@ -7,15 +7,15 @@ import numpy as np
 
 from psvar._errors import UsageError
 
-_PLAIN = {np.ndarray, float, int}
+PLAIN = {np.ndarray, float, int}
 
 
 def check_convertible(x: Any, what: str, keeps_labels: bool = False) -> None:
     """With `keeps_labels`, the result stands for `x`, and its labels would be missed."""
-    if (kind := type(x)) in _PLAIN:
+    if (kind := type(x)) in PLAIN:
         return
     if isinstance(x, list | tuple):
-        for item in x if not _PLAIN.issuperset(map(type, x)) else ():
+        for item in x if not PLAIN.issuperset(map(type, x)) else ():
             check_convertible(item, f"a part of {what.removeprefix('a part of ')}", keeps_labels)
     elif _is_cuda_array(x):
         refuse_cuda_array(x, what)

@@ -14,16 +14,29 @@ from psvar._api import arguments
 from psvar._api.context import Context, beside_overlap, exclusive
 from psvar._api.refusals import refusing_on_all
 from psvar._api.values import labels
-from psvar._api.values.convertible import axes_of, check_convertible
+from psvar._api.values.convertible import PLAIN, axes_of, check_convertible
 from psvar._api.variables import checks, syncing
 from psvar._data import arithmetic
 from psvar._data.dtypes import Array, DType
 
 
 def _unwrapped(x: Any) -> Any:
-    if isinstance(x, SharedVariable):
-        return x._value
-    return type(x)(map(_unwrapped, x)) if type(x) in (list, tuple) else x
+    if type(x) is not tuple and type(x) is not list:
+        return x._value if isinstance(x, SharedVariable) else x
+    return type(x)([item if type(item) in PLAIN else _unwrapped(item) for item in x])
+
+
+def _in_place(ufunc: np.ufunc) -> Callable[["SharedVariable", Any], Any]:
+    """numpy's way round through `__array_ufunc__` takes several times as long as a small sum."""
+
+    def operate(variable: "SharedVariable", operand: Any) -> Any:
+        if type(operand) not in PLAIN:
+            return ufunc(variable, operand, out=(variable,))
+        ufunc(array := variable._value, operand, array)
+        variable._twin_among = 0
+        return variable
+
+    return operate
 
 
 def _is_assigning(frame: FrameType | None) -> bool:
@@ -163,12 +176,7 @@ class SharedVariable(NDArrayOperatorsMixin):
 
     def _note_operand(self, x: Any) -> None:
         """Of a write to the local array."""
-        if (
-            type(x) is not np.ndarray
-            and axes_of(x)
-            and x.shape == self.shape
-            and self._context.is_live
-        ):
+        if type(x) not in PLAIN and axes_of(x) and x.shape == self.shape and self._context.is_live:
             self._check_labels(x)
 
     @beside_overlap
@@ -188,17 +196,23 @@ class SharedVariable(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         targets = options.get("out", ())
         for operand in inputs if targets else ():
-            if not isinstance(operand, np.ma.MaskedArray | list | tuple):
+            if type(operand) not in PLAIN and not isinstance(
+                operand, np.ma.MaskedArray | list | tuple
+            ):
                 check_convertible(operand, f"the change of variable {self._name!r}")
                 if targets[0] is self:
                     self._note_operand(operand)
-        options = {name: _unwrapped(option) for name, option in options.items()}
+        for name, option in options.items():
+            options[name] = _unwrapped(option)
         result = getattr(ufunc, method)(*_unwrapped(inputs), **options)
         for each in targets or inputs:
             if isinstance(each, SharedVariable) and getattr(result, "shape", None) == each.shape:
                 each._twin_among = 0 if targets else len(each._context.declared.copies)
         # `W += d` must leave W bound to the variable.
         return targets[0] if len(targets) == 1 else result
+
+    __iadd__, __isub__ = _in_place(np.add), _in_place(np.subtract)
+    __imul__, __itruediv__ = _in_place(np.multiply), _in_place(np.true_divide)
 
     def __array_function__(self, function: Any, _: Any, args: Any, options: Any) -> Any:
         options = {name: _unwrapped(option) for name, option in options.items()}
