@@ -906,9 +906,9 @@ def run_diloco_example(*arguments):
 
     sizes = ["--steps", "50", "--layers", "1", "--head-width", "4", "--batch", "6", "--lr", "0.02"]
     text = ROOT / "docs" / "internals" / "protocol.md"
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
+    with contextlib.redirect_stdout(io.TextIOWrapper(io.BytesIO())) as printed:
         torch_diloco.main(torch_diloco.parse([str(text), *sizes, *arguments]))
-    report = psvar.broadcast(printed.getvalue())
+    report = psvar.broadcast(printed.detach().getvalue().decode())
     found = re.search(r"(\S+) bytes pushed, (\S+) sent.*\n.* loss (\S+)", report)
     return [float(number.replace(",", "")) for number in found.groups()]
 
