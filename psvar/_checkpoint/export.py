@@ -87,6 +87,17 @@ def tables_left_out(reader: Reader) -> Iterator[str]:
         )
 
 
+def what_differs(reader: Reader, chosen: Sequence[Chosen]) -> Iterator[str]:
+    """A worker has a copy of its own only of those arrays of the state in which it differed."""
+    copied = {name.partition(":")[2] for name in reader.listed if f":{STATE_PREFIX}" in name}
+    if names := [repr(each.name) for each in chosen if each.saved_name in copied]:
+        yield (
+            f"the workers had different values of {wording.some(names, 3)}, and the file has one "
+            "worker's. That is usual for BatchNorm's statistics. For weights, check that the loop "
+            "averages them or their gradients."
+        )
+
+
 def _is_frozen_checksum(reader: Reader, name: str) -> bool:
     entry = reader.entry(name)
     return (name.rpartition(".")[2], entry.shape, entry.dtype) == (_FROZEN_CHECKSUM, (), "int64")

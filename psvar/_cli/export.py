@@ -6,7 +6,14 @@ import resource
 import sys
 from pathlib import Path
 
-from psvar._checkpoint.export import by_name, export, in_state, tables_left_out, what_is_missing
+from psvar._checkpoint.export import (
+    by_name,
+    export,
+    in_state,
+    tables_left_out,
+    what_differs,
+    what_is_missing,
+)
 from psvar._checkpoint.reader import open_newest
 from psvar._cli.errors import CommandError
 
@@ -38,6 +45,6 @@ def execute(args: argparse.Namespace) -> int:
     except KeyError as error:
         raise CommandError(error.args[0]) from None
     print(f"Wrote step {reader.manifest.step} to {args.out}")
-    for text in missing:
+    for text in [*missing, *what_differs(reader, chosen)]:
         print(f"psvar export: warning: {text}", file=sys.stderr)
     return 0

@@ -13,6 +13,7 @@ from setups import LARGE, SETUPS, SMALL
 
 import psvar
 from psvar import optim
+from psvar._cli.main import main
 
 KEYS = np.array([0, 7, -1, 2**62, -(2**63), *range(100, 160)])
 
@@ -130,7 +131,7 @@ def test_a_refused_save_and_a_failed_load_keep_local_changes(job, folder):
     assert_all(variables[:1], 1)
 
 
-def test_entries_that_differ_are_kept_for_each_worker_and_the_rest_once(job, folder):
+def test_entries_that_differ_are_kept_for_each_worker_and_the_rest_once(job, folder, capsys):
     def entries(me):
         return {"model": {"w": np.full(9, me >= 0), "mean": np.full(2, me % 2), "n": max(me, 1)}}
 
@@ -143,6 +144,9 @@ def test_entries_that_differ_are_kept_for_each_worker_and_the_rest_once(job, fol
     np.testing.assert_equal(saved.state, entries(0))
     theirs = [f"worker{n}:state:model/mean" for n in range(1, job.workers, 2)]
     assert sorted(saved) == ["state:model/mean", "state:model/w", *theirs]
+    assert main(["export", str(folder), str(folder / f"{me}.npz"), "--state", "model"]) == 0
+    assert ("different values of 'mean', and" in capsys.readouterr().err) == bool(theirs)
+    psvar.barrier()
 
 
 def test_a_damaged_file_fails_every_worker_before_any_value_changes(job, folder):
