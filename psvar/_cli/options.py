@@ -104,9 +104,16 @@ def export_variables(args: argparse.Namespace) -> list[str]:
 def chosen_script(args: argparse.Namespace) -> list[str]:
     """What would follow `python`, or nothing if no script was given."""
     words: list[str] = args.script[1:] if args.script[:1] == ["--"] else args.script
+    given = {
+        f"--{name}": vars(args).get(name, True) for name in ("hostfile", "npernode", "elastic")
+    }
+    given["-n"] = vars(args).get("ranks", True) or given["--npernode"]
     for name in dict.fromkeys(word.partition("=")[0] for word in words[1:]):
-        if name in ("--hostfile", "--npernode", "--elastic") and not vars(args).get(name[2:], True):
-            say(f"psvar {args.subcommand}: {name} stands after the script, so only that gets it.")
+        if not given.get(name, True):
+            say(
+                f"psvar {args.subcommand}: {name} stands after the script, so it goes to the "
+                "script. If it is for psvar, put it first."
+            )
     if args.is_module:
         _check_module(words[0] if words else "")
         return ["-m", *words]

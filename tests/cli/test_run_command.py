@@ -238,6 +238,7 @@ def test_no_launcher_fits(machine_with, library, cause):
         ("run --nnodes 2 .", "--nnodes is torchrun's"),
         ("run --elasticc .", "psvar run: error: unrecognized arguments: --elasticc"),
         ("run --min-hosts 1 . --hostfile=hosts", "--hostfile stands after the script"),
+        ("run --min-hosts 1 . -n 3", "-n stands after the script, so it goes to the script"),
         ("run -m", "-m takes the name of a module"),
         ("run -m absent.train", "no module 'absent'"),
         ("scale --npernode 1 -m absent", "no module 'absent'"),
