@@ -130,5 +130,5 @@ def __getattr__(name: str) -> object:
     """The adapters are imported on first use."""
     if name in ("torch", "multiverso"):
         return _import_module(f"psvar.{name}")
-    hint = ". Write `for step in psvar.resumable(range(total), path)`, which opens its checkpoints."
+    hint = ". Write `for step in psvar.resumable(range(total), path)`, which opens its checkpoints"
     raise AttributeError(f"module 'psvar' has no attribute {name!r}{hint * (name == 'resume')}")

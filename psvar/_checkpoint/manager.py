@@ -290,7 +290,9 @@ class CheckpointManager(Checkpoints):
             return text
         lead = (max(saved.worker_steps) - position) * bool(saved.loop)
         ahead = f" Some were up to {lead} further." * bool(lead)
-        return f"{text} It was saved by {old} worker(s), so any local= starts afresh.{ahead}"
+        has_local = saved.loop and any(worker.local for worker in saved.loop.workers)
+        dropped = ", whose local= entries are left out" if has_local else ""
+        return f"{text} It was saved by {old} worker(s){dropped}.{ahead}"
 
     def _say(self, text: str) -> None:
         if self._io.leads:

@@ -135,6 +135,11 @@ def test_a_bad_argument_is_named(arguments):
         psvar.batches(**{"size": 9, "batch_size": 3} | arguments)
 
 
+def test_data_in_place_of_its_length_is_told_the_cure():
+    with psvar.init(), pytest.raises(psvar.UsageError, match=r"as in batches\(len\(X\)"):
+        psvar.batches(np.zeros((9, 2)), 3)
+
+
 @pytest.mark.parametrize("wrap", [lambda loader: loader, enumerate], ids=["loader", "enumerate"])
 def test_a_loader_whose_workers_prefetch_resumes_where_the_loop_was(tmp_path, wrap):
     data = pytest.importorskip("torch.utils.data")

@@ -104,7 +104,7 @@ def test_a_finished_loop_that_is_made_longer_shuffles_as_an_unbroken_one(tmp_pat
 )
 def test_other_items_raise_unless_that_is_allowed(tmp_path, first, second, cause):
     seen = take(first, tmp_path, until=5)
-    with pytest.raises(psvar.CheckpointError, match=f"skip or repeat.*{cause}"):
+    with pytest.raises(psvar.CheckpointError, match=f"skip or repeat.*{cause}.*another path"):
         take(second, tmp_path)
     assert take(second, tmp_path, strict=False)[:5] == seen
 

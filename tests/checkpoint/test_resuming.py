@@ -253,7 +253,7 @@ def test_a_save_to_the_folder_of_a_series_takes_its_place_by_step(tmp_path):
 
 
 def test_the_call_that_loops_have_replaced_names_them():
-    with pytest.raises(AttributeError, match=r"psvar.resumable\(range"):
+    with pytest.raises(AttributeError, match=r"psvar.resumable\(range.*[^.]$"):
         psvar.resume("run")
 
 

@@ -302,7 +302,7 @@ def test_a_further_worker_may_draw_samples_of_its_own(setup, folder):
 
 
 @pytest.mark.only(mode="sync", servers=None)
-def test_batches_resume_on_another_number_of_workers_and_split_data_raises(setup, folder):
+def test_batches_resume_on_another_number_of_workers_and_split_data_raises(setup, folder, capsys):
     def count(name, until=None):
         me, workers = psvar.worker_id(), psvar.num_workers()
         items = {
@@ -338,6 +338,7 @@ def test_batches_resume_on_another_number_of_workers_and_split_data_raises(setup
     ):
         setup.run(lambda name=name: count(name, until=2))
         psvar.run(lambda name=name: (refused if "by id" in name else count)(name), servers=1)
+    assert "local=" not in capsys.readouterr().err
 
 
 def test_what_follows_a_finished_loop_may_meet_the_others_passes(job, folder):
@@ -401,7 +402,7 @@ def test_another_number_of_workers_takes_the_lowest_unfinished_position(setup, f
         model, own = np.zeros(2), ["new"]
         steps = psvar.resumable(range(9), folder, state={"model": model}, local={"own": own})
         assert (model.tolist(), own, list(steps)) == ([5, 5], ["new"], [5, 6, 7, 8])
-        assert psvar.allreduce(capsys.readouterr().err.count("saved by 4 worker(s)")) == 1
+        assert psvar.allreduce(capsys.readouterr().err.count("4 worker(s), whose local=")) == 1
 
     setup.run(first)
     psvar.run(second, mode="async", servers=1)

@@ -9,7 +9,7 @@ import traceback
 import weakref
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,6 +46,8 @@ class Batches:
     def __init__(
         self, job: Workers, size: int, batch_size: int, epochs: int, shuffle: bool, seed: int
     ) -> None:
+        if isinstance(size, Sized) and not is_integer(size):
+            raise UsageError("size= takes the number of samples, as in batches(len(X), 100).")
         given = {"size": size, "batch_size": batch_size, "epochs": epochs, "seed": seed}
         for (name, value), least in zip(given.items(), (1, 1, 0, 0), strict=True):
             if not (is_integer(value) and least <= value < 2**62):

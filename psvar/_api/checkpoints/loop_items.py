@@ -116,7 +116,8 @@ class Items:
             raise CheckpointError(
                 f"this loop would skip or repeat data if it went on after {position} iterations: "
                 f"{change}. Give it the same items as before; those of psvar.batches are the same "
-                "on any number of workers. Or pass strict=False to go on there all the same."
+                "on any number of workers. Or pass strict=False to go on there all the same, or "
+                "another path to start afresh."
             )
 
     def _can_leave_out_done_parts(self, place: Place) -> bool:
