@@ -91,11 +91,8 @@ class FlatBuffer:
         if self.extreme:
             out[...] = value
             np.copyto(out, self.identity, where=value == last)
-            return
-        try:
+        else:
             arithmetic.subtract(value, last, out)
-        except FloatingPointError:
-            raise undefined_sum("a variable's change", self.dtype.name) from None
 
     def join(self, pushed: Array, delta: Array, label: str) -> None:
         """Of one worker. Rounds the delta first, as a push that stands alone does."""

@@ -31,13 +31,16 @@ class TransferPiece(NamedTuple):
     pulled: Array
     parts: list[Part]
 
-    def put_together(self, sources: Arrays, are_values: bool) -> Array:
+    def put_together(self, store: Store, sources: Arrays, are_values: bool) -> Array:
         """With `are_values`, of each source's change since its last pull."""
         for number, in_array, change, pulled, _ in self.parts:
-            if are_values:
-                self.buffer.write_change(change, sources[number][in_array], pulled)
-            else:
-                change[...] = sources[number][in_array]
+            try:
+                if are_values:
+                    self.buffer.write_change(change, sources[number][in_array], pulled)
+                else:
+                    change[...] = sources[number][in_array]
+            except FloatingPointError:
+                raise store.undefined_sum_in([self.span]) from None
         return self.change
 
     def hand_over(self, destinations: Arrays) -> None:
@@ -72,7 +75,7 @@ class LocalPass:
         for piece in pieces:
             if action != GET:
                 if are_values or len(piece.parts) > 1:
-                    change = piece.put_together(sources, are_values)
+                    change = piece.put_together(self._store, sources, are_values)
                 else:
                     change = sources[piece.parts[0].number][piece.parts[0].in_array]
                 write(self._store, action, piece.span, change, piece.pulled)

@@ -97,7 +97,7 @@ class Transfers:
         recorded = records_of(self.recorded, mask) if remote and action & GET else {}
         for owner, spans, pieces in remote:
             for piece in pieces if action != GET else ():
-                piece.put_together(transfer.sources, transfer.are_values)
+                piece.put_together(store, transfer.sources, transfer.are_values)
             queue = self._queues.setdefault(owner, deque())
             queue.append(_Errand(transfer, spans, pieces, recorded))
             transfer.chunks_left += 1

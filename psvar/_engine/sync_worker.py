@@ -4,6 +4,7 @@ import numpy as np
 
 from psvar._data import arithmetic
 from psvar._data.dtypes import Array, as_real
+from psvar._data.errors import undefined_sum
 from psvar._data.messages import GET
 from psvar._data.tasks import NO_OPERANDS, Operands
 from psvar._data.transfers import Transfer
@@ -157,18 +158,22 @@ class SyncWorker(Worker):
     def _buffer_changes(self, selection: Selection) -> None:
         """Adds each variable's change since its last pull to its send buffer."""
         for copy in selection.copies:
-            is_first, value, last = not self.has_pushed(copy.number), copy.value, copy.last
-            if copy.buffer.replaces_infinities and self._has_infinity(copy):
-                arithmetic.stage_beside_infinities(
-                    copy.outgoing, value, last, copy.shared, is_first
-                )
-            elif is_first:
-                copy.buffer.write_change(copy.outgoing, value, last)
-            else:
-                for new, old, buffered in arithmetic.blocks(value, last, copy.outgoing):
-                    copy.buffer.write_change(change := np.empty_like(old), new, old)
-                    copy.buffer.join(buffered, change, copy.spec.label)
+            try:
+                self._buffer_change(copy)
+            except FloatingPointError:
+                raise undefined_sum(copy.spec.label, copy.spec.dtype) from None
         self.state.pushed |= selection.mask
+
+    def _buffer_change(self, copy: LocalCopy) -> None:
+        is_first, value, last = not self.has_pushed(copy.number), copy.value, copy.last
+        if copy.buffer.replaces_infinities and self._has_infinity(copy):
+            arithmetic.stage_beside_infinities(copy.outgoing, value, last, copy.shared, is_first)
+        elif is_first:
+            copy.buffer.write_change(copy.outgoing, value, last)
+        else:
+            for new, old, buffered in arithmetic.blocks(value, last, copy.outgoing):
+                copy.buffer.write_change(change := np.empty_like(old), new, old)
+                copy.buffer.join(buffered, change, copy.spec.label)
 
     def _has_infinity(self, copy: LocalCopy) -> bool:
         now = copy.shared

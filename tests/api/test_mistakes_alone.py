@@ -155,7 +155,7 @@ def test_a_variable_of_int64_raises_before_it_wraps(monkeypatch, fast, mode, red
     count -= [2**62 - 1, 0, 1]
     psvar.sync()
     assert count.value.tolist() == [2**62, 1, -(2**63)]
-    with pytest.raises(psvar.Error, match=r"would wrap.*int64"):
+    with pytest.raises(psvar.Error, match=r"'n' would wrap.*int64"):
         for _ in range({"pushes": 4, "push and change": 1}.get(how, 0)):
             count.push([2**62, 0, 0])
         count += [2**62 * (how != "pushes"), 0, 0]
