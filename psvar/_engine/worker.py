@@ -342,7 +342,7 @@ class Worker(abc.ABC):
             raise DataError(
                 f"{self._rank.membership.describe(self._rank.number)} has written to {label} while "
                 "a loop over its local() is open, so no read of it, sync or barrier may come "
-                "before its end. Move the call behind the loop. If a break has left the loop, its "
+                "before its end. Make the call before or after it. If a break has left the loop, its "
                 "iterator, zip or enumerate is kept in a name: write it into the for statement."
             )
 

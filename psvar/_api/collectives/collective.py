@@ -29,7 +29,9 @@ class Collective:
         self._context, self._session = context, (session := context.session)
         self._usual, self._is_brief = usual, wait is False
         self._replay: replay.Replay | None = None
-        self._is_planned = False  # only once there are operands, as a size may be beyond all memory
+        # It is planned only once there are operands, as a size may be beyond all memory.
+        size = sum(each.size for each in specs)
+        self._wants_replay = not (self._is_brief and size > _MOST_ELEMENTS_AT_ONCE)
         self._label = Label(call.kind, call.name)
         workers = session.membership.workers
         self._proposal = Enter(call, 0, None, specs) if wait is None else Contribute(call, specs)
@@ -40,10 +42,10 @@ class Collective:
         )
 
     def _plan(self) -> replay.Replay | None:
-        session, size = self._session, sum(each.size for each in self._proposal.arrays)
-        if not (self._is_planned or (self._is_brief and size > _MOST_ELEMENTS_AT_ONCE)):
+        if self._wants_replay:
+            session = self._session
             self._replay = session.plan(replay.of_vote, session.rank, self._proposal, self._usual)
-            self._is_planned = True
+            self._wants_replay = False
             if self._replay:
                 self._replay.is_brief = self._is_brief
         return self._replay
