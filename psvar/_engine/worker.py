@@ -342,8 +342,8 @@ class Worker(abc.ABC):
             raise DataError(
                 f"{self._rank.membership.describe(self._rank.number)} has written to {label} while "
                 "a loop over its local() is open, so no read of it, sync or barrier may come "
-                "before its end. Make the call before or after it. If a break has left the loop, its "
-                "iterator, zip or enumerate is kept in a name: write it into the for statement."
+                "before its end. Make the call before or after it. If a break has left the loop, "
+                "its iterator, zip or enumerate is kept in a name: write it into the for statement."
             )
 
     def announce(self, mask: int, selection: Selection = NO_VARIABLES) -> Operation[None]:
