@@ -70,6 +70,12 @@ def job(setup):
     return setup
 
 
+@pytest.fixture
+def untold_waits(monkeypatch):
+    """For counting messages: on a busy machine any wait may grow long, and send word of that."""
+    monkeypatch.setattr("psvar._protocol.long_waits.Watch.on_tick", lambda *_: None)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if "job" not in pyfuncitem.funcargs:

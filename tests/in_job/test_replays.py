@@ -203,8 +203,7 @@ def messages_in(loop):
 
 @pytest.mark.every_setup
 @pytest.mark.only(mode=("sync", "stale"), path="shared_memory")
-def test_a_loop_on_one_host_needs_no_coordinator(job, monkeypatch):
-    monkeypatch.setattr("psvar._protocol.long_waits.Watch.on_tick", lambda *_: None)  # of waits
+def test_a_loop_on_one_host_needs_no_coordinator(job, untold_waits):
     variables, table = counters(), psvar.table("T", (8, 2))
 
     def loop():

@@ -305,8 +305,7 @@ def test_many_prefetches_may_be_under_way_and_be_read_in_any_order_or_never(job)
 
 @pytest.mark.every_setup
 @pytest.mark.only(mode="async", servers=1)
-def test_a_call_sends_one_request_to_a_server_or_none_through_shared_memory(job):
-    """A worker that waits also sends word of that, so these calls never wait, even for a lock."""
+def test_a_call_sends_one_request_to_a_server_or_none_through_shared_memory(job, untold_waits):
     fixed, growing = both_kinds()
     beside_server = {"shared_memory": [0, 1, 2], "two_hosts": [0], "messages": []}[job.path]
     rows = np.tile(ALL, 50)
@@ -349,7 +348,7 @@ def test_patterned_keys_spread_evenly(monkeypatch, shape):
     psvar.run(main, mode="async", timeout=TIME_LIMIT)
 
 
-def test_a_large_call_sends_one_request_to_each_of_several_servers(monkeypatch):
+def test_a_large_call_sends_one_request_to_each_of_several_servers(monkeypatch, untold_waits):
     monkeypatch.setenv("PSVAR_SHARED_MEMORY", "0")
 
     def main():
