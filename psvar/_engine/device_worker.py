@@ -44,6 +44,8 @@ class DeviceWorker:
     def can_sync(self, number: int) -> bool:
         """A change must count from the shared value, and no push may be waiting."""
         state = self._rank.worker
+        if state.missed_weight:  # whether that is a mistake depends on the changes
+            return False
         is_current = (state.aliased & ~state.pushed) >> number & 1
         return bool(is_current and self._rings.path) and state.on_device[number].is_finite
 

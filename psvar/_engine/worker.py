@@ -96,19 +96,16 @@ class Worker(abc.ABC):
         def is_placed() -> bool:
             return name in declared and not protocol.failure  # which may be for lack of room
 
-        if spec.root == self.id:
-            self._rank.post(self._coordinator, Declare(spec))
-            yield Block(is_placed)
-        else:
+        if spec.root != self.id:
             root = self._rank.membership.workers[spec.root]
             yield Block(
                 lambda: is_placed() or root in protocol.view.lost, "declaration", spec.root, name
             )
-            if not is_placed():
-                if not spec.starts_by_rule:
-                    raise self.root_is_lost(spec.root, f"declared {spec.label}")
-                self._rank.post(self._coordinator, Declare(spec))  # the first to arrive counts
-                yield Block(is_placed)
+            if name not in declared and not spec.starts_by_rule:
+                raise self.root_is_lost(spec.root, f"declared {spec.label}")
+        if spec.root == self.id or not is_placed():
+            self._rank.post(self._coordinator, Declare(spec))  # the first to arrive counts
+            yield Block(is_placed)
         if declared[name].spec != spec:
             raise self._mismatch(spec, declared[name].spec)
         return declared[name]

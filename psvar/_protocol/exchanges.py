@@ -153,9 +153,15 @@ class Exchanges:
         """Of an average that lacks a worker. With None, `deadlock.py` tells who is missing."""
         view, call = self._out.view, offer.call
         if call.kind == "average":
-            may_go_on = not (call.needs_all and view.worker_bits & ~offer.present)
-            # On the device every worker sums a share.
-            return offer._replace(path=Path.HOST) if may_go_on else None
+            absent = [rank for rank in view.workers if not offer.present >> rank & 1]
+            if not (call.needs_all and absent):
+                return offer._replace(path=Path.HOST)  # on the device every worker sums a share
+            if not call.refusal:
+                return None
+            # A refuser's wait does not show that the call has arrays, and it may be the only one.
+            who = wording.ranks(view.membership, absent)
+            text = f"{call} can never return without {who}, in a barrier or gone. {call.refusal}"
+            return Failure("DeadlockError", text, offer.speaker)
         if view.has_all_workers:
             return None
         who = wording.ranks(view.membership, view.lost.intersection(view.membership.workers))

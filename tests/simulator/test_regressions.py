@@ -217,3 +217,40 @@ def test_no_save_begins_while_a_server_has_the_last_steps_rows_to_apply(simulate
         world.apply(min(events, key=lambda event: (event[0] == "timer", event == ("reduce", 1))))
     world.check_end()
     assert world.oracle.loop_saves
+
+
+def test_an_average_that_lacks_a_worker_is_told_although_only_a_refuser_waits_for_it(simulated):
+    refuser = with_lingering([Op("start", refuses=True), Op("barrier"), Op("leave")])
+    ahead = with_lingering([Op("start", has_arrays=True), Op("sync"), Op("leave")])
+    world = world_of("", "", "", programs=(refuser, ahead, parse("barrier")))
+    run_all(world)
+    assert list(world.raised()) == ["DeadlockError"] * 3
+
+
+def test_a_failed_job_does_not_blame_a_lost_root_for_what_it_has_declared(simulated):
+    layout = {"hosts": (4,), "sharing": (True,), "servers": "per-node", "min_workers": 1}
+    needing_all = with_lingering([Op("average", needs_all=True), Op("leave")])
+    late = with_lingering([Op("start", needs_all=True), *parse("declare W")])
+    programs = parse("declare W; barrier"), (Op("declare", ("W",)), *needing_all), late
+    world = world_of("", "", "", programs=programs, victims=(0,), **layout)
+    run_all(world, but=[("die",), ("timer",), ("run", 2)])
+    world.apply(("die", 0))
+    run_all(world, but=[("timer",), ("run", 2)])
+    while not world.describe(2).startswith("rank 2: declare"):  # its average fails the job
+        world.apply(("run", 2))
+    run_all(world, but=[("timer",), ("run", 2)])
+    run_all(world)
+    assert list(world.raised())[1:] == ["Error"] * 2
+
+
+def test_a_set_up_step_is_forgiven_its_weight_on_a_device_too(simulated):
+    def program(weight):
+        *ops, leave = parse("declare W; change W; sync W; push W; pull W; change W")
+        return (*ops, Op("sync", ("W",), weight=weight), leave)
+
+    layout = {"hosts": (2,), "sharing": (True,), "devices": ("gpu", "gpu")}
+    variables = {"W": Variable(3, "float64", "mean")}
+    world = world_of("", "", programs=(program(1), program(2)), variables=variables, **layout)
+    run_all(world)
+    world.check_end()
+    assert not any(world.raised())
