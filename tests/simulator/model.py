@@ -145,9 +145,7 @@ class Model:
             phase, last = line.awaits
             return all(self._is_complete(phase, number, begun) for number in range(last + 1))
         if op.meeting:
-            phase = line.needs[0]
-            living = (calls for w, calls in enumerate(self._meetings) if w not in self.lost)
-            return all(calls[phase : phase + 1] == [op.meeting] for calls in living)
+            return self._is_met(op, line.needs[0])
         if op.kind == "declare" and op.root not in self.lost:
             return any(
                 other.names == op.names and other.root == declarer
@@ -192,6 +190,8 @@ class Model:
                 elif op.kind == "delete":
                     self.deletes[name].append(Push(worker, index, step, 0, op.rows))
                     open_step.add(name)
+                elif worker in self.lost and op.meeting and not self._is_met(op, phase):
+                    continue
                 elif op.kind == "assign":
                     self._note_assign(name, op, Push(worker, index, (phase, PARKED), 0, op.rows))
                 elif op.kind == "set_rate":
@@ -230,6 +230,11 @@ class Model:
                 yield Line(step, START, step)
             for name in op.names if op.kind in PULLS and op.rows else ():
                 self.visits[name].append(Push(worker, index, (phase, clock), 0, op.rows))
+
+    def _is_met(self, op, phase):
+        """Whether the living workers make this collective call, too."""
+        living = (calls for worker, calls in enumerate(self._meetings) if worker not in self.lost)
+        return all(calls[phase : phase + 1] == [op.meeting] for calls in living)
 
     def _discard_open_step(self, worker, step):
         for uses in (*self.pushes.values(), *self.deletes.values()) if self.in_rounds else ():
