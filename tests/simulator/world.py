@@ -5,6 +5,7 @@ An event is ("run", rank), ("receive", rank, sender, lane), ("reduce", rank), ("
 """
 
 import contextlib
+import functools
 import gc
 from unittest import mock
 
@@ -36,18 +37,18 @@ def simulating():
     It also lowers the tables' thresholds, so that a few rows take the paths of many: shards and
     indexes grow, a push overflows its outbox, and a group runs out of regions or mappings.
     """
-    empty = np.empty
 
-    def poisoned(*args, **options):
+    def poisoned(empty, *args, **options):
         array = empty(*args, **options)
-        array.reshape(-1).view(np.uint8).fill(0x7B)
+        array.ravel("K").view(np.uint8).fill(0x7B)
         return array
 
     thresholds = gc.get_threshold()
     gc.set_threshold(50_000)  # a world then dies young, which is much the cheapest
     try:
         with (
-            mock.patch.object(np, "empty", poisoned),
+            mock.patch.object(np, "empty", functools.partial(poisoned, np.empty)),
+            mock.patch.object(np, "empty_like", functools.partial(poisoned, np.empty_like)),
             mock.patch.object(shards, "_FILL_BYTES", 16),
             mock.patch.object(keyed_rows, "_spare_rows", lambda rows: rows // 2),
             mock.patch.object(eviction, "_SCAN_BLOCK", 2),
