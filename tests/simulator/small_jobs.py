@@ -10,6 +10,8 @@ from simulator.scenario import Op, Policy, Scenario, Variable
 MODES = {"sync": None, "stale": 1, "async": None}
 # W spans two servers. In sync mode, b travels on the tree.
 _SIZES = Sizes(chunk=16, small=16, tree=16, device=64)
+# In two rounds only, as a death in each of a dozen makes too many states.
+_COLLECTIVE_SIZES = Sizes(chunk=128, small=16, tree=16, device=64)
 _VARIABLES = {
     "W": Variable(3),
     "b": Variable(1, reduce="mean"),
@@ -94,7 +96,7 @@ class SmallJob(NamedTuple):
             servers,
             self.mode,
             MODES[self.mode],
-            _SIZES,
+            _COLLECTIVE_SIZES if self.program in ("allreduce", "broadcast") else _SIZES,
             _VARIABLES,
             tuple(map(parse, texts)),
             min_workers=int(dies),
