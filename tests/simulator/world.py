@@ -38,17 +38,21 @@ def simulating():
     indexes grow, a push overflows its outbox, and a group runs out of regions or mappings.
     """
 
-    def poisoned(empty, *args, **options):
-        array = empty(*args, **options)
-        array.ravel("K").view(np.uint8).fill(0x7B)
-        return array
+    def poisoned(empty):
+        @functools.wraps(empty)
+        def make(*args, **options):
+            array = empty(*args, **options)
+            array.ravel("K").view(np.uint8).fill(0x7B)
+            return array
+
+        return make
 
     thresholds = gc.get_threshold()
     gc.set_threshold(50_000)  # a world then dies young, which is much the cheapest
     try:
         with (
-            mock.patch.object(np, "empty", functools.partial(poisoned, np.empty)),
-            mock.patch.object(np, "empty_like", functools.partial(poisoned, np.empty_like)),
+            mock.patch.object(np, "empty", poisoned(np.empty)),
+            mock.patch.object(np, "empty_like", poisoned(np.empty_like)),
             mock.patch.object(shards, "_FILL_BYTES", 16),
             mock.patch.object(keyed_rows, "_spare_rows", lambda rows: rows // 2),
             mock.patch.object(eviction, "_SCAN_BLOCK", 2),
