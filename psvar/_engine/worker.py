@@ -195,9 +195,10 @@ class Worker(abc.ABC):
         selection = Selection(copies or self.state.copies.values())
         self.state.unload(selection.mask)
         yield from self._fetch(selection, call.root)
-        # In sync mode no push takes effect before this worker has ended the step.
-        if self._rank.options.mode != "sync":
-            yield from self.collective(call)  # nobody pushes before all have read
+        # Nobody pushes before all have read, which sync mode ensures by itself. And no reader
+        # waits for the shards of a worker that has gone on to compute.
+        if self._rank.options.mode != "sync" or not self._rank.membership.is_one_group:
+            yield from self.collective(Call("pull", call.name))
 
     def set_by_root(
         self, call: Call, write: Operation[None] | None, rows: int | None = None

@@ -216,6 +216,8 @@ class Protocol:
         kind, rate, refusal = call.call.kind, call.call.rate, call.call.refusal
         if kind == "assign" and membership.observers:  # who must not read between its barriers
             return False
+        if kind == "pull" and not membership.is_one_group:  # a voter would keep readers waiting
+            return False
         return not refusal and rate is None and call.value is None
 
     def _on_offer(self, branch: int, offer: messages.Offer) -> None:

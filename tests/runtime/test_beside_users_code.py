@@ -39,6 +39,23 @@ def test_where_it_cannot_the_report_gives_the_cure(script):
     assert re.search("worker 0 .*mpi4py's first allreduce.*FAST_REDUCE=0", outcome.stderr)
 
 
+def test_an_assign_waits_for_no_worker_that_has_gone_on_to_compute(script, tmp_path):
+    job = script(
+        """
+        import ctypes
+        psvar.init()
+        W, done = psvar.shared(np.zeros(1_000_000), "W"), sys.argv[1]
+        W.assign(np.ones(W.shape))
+        if psvar.worker_id() == 0:  # holds the GIL, so its service thread cannot answer
+            waiting = f"timeout 20 sh -c 'until [ -e $0 ]; do sleep 0.01; done' {done}"
+            assert ctypes.PyDLL(None).system(waiting.encode()) == 0
+        open(done, "w").close()
+        assert (W.value == 1).all()
+        """
+    )
+    job.run(2, tmp_path / "done", env={"PSVAR_PRETEND_HOSTS": 1}).check()
+
+
 TYPED = """\
 psvr.sync()
 psvar.sync(
