@@ -195,9 +195,11 @@ class Worker(abc.ABC):
         selection = Selection(copies or self.state.copies.values())
         self.state.unload(selection.mask)
         yield from self._fetch(selection, call.root)
-        # Nobody pushes before all have read, which sync mode ensures by itself. And no reader
-        # waits for the shards of a worker that has gone on to compute.
-        if self._rank.options.mode != "sync" or not self._rank.membership.is_one_group:
+        # Or a reader would wait for the shards of a worker that has gone on to compute. Not after
+        # a load, as a barrier would send what compression has held back, and change the bits.
+        awaits_readers = call.kind == "assign" and not self._rank.membership.is_one_group
+        # Nobody may push before all have read. In sync mode no push takes effect that soon.
+        if awaits_readers or self._rank.options.mode != "sync":
             yield from self.collective(Call("pull", call.name))
 
     def set_by_root(

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import time
+import zlib
 
 import numpy as np
 import pytest
@@ -211,7 +212,7 @@ def test_overlap_and_compression_resume_to_the_bits_of_a_run_with_no_saves(setup
                 variable += np.sin(variable.value + np.arange(LARGE) * (step + me))
             psvar.sync(wait=bool(compress))
         psvar.sync(barrier=True)
-        return plain.value.tobytes(), ruled.value.tobytes()
+        return zlib.crc32(plain.value), zlib.crc32(ruled.value)  # a diff of bytes takes minutes
 
     def loop():
         return psvar.resumable(range(7), folder, every=2)
@@ -219,8 +220,8 @@ def test_overlap_and_compression_resume_to_the_bits_of_a_run_with_no_saves(setup
     unsaved = setup.run(lambda: train(lambda: range(7)))
     for until in (3, 5):
         setup.run(lambda until=until: train(loop, until))
-    for _ in range(2):  # the second finds it finished
-        assert setup.run(lambda: train(loop)) == unsaved
+    # The second finds it finished. A server, which checks nothing, must not begin a job alone.
+    assert [setup.run(lambda: train(loop)) for _ in range(2)] == [unsaved] * 2
 
 
 @pytest.mark.only(mode="async", servers=None)
