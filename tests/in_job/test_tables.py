@@ -7,7 +7,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from helpers import Signals, lag_behind, triangle
+from helpers import Signals, lag_behind, triangle, wait_for
 from mpi4py import MPI
 from numpy.testing import assert_array_equal
 from setups import STALENESS, TIME_LIMIT
@@ -319,6 +319,7 @@ def test_a_call_sends_one_request_to_a_server_or_none_through_shared_memory(job,
             assert after["messages_sent"] - before["messages_sent"] == 2 * requests
             sent = after["network_bytes_sent"] - before["network_bytes_sent"]
             assert sent < 2 * ROWS * (WIDTH + 2) * 8, "repeated rows travel once"
+        wait_for(psvar.worker_comm().Ibarrier())  # an early psvar.barrier would draw a veto from it
         psvar.barrier()
 
 
