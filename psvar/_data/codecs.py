@@ -133,8 +133,13 @@ class Largest(Codec):
 
     def _encode(self, real: Array) -> tuple[Array, ...]:
         count, index = self._plan(len(real))
-        chosen = np.argpartition(np.abs(real), -count)[-count:]
-        return real[chosen], chosen.astype(index)
+        # Magnitudes with their positions, as numpy's partition is 20 times slower among ties.
+        ranked = np.abs(real).view(np.uint32).astype(np.int64)
+        ranked <<= 32
+        ranked |= np.arange(len(real))
+        ranked.partition(-count)
+        chosen = ranked[-count:].astype(index)
+        return real[chosen], chosen
 
     def _decode(self, data: Array, size: int) -> Array:
         count, index = self._plan(size)

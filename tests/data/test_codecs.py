@@ -31,6 +31,17 @@ def test_zeros_stay_zeros_and_what_is_not_finite_is_not_encoded(method):
             assert codec.encode(array) is None
 
 
+@pytest.mark.parametrize("size", [1000, 2**16, 2**16 + 1000])
+def test_top_k_takes_the_largest_and_among_equals_the_last(size):
+    """numpy's partition leaves the choice among equals open."""
+    codec = codec_for(0.1)
+    array = np.random.default_rng(0).normal(size=size).round().astype(np.float32)
+    kept = np.argsort(np.abs(array), kind="stable")[size * 9 // 10 :]
+    decoded = codec.decode(codec.encode(array), size, array.dtype)
+    assert np.flatnonzero(decoded).tolist() == sorted(kept)
+    assert (decoded[kept] == array[kept]).all()
+
+
 def test_the_compiled_core_gives_the_same_float16():
     core = pytest.importorskip("psvar._native.core")
     array = np.random.default_rng(0).lognormal(sigma=8, size=10_001).astype(np.float32)
