@@ -187,7 +187,10 @@ def variables(_family: str, label: str, size: int) -> Cases:
         return psvar.shared(np.ones(size, dtype), new_name(), reduce="mean", **options)
 
     def changed(variable: psvar.SharedVariable, **options: Any) -> Any:
-        np.negative(array := variable.value, array)  # as numpy's other float16 loops are slow
+        if (array := variable.value).itemsize == 2:  # numpy's float16 loops outlast the sync
+            np.bitwise_xor(bits := array.view("u2"), 0x8000, bits)
+        else:
+            np.negative(array, array)
         return psvar.sync(variable, **options)
 
     def theirs() -> None:
